@@ -1,0 +1,1 @@
+"""Gate, ledger, key broker and courier. Private: no name here is a public interface."""

@@ -1,0 +1,1 @@
+"""The simulator, the lab and the demo. Private: no name here is a public interface."""

@@ -1,0 +1,1 @@
+"""Formats, keys, sealing and the verifier."""
