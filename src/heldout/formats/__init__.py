@@ -1,0 +1,1 @@
+"""Every stored or signed format. docs/formats.md describes them."""

@@ -1,0 +1,135 @@
+"""What the centre, the node and the job sign, and the broker's two answers."""
+
+from heldout.encoding import sha256
+from heldout.formats.base import (
+    Count,
+    Digest,
+    Format,
+    KeyText,
+    Level,
+    Nonce,
+    Positive,
+    Reason,
+    Recipient,
+    Statement,
+    Text,
+    Version,
+    Word,
+)
+from heldout.formats.observed import Observed
+from heldout.formats.plan import MetricName
+from heldout.keys import PublicKey
+
+
+class Certificate(Statement):
+    KIND = "node-certificate"
+
+    site: Word
+    node: Word
+    key: KeyText
+
+    def subjects(self) -> dict[str, str]:
+        return {"key": sha256(PublicKey.from_text(self.key).raw)}
+
+
+class Prolog(Statement):
+    KIND = "prolog"
+    SUBJECT = "certificate"
+
+    certificate: Digest
+    level: Level  # the most that the node claims; the site's kind caps it
+    nonce: Nonce
+    job: Word
+    job_uid: Count
+    job_key: KeyText
+    boot: Text
+    kernel: Text
+    time: Count
+    policy: Digest
+    code: Digest
+    swap: bool
+    core_dumps: bool
+    processes_hidden: bool
+    memory_noswap: bool
+    other_jobs: list[Word]
+
+
+class KeyRequest(Statement):
+    KIND = "key-request"
+    SUBJECT = "plan"
+
+    plan: Digest
+    prolog: Digest
+    nonce: Nonce
+    recipient: Recipient
+    observed: Observed
+
+
+class Release(Statement):
+    KIND = "release"
+    SUBJECT = "request"
+
+    request: Digest
+    plan: Digest
+    terms: Digest
+    number: Positive  # counts this dataset's releases
+
+
+class Denial(Statement):
+    KIND = "denial"
+    SUBJECT = "request"
+
+    request: Digest
+    plan: Digest
+    reason: Reason
+    detail: Text
+
+
+class Answer(Format):
+    """The spool message that carries a release and its wrapped key, or a denial."""
+
+    version: Version = 1
+    statement: str
+    wrapped_key: str | None  # base64 of an age file for the request's recipient
+
+
+class Counts(Format):
+    sent: Count
+    answered: Count
+    refused: Count
+    too_large: Count
+    over_budget: Count
+    failed: Count
+
+
+class RunStatement(Statement):
+    KIND = "run"
+    SUBJECT = "prolog"
+
+    prolog: Digest
+    plan: Digest | None
+    request: Digest | None
+    release: Digest | None
+    observed: Observed | None  # only where no request carries it
+    reason: Reason | None
+    metrics: dict[MetricName, float]
+    counts: Counts | None
+    minutes: Count
+    results: Digest | None
+    start_log: Digest | None
+
+
+class Receipt(Statement):
+    KIND = "receipt"
+    SUBJECT = "prolog"
+
+    prolog: Digest
+    run: Digest | None
+    other_jobs: list[Word]
+    processes_ended: bool
+    files_overwritten: bool
+    unmounted: bool
+
+    @property
+    def clean(self) -> bool:
+        return self.processes_ended and self.files_overwritten and self.unmounted

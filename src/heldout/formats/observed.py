@@ -1,0 +1,75 @@
+"""What the runner saw before it asked for the key. Nothing here is copied from the plan."""
+
+from typing import Literal
+
+from heldout.formats.base import Count, Digest, Format, Role, Text, Word
+
+NAMESPACES = ("user", "pid", "ipc", "uts", "mnt", "net")
+
+
+class Runtime(Format):
+    name: Literal["apptainer", "namespaces"]
+    version: Text
+
+
+class Interface(Format):
+    name: Text
+    up: bool
+    has_address: bool
+    has_route: bool
+
+
+class Network(Format):
+    namespace: Count
+    interfaces: list[Interface]
+
+
+class Probe(Format):
+    id: Word
+    target: Text
+    result: Literal["refused", "open", "inconclusive"]
+    error: Text
+
+
+class Mount(Format):
+    """`origin` is `node-memory`, `host`, or `private` for a file system made for this container."""
+
+    target: Text
+    origin: Literal["node-memory", "host", "private"]
+    type: Text
+    source: Text  # the path within its file system
+    writable: bool
+
+
+class Process(Format):
+    """One view shared by some of a container's threads. Equal views are listed once."""
+
+    uids: list[Count]
+    namespaces: dict[Word, Count]
+    capabilities: Count
+    no_new_privileges: bool
+    seccomp_filters: Count  # beyond those that the runner itself is under
+    terminal: bool
+    core_dumps: bool
+    host_descriptors: Count
+    mounts: list[Mount]
+
+
+class Copies(Format):
+    """Digests of the copies in node memory."""
+
+    image: Digest
+    inputs: dict[Word, Digest]
+
+
+class Observed(Format):
+    runtime: Runtime
+    runner_uid: Count
+    runner_namespaces: dict[Word, Count]
+    ciphertext: Digest | None = None
+    copies: dict[Role, Copies] = {}
+    networks: dict[Role, Network] = {}
+    control_answered_node: bool = False
+    probes: list[Probe] = []
+    processes: dict[Role, list[Process]] = {}
+    other_jobs: list[Word] = []
