@@ -1,0 +1,190 @@
+"""Build SIF images: the base from containers/base.def, and a folder on top of it.
+
+The base's file system is compressed once and kept without /app. A build appends /app to a copy of
+it, so it runs nothing from the folder and needs neither privileges nor a network.
+"""
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from heldout import shipped
+from heldout.errors import InputError
+from heldout_control import tools
+
+_SIF_ARCHITECTURES = {"x86_64": "2", "aarch64": "4", "ppc64le": "6", "s390x": "11"}
+# Several times faster than the default, gzip, both to build and to start from.
+_COMPRESSION = ("-comp", "zstd", "-Xcompression-level", "3")
+_TRUNK = "without-app.squashfs"
+
+
+@dataclass(frozen=True)
+class _Member:
+    """One file, folder or link, as it will be under /app."""
+
+    path: Path
+    mode: int
+    link: str = ""
+
+
+def base_image() -> Path:
+    """The base image, built on first use."""
+    definition = (shipped.CONTAINERS / "base.def").read_text()
+    name = tools.entry_name("base", definition, *_COMPRESSION)
+    return tools.cached(name, lambda entry: _build_base(definition, entry)) / "base.sif"
+
+
+def build(folder: Path, output: Path) -> None:
+    """Write an image that holds `folder` at /app and starts its `run`."""
+    if output.is_dir():
+        raise InputError(f"{output} is a folder. Name the image's file, such as model.sif.")
+    try:
+        # An earlier image of the folder may lie inside it.
+        earlier = output.parent.resolve() / output.name
+        members = [item for item in _members(folder) if folder.resolve() / item.path != earlier]
+        _build(folder, members, output)
+    except OSError as error:
+        raise InputError(
+            f"cannot build {output}: {error}. "
+            "Check that the folder is readable, and that the image's folder is writable."
+        ) from error
+
+
+def cached_build(folder: Path) -> Path:
+    """An image of `folder` in the cache, built again only when the folder or the base changes."""
+    try:
+        members = _members(folder)
+        contents = [_describe(folder, member) for member in members]
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error}. Make it readable.") from error
+    name = tools.entry_name("image", base_image().parent.name, *contents)
+    ours = any(map(folder.resolve().is_relative_to, (shipped.CONTAINERS, shipped.EXAMPLES)))
+    # Root's cache is open to all, and somebody else's model or harness is not ours to publish.
+    entry = tools.cached(
+        name, lambda staged: _build(folder, members, staged / "image.sif"), private=not ours
+    )
+    return entry / "image.sif"
+
+
+def _members(folder: Path) -> list[_Member]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Name a folder with an executable `run`.")
+    members = list(_walk(folder.resolve(), Path()))
+    run = folder / "run"
+    if not run.is_file():
+        raise InputError(f"{folder} has no file `run`. Add the program that starts the image.")
+    if not run.stat().st_mode & 0o111:
+        raise InputError(f"{run} is not executable. Run `chmod +x` on it.")
+    return members
+
+
+def _walk(root: Path, inside: Path) -> Iterator[_Member]:
+    for name in sorted(set(os.listdir(root / inside)) - {"__pycache__"}):
+        path = inside / name
+        mode = (root / path).lstat().st_mode
+        if stat.S_ISLNK(mode):
+            yield _Member(path, stat.S_IFLNK, _link_within(root, root / path))
+        elif stat.S_ISDIR(mode):
+            yield _Member(path, stat.S_IFDIR | 0o755)
+            yield from _walk(root, path)
+        elif stat.S_ISREG(mode):
+            yield _Member(path, stat.S_IFREG | (0o755 if mode & 0o111 else 0o644))
+        else:
+            raise InputError(f"{root / path} is not a file, a folder or a link. Remove it.")
+
+
+def _link_within(root: Path, link: Path) -> str:
+    """The link's target, written so that it holds wherever the folder is."""
+    target = Path(os.path.realpath(link))
+    if not target.is_relative_to(root):
+        raise InputError(
+            f"the link {link} leads out of the folder, to {target}. "
+            "Remove it, or replace it with a copy if that belongs in the image."
+        )
+    return os.path.relpath(target, link.parent)
+
+
+def _describe(folder: Path, member: _Member) -> str:
+    if not stat.S_ISREG(member.mode):
+        return repr(member)
+    with open(folder / member.path, "rb") as file:
+        return f"{member!r} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+def _build(folder: Path, members: list[_Member], output: Path) -> None:
+    if not output.parent.is_dir():
+        raise InputError(f"there is no folder {output.parent} to write the image in. Make it.")
+    trunk = base_image().with_name(_TRUNK)
+    # Beside the output, since /tmp is often too small for a model.
+    with tempfile.TemporaryDirectory(prefix=".heldout-build-", dir=output.parent) as scratch:
+        app = Path(scratch, "app")
+        for member in [_Member(Path(), stat.S_IFDIR | 0o755), *members]:
+            _copy(member, folder / member.path, app / member.path)
+        _assemble(trunk, Path(scratch)).replace(output)
+
+
+def _copy(member: _Member, source: Path, copy: Path) -> None:
+    if stat.S_ISLNK(member.mode):
+        copy.symlink_to(member.link)
+        return
+    if stat.S_ISDIR(member.mode):
+        copy.mkdir()
+    else:
+        shutil.copyfile(source, copy)
+    copy.chmod(stat.S_IMODE(member.mode))
+
+
+def _assemble(trunk: Path, scratch: Path) -> Path:
+    """Make a SIF in `scratch` from the base's file system and the folder `scratch`/app."""
+    architecture = _SIF_ARCHITECTURES.get(platform.machine())
+    if architecture is None:
+        raise InputError(f"cannot build on {platform.machine()}. Use `apptainer build` there.")
+    shutil.copyfile(trunk, scratch / "squashfs")
+    _mksquashfs(scratch, "app", "squashfs", "-keep-as-directory", "-no-recovery")
+    shutil.rmtree(scratch / "app")
+    primary_squashfs = ["--datatype=4", "--parttype=2", "--partfs=1", f"--partarch={architecture}"]
+    _apptainer(scratch, "sif", "new", "image.sif")
+    _apptainer(scratch, "sif", "add", "--groupid=1", *primary_squashfs, "image.sif", "squashfs")
+    image = scratch / "image.sif"
+    with open(image, "rb") as file:
+        os.fsync(file.fileno())
+    return image
+
+
+def _build_base(definition: str, entry: Path) -> None:
+    tools.apptainer()
+    tools.announce("building the base image from Debian's packages")
+    [packages] = re.findall(r"^ +debian\.packages (.+)$", definition, re.MULTILINE)
+    with tempfile.TemporaryDirectory(prefix="heldout-base-") as name:
+        scratch = Path(name)
+        tools.unpack_debian(packages.split(), scratch / "debian", standalone=True)
+        (scratch / "base.def").write_text(definition)
+        # Root in a plain user namespace is enough, and leaves files that the caller can remove.
+        plain = ["--ignore-subuid", "--ignore-fakeroot-command"]
+        _apptainer(scratch, "build", *plain, "--sandbox", "root", "base.def")
+        (scratch / "root").chmod(0o755)
+        (scratch / "root/app").rename(scratch / "app")
+        _mksquashfs(scratch, "root", str(entry / _TRUNK), *_COMPRESSION)
+        shutil.move(_assemble(entry / _TRUNK, scratch), entry / "base.sif")
+
+
+def _apptainer(scratch: Path, *arguments: str) -> None:
+    # The caller's APPTAINER_* variables must not shape the image.
+    environment = {"PATH": tools.SYSTEM_PATH, "APPTAINER_DISABLE_CACHE": "1"}
+    for name in ("HOME", "APPTAINER_CONFIGDIR", "APPTAINER_TMPDIR"):
+        environment[name] = str(scratch.absolute())
+    tools.call([tools.apptainer(), *arguments], "build the image", cwd=scratch, env=environment)
+
+
+def _mksquashfs(scratch: Path, *arguments: str) -> None:
+    beside = tools.apptainer().resolve().parent.parent / "libexec/apptainer/bin/mksquashfs"
+    program = beside if beside.exists() else tools.program("mksquashfs", "squashfs-tools")
+    options = ["-all-root", "-no-xattrs", "-no-progress", "-exit-on-error", "-mem", "128M"]
+    tools.call([program, *arguments, *options], "compress the image", cwd=scratch, env={})

@@ -1,0 +1,222 @@
+"""Programs that we fetch on first use, and the cache that holds them.
+
+Nothing is installed on the host. A cache entry is a folder that is filled under another name and
+then renamed, so an entry that exists is complete.
+"""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from heldout.errors import InputError
+
+SYSTEM_CACHE = Path("/var/cache/heldout")
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_APPTAINER_HELPERS = ("mksquashfs", "unsquashfs", "squashfuse", "squashfuse_ll", "fuse-overlayfs")
+
+
+def cache() -> Path:
+    """The folder where new entries go."""
+    if chosen := os.environ.get("HELDOUT_CACHE"):
+        return Path(chosen).absolute()
+    return SYSTEM_CACHE if os.geteuid() == 0 else Path.home() / ".cache" / "heldout"
+
+
+def entry_name(kind: str, *inputs: str) -> str:
+    """A name that changes with the inputs, and with the host: a home may serve several."""
+    host = (platform.machine(), *platform.libc_ver())
+    return f"{kind}-{hashlib.sha256(repr((host, inputs)).encode()).hexdigest()[:24]}"
+
+
+def cached(name: str, fill: Callable[[Path], None], *, private: bool = False) -> Path:
+    """The entry of this name. If there is none, `fill` is given an empty folder to make it in."""
+    entry = cache() / name
+    for found in (entry, SYSTEM_CACHE / name):
+        if os.access(found, os.R_OK | os.X_OK):
+            return found
+    try:
+        if not entry.parent.is_dir():
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.parent.chmod(0o755)
+        with open(entry.with_name(f".{name}.lock"), "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not entry.exists():
+                _make_entry(entry, fill, private)
+    except OSError as error:
+        raise InputError(
+            f"cannot add {name} to the cache {entry.parent}: {error}. "
+            "Set HELDOUT_CACHE to a folder that you can write and that has room."
+        ) from error
+    return entry
+
+
+def _make_entry(entry: Path, fill: Callable[[Path], None], private: bool) -> None:
+    prefix = f".{entry.name}.partial-"
+    for interrupted in entry.parent.glob(f"{prefix}*"):
+        shutil.rmtree(interrupted, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=entry.parent) as scratch:
+        staged = Path(scratch, "entry")
+        staged.mkdir()
+        fill(staged)
+        modes = "u+rwX,go=" if private else "u+rwX,go=rX"
+        # No set-uid program may lie in the cache, where the host's updates would miss it.
+        call(["chmod", "-R", f"{modes},a-s", staged], "set the modes of a cache entry")
+        staged.rename(entry)
+
+
+def call(
+    command: Sequence[str | Path],
+    purpose: str,
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """Run a set-up program and return its output. `purpose` completes "cannot ..."."""
+    if env is None:
+        env = {**os.environ, "PATH": search_path()}
+    try:
+        done = subprocess.run(
+            command,
+            cwd=cwd,
+            env=env,
+            umask=0o022,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    except OSError as error:
+        raise InputError(f"cannot {purpose}: {command[0]}: {error.strerror}") from error
+    if done.returncode != 0:
+        said = "\n".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-8:])
+        raise InputError(f"cannot {purpose}: {Path(command[0]).name} said:\n{said}")
+    return done.stdout
+
+
+def search_path() -> str:
+    """The caller's PATH, then the usual folders."""
+    return os.pathsep.join(filter(None, [os.environ.get("PATH"), SYSTEM_PATH]))
+
+
+def announce(what: str) -> None:
+    """Say why this first use takes longer."""
+    print(f"heldout: {what} (once, into {cache()})", file=sys.stderr, flush=True)
+
+
+def apptainer() -> Path:
+    """Apptainer from PATH, or else conda-forge's build in the cache."""
+    if found := shutil.which("apptainer"):
+        return Path(found).absolute()
+    return cached(entry_name("apptainer"), _install_apptainer) / "bin" / "apptainer"
+
+
+def _install_apptainer(prefix: Path) -> None:
+    found = (shutil.which(name, path=search_path()) for name in ("micromamba", "mamba", "conda"))
+    installer = next(filter(None, found), None)
+    if installer is None:
+        raise InputError(
+            "Apptainer is not on PATH, and there is no micromamba, mamba or conda to fetch it "
+            "with. Install Apptainer, or one of those, and try again."
+        )
+    announce("installing Apptainer from conda-forge")
+    prefix.rmdir()
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    call(
+        [installer, "create", "--yes", "--quiet", "--prefix", prefix, *channel, "apptainer>=1.3"],
+        "install Apptainer",
+        env={**os.environ, "CONDA_PKGS_DIRS": str(prefix.with_name("downloads"))},
+    )
+    # Apptainer looks here first, so it finds its helpers whatever PATH is.
+    for name in _APPTAINER_HELPERS:
+        helper = prefix / "libexec/apptainer/bin" / name
+        if not helper.exists():
+            helper.symlink_to(f"../../../bin/{name}")
+
+
+def debian(packages: Sequence[str]) -> Path:
+    """A root folder with these packages and the dependencies that the host lacks."""
+
+    def fill(root: Path) -> None:
+        announce(f"unpacking Debian's {', '.join(packages)}")
+        unpack_debian(packages, root, standalone=False)
+
+    return cached(entry_name("debian", *sorted(packages)), fill)
+
+
+def program(name: str, package: str) -> Path:
+    """A program from PATH, or else from this Debian package."""
+    if found := shutil.which(name):
+        return Path(found).absolute()
+    root = debian([package])
+    found = shutil.which(name, path=f"{root}/usr/bin{os.pathsep}{root}/usr/sbin")
+    if found is None:
+        raise InputError(f"Debian's package {package} has no program {name}. Put one on PATH.")
+    libraries = os.pathsep.join(map(str, root.glob("usr/lib/*-linux-*")))
+    if not libraries:
+        return Path(found)
+    line = f'LD_LIBRARY_PATH={shlex.quote(libraries)} exec {shlex.quote(found)} "$@"'
+
+    def fill(folder: Path) -> None:
+        (folder / name).write_text(f"#!/bin/sh\n{line}\n")
+        (folder / name).chmod(0o755)
+
+    return cached(entry_name("launcher", line), fill) / name
+
+
+def unpack_debian(packages: Sequence[str], root: Path, *, standalone: bool) -> None:
+    """Unpack packages under `root`, with a merged /usr. None of their scripts is run.
+
+    With `standalone`, the dependencies that the host already has are unpacked too.
+    """
+    if not shutil.which("apt-get", path=search_path()):
+        raise InputError(
+            f"cannot fetch {', '.join(packages)}: this host has no apt-get. Use a Debian host."
+        )
+    for name in ("bin", "sbin", "lib", "lib64"):
+        (root / "usr" / name).mkdir(parents=True)
+        (root / name).symlink_to(f"usr/{name}")
+    with tempfile.TemporaryDirectory(prefix="heldout-apt-") as scratch:
+        archive = Path(scratch, "files.tar")
+        for package in _download(packages, Path(scratch), standalone):
+            # `dpkg-deb --extract` would replace the links above with folders.
+            script = 'dpkg-deb --fsys-tarfile "$1" >"$2"'
+            call(["sh", "-c", script, "sh", package, archive], f"read {package.name}")
+            options = ["--keep-directory-symlink", "--no-same-owner", "--no-same-permissions"]
+            call(["tar", "-xf", archive, *options], f"unpack {package.name}", cwd=root)
+
+
+def _download(packages: Sequence[str], scratch: Path, standalone: bool) -> list[Path]:
+    for folder in ("lists/partial", "archives/partial"):
+        (scratch / folder).mkdir(parents=True)
+    # Keep the host's sources and proxies, but not the hooks by which an update changes the host.
+    hooks = ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success")
+    (scratch / "apt.conf").write_text("".join(f"#clear APT::Update::{hook};\n" for hook in hooks))
+    settings = {
+        "Dir::State::Lists": scratch / "lists",
+        "Dir::State::extended_states": scratch / "extended_states",
+        "Dir::Cache": scratch,
+        "Dir::Cache::Archives": scratch / "archives",
+        "Dir::Log": scratch,
+        "Debug::NoLocking": "true",
+        "Acquire::Languages": "none",
+        "Acquire::Retries": "3",
+    }
+    if standalone:
+        (scratch / "status").touch()
+        settings["Dir::State::status"] = scratch / "status"
+    scratch.chmod(0o755)  # As root, apt downloads under an account of its own.
+    apt = ["apt-get", "--quiet", "--yes", "--config-file", str(scratch / "apt.conf")]
+    apt += [f"--option={name}={value}" for name, value in settings.items()]
+    purpose = f"download {', '.join(packages)} (check the network and the host's apt sources)"
+    call([*apt, "update"], purpose)
+    only = ["--download-only", "--reinstall", "--no-install-recommends"]
+    call([*apt, "install", *only, "--", *packages], purpose)
+    return sorted(scratch.glob("archives/*.deb"))
