@@ -1,0 +1,148 @@
+"""One call: admit a request, pass it to the model, and pass the reply back."""
+
+import contextlib
+from time import monotonic
+
+from . import framing
+from .framing import Body, Reply, Request
+from .link import ModelLink
+from .peer import Fault, Peer, Side
+from .refusals import counted_as, write_refusal
+from .settings import Settings
+from .tally import Entry, Tally
+
+# Bodies up to this size pass whole or not at all. A small chunked request thereby gains a
+# Content-Length, which simple servers need. Larger bodies are streamed.
+HELD_BYTES = 64 * 1024
+_REFUSAL_SECONDS = 5.0
+
+
+class Call:
+    def __init__(self, settings: Settings, tally: Tally, harness: Peer, link: ModelLink) -> None:
+        self._settings, self._tally, self._harness, self._link = settings, tally, harness, link
+        self._deadline = monotonic() + settings.call_seconds
+        self._request: Request | None = None
+        self._body: Body = framing.OpenBody()  # The request's; never done while it is unknown.
+        self._entry: Entry | None = None
+        self._keep_alive = False
+        self._replying = False
+
+    def serve(self, may_keep_alive: bool) -> bool:
+        """Serve the harness's next request; True if its connection can carry another."""
+        try:
+            request = self._harness.read_head(framing.parse_request, self._deadline)
+            self._request, self._body = request, framing.request_body(request)
+            self._keep_alive = may_keep_alive and request.keep_alive
+            self._admit(request)
+            self._forward(request, self._read_start(request))
+        except Fault as fault:
+            self._account_for(fault)
+            # Inside a reply, closing early is the only way left to say that it is incomplete.
+            return not self._replying and self._refuse(fault)
+        return self._keep_alive
+
+    def _admit(self, request: Request) -> None:
+        if request.method + b" " + request.target not in self._settings.routes:
+            raise Fault("harness", "route")
+        self._check_size("harness", request.length or 0)
+
+    def _check_size(self, side: Side, size: int) -> None:
+        if size > self._settings.body_bytes:
+            raise Fault(side, "too_large")
+
+    def _read_start(self, request: Request) -> bytes:
+        if request.expects_continue and not self._body.done:
+            self._harness.send(framing.CONTINUE, self._deadline)
+        start = b""
+        while not self._body.done and len(start) <= HELD_BYTES:
+            start += self._harness.read_body(self._body, self._deadline)
+            self._check_size("harness", len(start))
+        return start
+
+    def _forward(self, request: Request, start: bytes) -> None:
+        entry = self._entry = self._tally.begin()
+        if entry is None:
+            raise Fault("harness", "budget")
+        model = self._link.take(self._deadline)
+        try:
+            self._pass_request(request, start, model, entry)
+        except Fault as fault:
+            # A server may answer, say with its own 413, and close without reading the rest.
+            if (fault.side, fault.cause) != ("model", "closed"):
+                raise
+            self._keep_alive = self._keep_alive and self._body.done
+        reply = model.read_reply(request.method, self._deadline)
+        self._pass_reply(reply, request.modern, model, entry)
+        if reply.keep_alive:
+            self._link.keep()
+        else:
+            self._link.drop()
+
+    def _pass_request(self, request: Request, content: bytes, model: Peer, entry: Entry) -> None:
+        body = self._body
+        length = len(content) if body.done else request.length
+        head = framing.write_request(request, self._settings.port, length)
+        while True:
+            self._check_size("harness", entry.request.size + len(content))
+            framed = framing.write_chunk(content, body.done) if length is None else content
+            try:
+                model.send(head + framed, self._deadline)
+            finally:
+                entry.request.add(content)  # After sending, while the model is at work.
+            if body.done:
+                return
+            head, content = b"", self._harness.read_body(body, self._deadline)
+
+    def _pass_reply(self, reply: Reply, may_chunk: bool, model: Peer, entry: Entry) -> None:
+        body = framing.reply_body(reply)
+        chunked = may_chunk and reply.has_body and reply.length is None
+        head = framing.write_reply(reply, chunked, self._keep_alive)
+        content = self._read_reply_start(reply, body, model)
+        while True:
+            self._check_size("model", entry.reply.size + len(content))
+            entry.reply.add(content)
+            if body.done:
+                # Before the last byte leaves: a harness that has its reply has been counted.
+                self._tally.end(entry, reply.status)
+            self._replying = True
+            framed = framing.write_chunk(content, body.done) if chunked else content
+            self._harness.send(head + framed, self._deadline)
+            if body.done:
+                return
+            head, content = b"", model.read_body(body, self._deadline)
+
+    def _read_reply_start(self, reply: Reply, body: Body, model: Peer) -> bytes:
+        """All of a small reply of known length; of any other, what came with its head."""
+        if reply.has_body:
+            self._check_size("model", reply.length or 0)
+        start = model.read_body(body, self._deadline, wait=False)
+        if not body.done:
+            model.acknowledge()
+        while not body.done and reply.length is not None and reply.length <= HELD_BYTES:
+            start += model.read_body(body, self._deadline)
+        return start
+
+    def _account_for(self, fault: Fault) -> None:
+        if self._entry is not None:
+            self._link.drop()
+            self._tally.end(self._entry)
+        if refusal := counted_as(fault, forwarded=self._entry is not None):
+            self._tally.count(refusal)
+
+    def _refuse(self, fault: Fault) -> bool:
+        keep_alive = self._keep_alive and (self._body.done or self._can_skip_body(fault))
+        with_body = self._request is None or self._request.method != b"HEAD"
+        refusal = write_refusal(fault, with_body, keep_alive)
+        with contextlib.suppress(Fault):
+            self._harness.send(refusal, monotonic() + _REFUSAL_SECONDS)
+            while keep_alive and not self._body.done:
+                self._harness.read_body(self._body, self._deadline)
+            return keep_alive
+        return False
+
+    def _can_skip_body(self, fault: Fault) -> bool:
+        """A refused route should not cost the connection, if its body is short and on its way."""
+        request = self._request
+        if fault.cause != "route" or request is None or request.expects_continue:
+            return False
+        return request.length is not None and request.length <= HELD_BYTES

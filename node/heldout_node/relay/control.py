@@ -1,0 +1,45 @@
+"""The channel to the runner: standard input, a Unix SOCK_SEQPACKET socket, a message a packet."""
+
+import json
+import socket
+from typing import Any
+
+_MESSAGE_BYTES = 256 * 1024
+_DESCRIPTORS = 16
+
+
+class ControlError(Exception):
+    """The runner did not keep to the protocol."""
+
+
+class Control:
+    def __init__(self) -> None:
+        try:
+            self._socket = socket.socket(fileno=0)
+        except OSError:
+            raise ControlError("standard input must be a SOCK_SEQPACKET socket") from None
+        self._socket.setblocking(True)
+
+    def read_orders(self) -> tuple[dict[str, Any], list[int]]:
+        """The first message, a JSON object, and the descriptors that came with it."""
+        data, descriptors, _, _ = socket.recv_fds(self._socket, _MESSAGE_BYTES, _DESCRIPTORS)
+        try:
+            orders = json.loads(data)
+        except ValueError:
+            orders = None
+        if not isinstance(orders, dict):
+            raise ControlError("the first message must be a JSON object")
+        return orders, descriptors
+
+    def wait_for_stop(self) -> bool:
+        """True once the runner says `stop`; False if it went away."""
+        try:
+            message = self._socket.recv(_MESSAGE_BYTES)
+        except ConnectionError:
+            return False
+        if message not in (b"stop", b""):
+            raise ControlError("the only message after the first is `stop`")
+        return bool(message)
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._socket.send(json.dumps(message).encode())
