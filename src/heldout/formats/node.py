@@ -112,6 +112,7 @@ class RunStatement(Statement):
     release: Digest | None
     observed: Observed | None  # only where no request carries it
     reason: Reason | None
+    detail: Text  # empty once the key has been asked for
     metrics: dict[MetricName, float]
     counts: Counts | None
     minutes: Count

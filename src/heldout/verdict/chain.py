@@ -1,0 +1,238 @@
+"""Opens a run's signed statements in order, and ties each to those before it.
+
+Broker, courier and verifier all go through these links. A statement reaches `Evidence` only once
+its link has passed, so later code never sees an unchecked one.
+"""
+
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from heldout.errors import EvidenceError
+from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level
+from heldout.formats.node import (
+    Certificate,
+    Denial,
+    KeyRequest,
+    Prolog,
+    Receipt,
+    Release,
+    RunStatement,
+)
+from heldout.formats.observed import Observed
+from heldout.formats.plan import Plan, Terms
+from heldout.formats.policy import Policy
+from heldout.formats.record import Member
+from heldout.formats.trust import Trust, TrustedSite
+from heldout.keys import PublicKey
+from heldout.statements import Signed, verified
+
+T = TypeVar("T")
+
+
+@dataclass
+class Evidence:
+    trust: Trust
+    content: Mapping[str, bytes]  # every member but the sealed results, which may be large
+    digests: Mapping[str, str]  # every member
+    terms: Signed[Terms] | None = None
+    plan: Signed[Plan] | None = None
+    site: TrustedSite | None = None
+    certificate: Signed[Certificate] | None = None
+    prolog: Signed[Prolog] | None = None
+    policy: Policy | None = None
+    request: Signed[KeyRequest] | None = None
+    release: Signed[Release] | None = None
+    denial: Signed[Denial] | None = None
+    run: Signed[RunStatement] | None = None
+    has_results: bool = False
+    receipt: Signed[Receipt] | None = None
+
+    @property
+    def level(self) -> Level | None:
+        if not (self.site and self.prolog):
+            return None
+        return min(HIGHEST_LEVEL[self.site.kind], self.prolog.body.level, key=LEVELS.index)
+
+    @property
+    def observed(self) -> Observed | None:
+        if self.request:
+            return self.request.body.observed
+        return self.run.body.observed if self.run else None
+
+
+def require(holds: object, fault: str) -> None:
+    if not holds:
+        raise EvidenceError(fault)
+
+
+def need(value: T | None, what: str) -> T:
+    if value is None:
+        raise EvidenceError(f"it rests on {what}, which is missing or did not verify")
+    return value
+
+
+def _terms(e: Evidence, data: bytes) -> str:
+    e.terms = verified(Terms, data, e.trust.keys_of("evaluator"))
+    return f"a trusted evaluator signed the terms of dataset {e.terms.body.name}"
+
+
+def _plan(e: Evidence, data: bytes) -> str:
+    terms = need(e.terms, "the terms")
+    signers = [key for key in e.trust.keys_of("evaluator") if key.id in terms.body.signers]
+    plan = verified(Plan, data, signers)
+    require(plan.body.terms == terms.digest, "the plan names other terms")
+    require(plan.body.ciphertext == terms.body.ciphertext, "the plan names another ciphertext")
+    e.plan = plan
+    return "an evaluator whom the terms name signed the plan"
+
+
+def _certificate(e: Evidence, data: bytes) -> str:
+    name = need(e.plan, "the plan").body.site
+    site = need(e.trust.site(name), f"the trust file's entry for site {name}")
+    certificate = verified(Certificate, data, [PublicKey.from_text(site.key)])
+    require(certificate.body.site == name, "the certificate is for another site")
+    e.site, e.certificate = site, certificate
+    return f"site {name} ({site.kind}) certified node {certificate.body.node}"
+
+
+def _prolog(e: Evidence, data: bytes) -> str:
+    certificate = need(e.certificate, "the node's certificate")
+    prolog = verified(Prolog, data, [PublicKey.from_text(certificate.body.key)])
+    require(prolog.body.certificate == certificate.digest, "it names another certificate")
+    require(prolog.body.nonce == need(e.plan, "the plan").body.nonce, "it is another run's")
+    e.prolog = prolog
+    return f"the node signed the start of job {prolog.body.job} for this plan"
+
+
+def _policy(e: Evidence, data: bytes) -> str:
+    signed = need(e.prolog, "the prolog's statement").body.policy
+    require(e.digests[Member.POLICY] == signed, "it is not the policy that the node signed")
+    try:
+        policy = Policy.parse(tomllib.loads(data.decode()))
+    except (ValueError, RecursionError):
+        raise EvidenceError("the policy is not TOML") from None
+    require(policy.site == need(e.site, "the site").name, "it is another site's policy")
+    e.policy = policy
+    return "the site policy is the one that the node signed"
+
+
+def _request(e: Evidence, data: bytes) -> str:
+    plan, prolog = need(e.plan, "the plan"), need(e.prolog, "the prolog's statement")
+    need(e.policy, "the site policy")
+    request = verified(KeyRequest, data, [PublicKey.from_text(prolog.body.job_key)])
+    require(request.body.prolog == prolog.digest, "it names another prolog statement")
+    require(
+        (request.body.plan, request.body.nonce) == (plan.digest, plan.body.nonce),
+        "it names another plan",
+    )
+    e.request = request
+    return "the job's own key signed what the runner observed"
+
+
+def _brokers(e: Evidence) -> list[PublicKey]:
+    named = need(e.terms, "the terms").body.broker
+    return [key for key in e.trust.keys_of("broker") if key.id == named]
+
+
+def _release(e: Evidence, data: bytes) -> str:
+    request = need(e.request, "the key request")
+    release = verified(Release, data, _brokers(e))
+    require(release.body.request == request.digest, "it answers another request")
+    require(release.body.plan == request.body.plan, "it names another plan")
+    require(release.body.terms == need(e.terms, "the terms").digest, "it names other terms")
+    e.release = release
+    return f"the broker that the terms name signed key release {release.body.number}"
+
+
+def _denial(e: Evidence, data: bytes) -> str:
+    denial = verified(Denial, data, _brokers(e))
+    require(Member.RELEASE not in e.digests, "the key was both released and refused")
+    require(denial.body.plan == need(e.plan, "the plan").digest, "it names another plan")
+    e.denial = denial
+    return f"the broker refused the key: {denial.body.reason}"
+
+
+def _run(e: Evidence, data: bytes) -> str:
+    prolog = need(e.prolog, "the prolog's statement")
+    run = verified(RunStatement, data, [PublicKey.from_text(prolog.body.job_key)])
+    body = run.body
+    require(body.prolog == prolog.digest, "it names another prolog statement")
+    require(body.plan in (need(e.plan, "the plan").digest, None), "it names another plan")
+    if e.request:
+        require(body.request == e.request.digest, "it names another key request")
+    if body.release:
+        require(body.release == need(e.release, "a key release").digest, "it names another release")
+    require(body.reason or (body.release and body.plan), "it claims success without a key")
+    e.run = run
+    return "the job's own key signed how the run ended"
+
+
+def _results(e: Evidence, _: bytes) -> str:
+    signed = need(e.run, "the run statement").body.results
+    require(e.digests[Member.RESULTS] == signed, "they are not the results that the job signed")
+    e.has_results = True
+    return "the sealed results are those that the job signed"
+
+
+def _start_log(e: Evidence, _: bytes) -> str:
+    signed = need(e.run, "the run statement").body.start_log
+    require(e.digests[Member.START_LOG] == signed, "it is not the log that the job signed")
+    return "the model's log from before the key request is the one that the job signed"
+
+
+def _receipt(e: Evidence, data: bytes) -> str:
+    certificate = need(e.certificate, "the node's certificate")
+    receipt = verified(Receipt, data, [PublicKey.from_text(certificate.body.key)])
+    prolog = need(e.prolog, "the prolog's statement")
+    require(receipt.body.prolog == prolog.digest, "it is another job's receipt")
+    if e.run:
+        require(receipt.body.run == e.run.digest, "it names another run statement, or none")
+    e.receipt = receipt
+    if receipt.body.clean:
+        return "the node signed that it wiped node memory"
+    return "the node signed that it could NOT wipe node memory"
+
+
+@dataclass(frozen=True)
+class Link:
+    check: str
+    member: str
+    _open: Callable[[Evidence, bytes], str]
+
+    def follow(self, evidence: Evidence) -> str | None:
+        """What the link establishes, or None without its member. Raises EvidenceError."""
+        if self.member not in evidence.digests:
+            return None
+        try:
+            return self._open(evidence, evidence.content.get(self.member, b""))
+        except EvidenceError as error:
+            raise EvidenceError(f"{self.member}: {error}") from None
+
+
+LINKS = (
+    Link("terms", Member.TERMS, _terms),
+    Link("plan", Member.PLAN, _plan),
+    Link("node-certificate", Member.CERTIFICATE, _certificate),
+    Link("prolog", Member.PROLOG, _prolog),
+    Link("site-policy", Member.POLICY, _policy),
+    Link("key-request", Member.REQUEST, _request),
+    Link("key-release", Member.RELEASE, _release),
+    Link("key-denial", Member.DENIAL, _denial),
+    Link("run-statement", Member.RUN, _run),
+    Link("results", Member.RESULTS, _results),
+    Link("start-log", Member.START_LOG, _start_log),
+    Link("wipe-receipt", Member.RECEIPT, _receipt),
+)
+
+
+def follow_all(evidence: Evidence) -> dict[str, str]:
+    """Follow every link. Returns the fault of each member that failed."""
+    faults = {}
+    for link in LINKS:
+        try:
+            link.follow(evidence)
+        except EvidenceError as error:
+            faults[link.member] = str(error)
+    return faults

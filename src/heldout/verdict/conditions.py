@@ -1,0 +1,183 @@
+"""What must hold before a key is released. The broker asks first, and the verifier asks again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from heldout.errors import ReasonError
+from heldout.formats.base import LEVELS, ROLES, Level, SiteKind
+from heldout.formats.node import Prolog
+from heldout.formats.observed import Copies, Network, Observed
+from heldout.formats.plan import Plan, Terms
+from heldout.formats.policy import Policy
+from heldout.formats.record import Job
+from heldout.verdict import containment
+from heldout.verdict.chain import Evidence, need
+
+CONTROL_PROBE = "control"
+
+# Where tunnel modules are loaded, the kernel puts these in every new namespace.
+_FALLBACK_TUNNELS = frozenset(
+    {"tunl0", "sit0", "gre0", "gretap0", "erspan0", "ip_vti0", "ip6_vti0", "ip6tnl0", "ip6gre0"}
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    terms: Terms
+    plan: Plan
+    kind: SiteKind
+    level: Level
+    node: str
+    prolog: Prolog
+    policy: Policy
+    observed: Observed
+    job: Job
+    number: int  # the release that this would be
+
+    @classmethod
+    def of(cls, e: Evidence, job: Job | None, number: int) -> "Case":
+        return cls(
+            terms=need(e.terms, "the terms").body,
+            plan=need(e.plan, "the plan").body,
+            kind=need(e.site, "the site").kind,
+            level=need(e.level, "the prolog's statement"),
+            node=need(e.certificate, "the node's certificate").body.node,
+            prolog=need(e.prolog, "the prolog's statement").body,
+            policy=need(e.policy, "the site policy"),
+            observed=need(e.request, "the key request").body.observed,
+            job=need(job, "the scheduler's report"),
+            number=number,
+        )
+
+
+def _unless(holds: object, code: str, detail: str = "") -> None:
+    if not holds:
+        raise ReasonError(code, detail)
+
+
+def check_terms(terms: Terms, plan: Plan, kind: SiteKind, level: Level, number: int) -> None:
+    _unless(
+        LEVELS.index(level) >= LEVELS.index(terms.min_level),
+        "level-too-low",
+        f"the site gives {level}; the terms need {terms.min_level}",
+    )
+    _unless(kind in terms.site_kinds, "site-not-allowed", f"the terms admit no site of kind {kind}")
+    _unless(plan.harness.network == "none" or "node-network" in terms.allow, "network-not-allowed")
+    _unless(number <= (terms.max_runs or number), "max-runs-reached", f"max-runs {terms.max_runs}")
+
+
+def check_policy(policy: Policy, plan: Plan, partition: str) -> None:
+    seconds = plan.limits.seconds + plan.model.startup_seconds
+    _unless(seconds <= policy.max_seconds, "site-policy", f"max_seconds is {policy.max_seconds}")
+    _unless(plan.resources.gpus <= policy.max_gpus, "site-policy", f"max_gpus is {policy.max_gpus}")
+    _unless(partition in policy.partitions, "site-policy", f"partition {partition} is not listed")
+
+
+def check_network(network: Network) -> None:
+    for link in network.interfaces:
+        inert = link.name in _FALLBACK_TUNNELS and not (
+            link.up or link.has_address or link.has_route
+        )
+        _unless(link.name == "lo" or inert, "network-not-isolated", f"interface {link.name}")
+
+
+def check_copies(plan: Plan, ciphertext: str | None, copies: dict[str, Copies]) -> None:
+    _unless(ciphertext == plan.ciphertext, "ciphertext-mismatch")
+    for role, part in plan.parts().items():
+        pinned = Copies(
+            image=part.image.digest, inputs={n: blob.digest for n, blob in part.inputs.items()}
+        )
+        _unless(copies.get(role) == pinned, "image-mismatch", f"the {role}'s")
+
+
+def probe_targets(policy: Policy) -> dict[str, str]:
+    return policy.probes.model_dump()
+
+
+def _within_terms(c: Case) -> str:
+    check_terms(c.terms, c.plan, c.kind, c.level, c.number)
+    return f"release {c.number} of {c.terms.max_runs or 'any number'}, within the terms"
+
+
+def _within_policy(c: Case) -> str:
+    check_policy(c.policy, c.plan, c.job.partition)
+    return "the job was within the site's policy"
+
+
+def _same_job(c: Case) -> str:
+    _unless(
+        (c.job.id, c.job.node) == (c.prolog.job, c.node),
+        "bad-key-request",
+        f"the scheduler names job {c.job.id} on {c.job.node}; the node, {c.prolog.job} on {c.node}",
+    )
+    real = (c.job.scheduler, c.observed.runtime.name) == ("slurm", "apptainer")
+    _unless(real or c.level == "simulated", "level-too-low", "scheduler or runtime is simulated")
+    return f"scheduler and node both name job {c.job.id} on {c.node}"
+
+
+def _exclusive(c: Case) -> str:
+    _unless(c.job.exclusive, "node-shared", f"the scheduler says {c.job.sharing}")
+    others = sorted({*c.prolog.other_jobs, *c.observed.other_jobs})
+    _unless(not others, "node-shared", f"the node saw job {', '.join(others)}")
+    return "scheduler and node agree that the job was alone when it asked for the key"
+
+
+def _node_settings(c: Case) -> str:
+    allow = c.terms.allow
+    _unless(not c.prolog.swap or "swap" in allow, "node-swap", "see seal --allow swap")
+    _unless(
+        not c.prolog.core_dumps or "core-dumps" in allow,
+        "node-core-dumps",
+        "see seal --allow core-dumps",
+    )
+    _unless(
+        c.prolog.processes_hidden or c.level != "centre" or "visible-processes" in allow,
+        "node-processes-visible",
+        "see seal --allow visible-processes",
+    )
+    return "swap, core dumps and the process list are as the terms and the level need"
+
+
+def _images(c: Case) -> str:
+    check_copies(c.plan, c.observed.ciphertext, {**c.observed.copies})
+    return "the copies in node memory have the digests that the plan pins"
+
+
+def _network(c: Case) -> str:
+    closed = ["model", "harness"] if c.plan.harness.network == "none" else ["model"]
+    _unless(set(c.observed.networks) == set(closed), "network-not-isolated", "not observed")
+    for network in c.observed.networks.values():
+        check_network(network)
+    return f"the kernel shows only loopback for the {' and the '.join(closed)}"
+
+
+def _probes(c: Case) -> str:
+    probes = c.observed.probes
+    expected = probe_targets(c.policy)
+    made = {p.id: p.target for p in probes if p.id != CONTROL_PROBE}
+    complete = made == expected and len(probes) == len(expected) + 1
+    _unless(complete and any(p.id == CONTROL_PROBE for p in probes), "probe-not-refused", "missing")
+    for probe in probes:
+        _unless(probe.result == "refused", "probe-not-refused", f"{probe.id}: {probe.result}")
+    _unless(c.observed.control_answered_node, "probe-not-refused", "the control did not answer")
+    return f"{len(expected)}/{len(expected)} refused; the control answered the node alone"
+
+
+def _containers(c: Case) -> str:
+    for role in ROLES:
+        fault = next(containment.faults(role, c.plan, c.observed, c.level), None)
+        _unless(fault is None, "sandbox-mismatch", f"the {role} {fault}")
+    return "users, namespaces, mounts and privileges are as the plan says"
+
+
+CONDITIONS: dict[str, Callable[[Case], str]] = {
+    "within-terms": _within_terms,
+    "exclusive": _exclusive,
+    "within-policy": _within_policy,
+    "same-job": _same_job,
+    "node-settings": _node_settings,
+    "images": _images,
+    "network": _network,
+    "probes": _probes,
+    "containers": _containers,
+}

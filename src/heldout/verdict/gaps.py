@@ -1,0 +1,68 @@
+"""What a verified record still does not establish, in plain words."""
+
+import math
+from collections.abc import Iterator
+
+from heldout.formats.plan import Plan
+from heldout.formats.record import Record
+from heldout.verdict.chain import Evidence
+from heldout.verdict.containment import shared_user
+
+_BY_LEVEL = {
+    None: "No site signed anything: that the run went no further rests on the operator's word.",
+    "simulated": "SIMULATED: namespaces on one host, with no Slurm, no Apptainer and no centre. "
+    "Whoever ran it could read the data and sign any result.",
+    "operator": "The node's state rests on the operator's word: the submitting account could "
+    "read the data.",
+    "centre": "Root on the node could read the data. The node's state rests on the centre's key, "
+    "not on hardware.",
+}
+
+
+def metric_bits(plan: Plan) -> int:
+    """The most that the declared metrics can carry: log2 of the values they can take."""
+    steps = [
+        round((round(m.max, m.decimals) - round(m.min, m.decimals)) * 10**m.decimals) + 1
+        for m in plan.metrics.values()
+    ]
+    return math.ceil(math.log2(math.prod(steps)))
+
+
+def not_established(e: Evidence, record: Record) -> Iterator[str]:
+    yield _BY_LEVEL[e.level]
+    if e.site and e.site.kind == "lab":
+        yield "The site is a throw-away lab on one host, not a centre."
+    if e.terms and e.terms.body.key_holder == "operator":
+        yield "The operator held the data key, and could have used it outside the ledger."
+    yield "That no other run used this dataset: one bundle shows one run."
+    if record.job and record.job.state == "UNKNOWN":
+        yield "How the scheduler saw the job end: it had forgotten the job."
+    if e.prolog and not e.receipt:
+        yield "That node memory was wiped: there is no receipt."
+    if e.receipt and e.receipt.body.run and not e.run:
+        yield "How the run ended: the node saw a run statement that this bundle lacks."
+    if e.release:
+        yield from _ways_out(e)
+
+
+def _ways_out(e: Evidence) -> Iterator[str]:
+    if not (e.plan and e.prolog and e.observed):
+        return
+    plan, node = e.plan.body, e.prolog.body
+    yield (
+        f"That nothing left the node: the model can influence the metrics (at most "
+        f"{metric_bits(plan)} bits), the reason code, the counts of calls, the job's duration and "
+        "the padded size of the sealed results."
+    )
+    yield "That freed RAM or GPU memory was cleared: the receipt covers files and processes."
+    yield "That the harness scores correctly, or that the model never saw the data elsewhere."
+    if plan.harness.network == "node":
+        yield "That the harness kept the data on the node: it had the node's network."
+    if shared_user(e.observed):
+        yield "That the parts ran as separate users: they shared one, having no subordinate uids."
+    if not node.processes_hidden or e.level != "centre":
+        yield "That other users of the host could not read the model's command line."
+    if node.swap:
+        yield "That no data reached a disk: the node had active swap."
+    if node.core_dumps:
+        yield "That no data reached a core dump: the node hands them to a program."

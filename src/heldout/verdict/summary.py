@@ -1,0 +1,68 @@
+"""Works out how a run ended from its checked evidence. Courier and verifier must agree on it."""
+
+from heldout.formats.base import Outcome
+from heldout.formats.record import ImageUse, Job, Stop, Summary, Wipe
+from heldout.reasons import REFUSALS
+from heldout.verdict.chain import Evidence
+
+_ENDED_BY_SCHEDULER = {
+    "CANCELLED": "cancelled",
+    "TIMEOUT": "job-timeout",
+    "OUT_OF_MEMORY": "out-of-memory",
+    "NODE_FAIL": "node-failed",
+    "UNKNOWN": "job-lost",
+}
+
+
+def summarise(e: Evidence, job: Job | None, stop: Stop | None) -> Summary:
+    ending = _ending(e, job, stop)
+    outcome: Outcome = "succeeded"
+    if ending:
+        outcome = "refused" if ending.reason in REFUSALS and not e.release else "failed"
+    observed = e.observed
+    images = {}
+    for role, copies in observed.copies.items() if observed else ():
+        processes = observed.processes.get(role, []) if observed else []
+        uid = next((uid for process in processes for uid in process.uids), None)
+        images[role] = ImageUse(digest=copies.image, uid=uid)
+    return Summary(
+        outcome=outcome,
+        reason=ending.reason if ending else None,
+        detail=ending.detail if ending else "",
+        level=e.level,
+        runtime=observed.runtime if observed else None,
+        images=images,
+        probes=observed.probes if observed else [],
+        counts=e.run.body.counts if e.run else None,
+        wipe=Wipe(receipt=e.receipt.digest, clean=e.receipt.body.clean) if e.receipt else None,
+        metrics=e.run.body.metrics if e.run and not ending else {},
+    )
+
+
+def _ending(e: Evidence, job: Job | None, stop: Stop | None) -> Stop | None:
+    """The gravest reason why the run did not succeed, or None if it did."""
+    by_scheduler = _ENDED_BY_SCHEDULER.get(job.state) if job else None
+    if e.receipt and not e.receipt.body.clean:
+        return Stop(reason="wipe-failed")
+    if e.release and not e.receipt:
+        return Stop(reason="no-receipt", detail=f"the job's state is {job.state}" if job else "")
+    if e.denial:
+        return Stop(reason=e.denial.body.reason, detail=e.denial.body.detail)
+    if stop:
+        return stop
+    if not (e.run and job):
+        if e.receipt and e.receipt.body.run:
+            return Stop(reason="evidence-damaged", detail="the run statement is missing")
+        return Stop(reason=by_scheduler or ("runner-died" if e.prolog else "no-node-evidence"))
+    if e.run.body.reason == "cancelled":  # the runner sees a signal, not why it was sent
+        return Stop(reason=by_scheduler or "cancelled")
+    if e.run.body.reason:
+        return Stop(reason=e.run.body.reason, detail=e.run.body.detail)
+    if e.receipt and e.receipt.body.other_jobs:
+        others = ", ".join(e.receipt.body.other_jobs[:10])
+        return Stop(reason="node-shared", detail=f"the node saw job {others}")
+    if not e.has_results:
+        return Stop(reason="evidence-damaged", detail="the sealed results are missing")
+    if (job.state, job.exit_code) not in (("COMPLETED", "0:0"), ("UNKNOWN", None)):
+        return Stop(reason=by_scheduler or "job-failed")
+    return None
