@@ -1,0 +1,134 @@
+"""Lay out /usr/local/lib/heldout, the code that a compute node runs, under a root folder.
+
+Everything is copied, the interpreter too: ours may lie in a home that no other account can enter,
+and root must not run code that its owner can change.
+"""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import heldout
+from heldout import shipped
+from heldout.errors import InputError
+
+PREFIX = Path("/usr/local/lib/heldout")
+_REQUIRED = ("cryptography", "pydantic", "rfc8785")
+_UNUSED = ("*-packages", "config-*", "ensurepip", "idlelib", "lib2to3", "test", "*.opt-?.pyc")
+_SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
+
+
+def install(root: Path) -> Path:
+    """Write the whole layout under `root`, in place of any earlier one, and return its folder."""
+    prefix = root / PREFIX.relative_to("/")
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".heldout-", dir=prefix.parent) as scratch:
+        staged = Path(scratch, "new")
+        install_python(staged / "python")
+        install_libraries(staged / "lib")
+        install_code(staged)
+        if prefix.exists():
+            prefix.rename(Path(scratch, "old"))
+        staged.rename(prefix)
+    return prefix
+
+
+def install_python(folder: Path) -> None:
+    """Copy the running interpreter, as `folder`/bin/python3, and its standard library."""
+    standard = Path(sysconfig.get_path("stdlib"))
+    lib = folder / sys.platlibdir
+    shutil.copytree(
+        standard,
+        lib / standard.name,
+        ignore=shutil.ignore_patterns(*_UNUSED),
+        ignore_dangling_symlinks=True,
+    )
+    if sys.base_prefix != "/usr":  # There, the loader finds them for every account.
+        for library in standard.parent.glob("*.so*"):
+            shutil.copy(library, lib, follow_symlinks=False)
+    (folder / "bin").mkdir()
+    (folder / "bin/python3").write_bytes(_relocated(Path(sys.executable).read_bytes()))
+    (folder / "bin/python3").chmod(0o755)
+    _compile(lib / standard.name)
+    _open_to_all(folder)
+
+
+def _relocated(program: bytes) -> bytes:
+    """Point a search path for libpython, if the program has one, at the copy beside it."""
+    old = f"{sysconfig.get_config_var('LIBDIR')}\0".encode()
+    new = f"$ORIGIN/../{sys.platlibdir}\0".encode()
+    if not sysconfig.get_config_var("Py_ENABLE_SHARED") or len(new) > len(old):
+        return program
+    return program.replace(old, new.ljust(len(old), b"\0"))
+
+
+def libraries() -> list[importlib.metadata.Distribution]:
+    """The installed distributions that the node code needs, with their own dependencies."""
+    found: dict[str, importlib.metadata.Distribution] = {}
+    wanted = list(_REQUIRED)
+    while wanted:
+        name, _, condition = wanted.pop().partition(";")
+        try:
+            library = importlib.metadata.distribution(re.split(r"[^\w.-]", name)[0])
+        except importlib.metadata.PackageNotFoundError:
+            if condition:
+                continue
+            raise InputError(f"{name} is not installed. Install heldout again.") from None
+        if library.name not in found:
+            found[library.name] = library
+            wanted += [line for line in library.requires or [] if "extra ==" not in line]
+    return [found[name] for name in sorted(found)]
+
+
+def install_libraries(folder: Path) -> None:
+    """Copy `libraries()` into `folder`."""
+    for library in libraries():
+        if not library.files:
+            raise InputError(f"{library.name} does not list its files. Install it with pip.")
+        for name in _importable(library.files):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(name.locate(), folder / name)
+    _compile(folder)
+    _open_to_all(folder)
+
+
+def _importable(
+    files: Iterable[importlib.metadata.PackagePath],
+) -> list[importlib.metadata.PackagePath]:
+    return [name for name in files if not {"..", "__pycache__"} & set(name.parts)]
+
+
+def install_code(prefix: Path) -> None:
+    """Copy our two packages into `prefix`/lib, and the scripts of slurm-conf/ into `prefix`/bin."""
+    for package in (Path(heldout.__file__).parent, Path(__file__).parent):
+        copy = prefix / "lib" / package.name
+        shutil.copytree(package, copy, ignore=shutil.ignore_patterns("share", "__pycache__"))
+        _compile(copy)
+        _open_to_all(copy)
+    (prefix / "bin").mkdir()
+    for script in _SCRIPTS:
+        Path(shutil.copy(shipped.SLURM_CONF / script, prefix / "bin")).chmod(0o755)
+    for folder in (prefix, prefix / "bin", prefix / "lib"):
+        folder.chmod(0o755)
+
+
+def _compile(folder: Path) -> None:
+    command = [sys.executable, "-I", "-S", "-m", "compileall", "-q", "-j", "0", str(folder)]
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+
+
+def _open_to_all(folder: Path) -> None:
+    subprocess.run(["chmod", "-R", "u+w,go=rX", folder], check=True)
+
+
+if __name__ == "__main__":
+    try:
+        print(install(Path(sys.argv[1] if sys.argv[1:] else "/")))
+    except (InputError, OSError) as error:
+        sys.exit(f"cannot install the node code: {error}")

@@ -1,0 +1,26 @@
+"""The lab's fixed names, addresses and paths, as seen inside it."""
+
+from pathlib import Path
+
+SITE = "lab"
+LOGIN = "login"
+# This range is reserved for documentation, and the lab has no route out of it.
+LOGIN_ADDRESS = "192.0.2.1"
+NODES = {"n1": "192.0.2.11", "n2": "192.0.2.12"}
+
+PROBE_NAME = "probe.lab.test"
+PROBE_TCP_PORT = 7443
+PROBE_UDP_PORT = 7053
+
+JOB_ACCOUNT = "heldout-job"
+RUNNER_ACCOUNT = "heldout-run"
+BYSTANDER = "other"
+
+SHARED = Path("/run/lab")
+LOG = SHARED / "log"
+PIDS = SHARED / "pids"
+SPOOL = SHARED / "spool"
+SLURM_STATE = SHARED / "slurm"
+
+APPTAINER = Path("/usr/bin/apptainer")
+CONFIG = Path("/etc/heldout")

@@ -1,0 +1,79 @@
+"""Process 1 of the login node: brings the cluster up, and runs the caller's command."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from heldout.keys import PrivateKey
+from heldout_control import tools
+from heldout_simulate.lab import (
+    etc,
+    kernel,
+    layout,
+    network,
+    nodes,
+    processes,
+    site,
+    slurm,
+    software,
+)
+
+
+@dataclass(frozen=True)
+class Lab:
+    """What a lab is made from. `scratch` is an empty folder on the host's disk."""
+
+    programs: software.Software
+    scratch: Path
+    site_file: Path
+    site_key: PrivateKey
+
+
+def main(lab: Lab, command: Sequence[str]) -> int:
+    """Bring the lab up around this process, and return the command's status."""
+    folder, umask = Path.cwd(), os.umask(0o022)
+    _boot(lab)
+    os.chdir(folder)
+    os.umask(umask)
+    if stops := signal.sigpending() & processes.STOPS:
+        return 128 + min(stops)
+    try:
+        pid = processes.start(command)
+    except OSError as error:
+        print(f"heldout: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    return processes.supervise(pid)
+
+
+def _boot(lab: Lab) -> None:
+    kernel.become_host()
+    socket.sethostname(layout.LOGIN)
+    for name in ("layers", "shared"):
+        (lab.scratch / name).mkdir()
+    with kernel.keeping(_callers_folders(lab)):
+        software.mount(lab.programs, lab.scratch / "layers")
+        kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
+    kernel.bind(lab.scratch / "shared", layout.SHARED)
+    etc.configure()
+    for folder in (layout.LOG, layout.PIDS, layout.SPOOL):
+        folder.mkdir()
+    shutil.chown(layout.SPOOL, layout.JOB_ACCOUNT, layout.JOB_ACCOUNT)
+    site.configure_login(lab.site_file)
+    network.start_bridge()
+    network.start_listeners()
+    slurm.start_controller()
+    nodes.start(lab.site_key, lab.scratch / "disks")
+    slurm.wait_for_nodes()
+
+
+def _callers_folders(lab: Lab) -> set[Path]:
+    """Folders that must stay the real ones, should they lie in one that the lab covers."""
+    named = [os.environ.get(name, "/") for name in ("HOME", "TMPDIR", "XDG_RUNTIME_DIR")]
+    folders = [Path.cwd(), lab.site_file.parent, tools.cache(), *map(Path, [sys.prefix, *named])]
+    covered = {Path("/run"), *lab.programs.overlays()}
+    return {folder.resolve() for folder in folders} - covered

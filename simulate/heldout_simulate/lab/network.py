@@ -1,0 +1,57 @@
+"""The lab's network: a bridge on the login node, a cable to each node, and the probes' targets."""
+
+import contextlib
+import os
+import select
+import socket
+from typing import NoReturn
+
+from heldout_simulate.lab import layout, processes
+from heldout_simulate.lab.processes import system
+
+_BRIDGE = "lab0"
+
+
+def start_bridge() -> None:
+    """Bring up the login node's side."""
+    system("ip", "link", "add", _BRIDGE, "type", "bridge")
+    # A bridge otherwise changes its address as ports join, which stalls connections.
+    system("ip", "link", "set", _BRIDGE, "address", "02:00:00:00:00:01")
+    bring_up(_BRIDGE, layout.LOGIN_ADDRESS)
+
+
+def plug_in(node: str, pid: int) -> None:
+    """Join the bridge to a new `eth0` in the network namespace of this process."""
+    system("ip", "link", "add", node, "type", "veth", "peer", "name", "eth0", "netns", str(pid))
+    system("ip", "link", "set", node, "master", _BRIDGE, "up")
+
+
+def bring_up(interface: str, address: str) -> None:
+    """Bring up loopback and one interface."""
+    system("ip", "link", "set", "lo", "up")
+    system("ip", "address", "add", f"{address}/24", "dev", interface)
+    system("ip", "link", "set", interface, "up")
+
+
+def start_listeners() -> None:
+    """Answer at the probes' targets, so that a probe which got out would be seen to."""
+    with (
+        socket.create_server((layout.LOGIN_ADDRESS, layout.PROBE_TCP_PORT)) as stream,
+        socket.socket(type=socket.SOCK_DGRAM) as datagrams,
+    ):
+        datagrams.bind((layout.LOGIN_ADDRESS, layout.PROBE_UDP_PORT))
+        if os.fork() == 0:
+            processes.live(lambda: _answer(stream, datagrams))
+
+
+def _answer(stream: socket.socket, datagrams: socket.socket) -> NoReturn:
+    os.setsid()
+    while True:
+        ready, _, _ = select.select([stream, datagrams], [], [])
+        with contextlib.suppress(OSError):
+            if stream in ready:
+                stream.accept()[0].close()
+            if datagrams in ready:
+                query, sender = datagrams.recvfrom(512)
+                # The query comes back with the DNS flags for "no such name".
+                datagrams.sendto(query[:2] + b"\x81\x83" + query[4:], sender)

@@ -1,0 +1,86 @@
+"""A compute node: namespaces of its own, with slurmd in them."""
+
+import os
+import signal
+import socket
+from pathlib import Path
+from typing import NoReturn
+
+from heldout.errors import InputError
+from heldout.keys import PrivateKey
+from heldout_simulate.lab import etc, kernel, layout, network, processes, site, slurm
+
+_DONE = b"\0"
+_ON = f"""\
+#!/bin/sh
+# on NODE COMMAND...: run a command as root on a compute node.
+read -r pid <"{layout.PIDS}/$1.pid" || exit 2
+shift
+exec /usr/bin/nsenter --target "$pid" --mount --net --pid --uts --ipc -- "$@"
+"""
+
+
+def start(site_key: PrivateKey, disks: Path) -> None:
+    """Start every node. Each gets a folder under `disks` for its /tmp."""
+    etc.write(layout.SHARED / "bin/on", _ON, 0o755)
+    for node in layout.NODES:
+        _start(node, site_key, disks / node)
+
+
+def _start(node: str, site_key: PrivateKey, disk: Path) -> None:
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            pid = kernel.fork_init()
+            if pid == 0:
+                processes.live(lambda: _boot(node, site_key, disk, theirs), theirs.fileno())
+        _await_step(node, ours)
+        network.plug_in(node, pid)
+        ours.sendall(_DONE)
+        _await_step(node, ours)
+    etc.write(layout.PIDS / f"{node}.pid", f"{pid}\n")
+
+
+def _await_step(node: str, line: socket.socket) -> None:
+    answer = line.recv(4096)
+    if answer != _DONE:
+        raise InputError(f"node {node}: {os.fsdecode(answer) or 'its first process ended'}")
+
+
+def _boot(node: str, site_key: PrivateKey, disk: Path, login: socket.socket) -> NoReturn:
+    os.setsid()
+    kernel.become_host(etc.proc_options())
+    socket.sethostname(node)
+    site.configure_node(node, site_key)
+    _mount_scratch(disk)
+    kernel.share_mounts()
+    login.sendall(_DONE)
+    login.recv(1)
+    network.bring_up("eth0", layout.NODES[node])
+    processes.system("slurmd")
+    login.sendall(_DONE)
+    _reap_orphans()
+
+
+def _mount_scratch(disk: Path) -> None:
+    tmpfiles = [line.split() for line in etc.shipped_lines("tmpfiles.conf")]
+    for name in ("tmp", "var/tmp"):
+        (disk / name).mkdir(parents=True)
+        (disk / name).chmod(0o1777)
+    os.chdir(disk)  # It lies in a folder that is about to be covered.
+    for name in ("tmp", "var/tmp"):
+        kernel.bind(Path(name), Path("/", name))
+    os.chdir("/")
+    kernel.mount("tmpfs", Path("/dev/shm"), "mode=1777", kernel.NOSUID | kernel.NODEV)
+    with kernel.keeping([layout.SHARED, slurm.MUNGE]):
+        kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
+    for _, folder, mode, *_ in tmpfiles:
+        Path(folder).mkdir(int(mode, 8))
+
+
+def _reap_orphans() -> NoReturn:
+    while True:
+        try:
+            os.wait()
+        except ChildProcessError:
+            signal.sigwait({signal.SIGCHLD})

@@ -1,0 +1,60 @@
+"""What makes the lab a heldout site: its policy, its node keys and the home's site.toml."""
+
+import os
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from heldout import shipped
+from heldout.errors import HeldoutError, InputError
+from heldout.keys import PrivateKey
+from heldout.statements import certify_node
+from heldout_simulate.lab import etc, kernel, layout
+
+_POLICY = layout.CONFIG / "policy.toml"
+
+
+def read_key(path: Path) -> PrivateKey:
+    """The site's key, which certifies the nodes."""
+    try:
+        return PrivateKey.from_pem(path.read_bytes())
+    except (OSError, ValueError, HeldoutError) as error:
+        raise InputError(f"cannot read the lab's key {path}: {error}. Use a new home.") from error
+
+
+def configure_login(site_file: Path) -> None:
+    """Cover `site_file`, so that the home points at the lab inside it and nowhere else."""
+    etc.write(_POLICY, _policy())
+    site = {
+        "version": 1,
+        "name": layout.SITE,
+        "kind": "lab",
+        "spool": str(layout.SPOOL),
+        "policy": str(_POLICY),
+        "node_memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+        "slurm": {"partition": "heldout", "submit_as": layout.JOB_ACCOUNT},
+    }
+    etc.write(layout.SHARED / "site.toml", tomli_w.dumps(site))
+    kernel.bind(layout.SHARED / "site.toml", site_file)
+
+
+def configure_node(node: str, site_key: PrivateKey) -> None:
+    """Give this node an /etc/heldout of its own, with a new certified key."""
+    kernel.mount("tmpfs", layout.CONFIG, "mode=755")
+    key = PrivateKey.generate()
+    certificate = certify_node(site_key, site=layout.SITE, node=node, key=key.public)
+    etc.write(_POLICY, _policy())
+    etc.write(layout.CONFIG / "node.key", key.pem(), 0o600)
+    etc.write(layout.CONFIG / "node-cert.json", certificate)
+
+
+def _policy() -> str:
+    policy = tomllib.loads((shipped.SLURM_CONF / "policy.toml").read_text())
+    policy.update(site=layout.SITE, spool=str(layout.SPOOL), apptainer=str(layout.APPTAINER))
+    policy["probes"] = {
+        "address": f"{layout.LOGIN_ADDRESS}:{layout.PROBE_TCP_PORT}",
+        "resolver": f"{layout.LOGIN_ADDRESS}:{layout.PROBE_UDP_PORT}",
+        "name": f"{layout.PROBE_NAME}:{layout.PROBE_TCP_PORT}",
+    }
+    return tomli_w.dumps(policy)

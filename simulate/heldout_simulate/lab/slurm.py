@@ -1,0 +1,87 @@
+"""Configure and start munge and the Slurm controller."""
+
+import os
+from pathlib import Path
+
+from heldout import shipped
+from heldout.errors import InputError
+from heldout_simulate.lab import etc, layout, processes
+from heldout_simulate.lab.processes import system
+
+MUNGE = Path("/run/munge")
+
+_CONFIG = """\
+ClusterName={site}
+SlurmctldHost={login}
+SlurmUser=root
+AuthType=auth/munge
+StateSaveLocation={state}/controller
+SlurmdSpoolDir={state}/%n
+SlurmctldPidFile={pids}/slurmctld.pid
+SlurmdPidFile={pids}/slurmd-%n.pid
+SlurmctldLogFile={log}/slurmctld.log
+SlurmdLogFile={log}/slurmd-%n.log
+MailProg=/bin/true
+MpiDefault=none
+
+# The lab leaves the host's cgroups alone.
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+JobAcctGatherType=jobacct_gather/none
+
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
+ReturnToService=2
+KillWait=5
+
+NodeName={nodes} {hardware}
+Include /etc/slurm/heldout.conf
+PartitionName=general Nodes=ALL Default=YES State=UP
+PartitionName=forced Nodes=ALL OverSubscribe=FORCE:2 State=UP
+"""
+
+
+def start_controller() -> None:
+    """Write slurm.conf, which includes the shipped fragment, and start the login node's daemons."""
+    _start_munge()
+    hardware = system("slurmd", "-C").splitlines()[0].split(maxsplit=1)[1]
+    config = _CONFIG.format(
+        site=layout.SITE,
+        login=layout.LOGIN,
+        state=layout.SLURM_STATE,
+        pids=layout.PIDS,
+        log=layout.LOG,
+        nodes=",".join(layout.NODES),
+        hardware=hardware,
+    )
+    etc.write(Path("/etc/slurm/slurm.conf"), config)
+    etc.write(Path("/etc/slurm/heldout.conf"), (shipped.SLURM_CONF / "slurm.conf").read_bytes())
+    (layout.SLURM_STATE / "controller").mkdir(parents=True)
+    system("slurmctld")
+
+
+def _start_munge() -> None:
+    # The host may have a key of its own, and a folder that munged would not accept.
+    private = MUNGE / "private"
+    private.mkdir(parents=True)
+    private.chmod(0o700)
+    etc.write(private / "key", os.urandom(128), 0o600)
+    system(
+        "munged",
+        f"--key-file={private}/key",
+        f"--seed-file={private}/seed",
+        f"--pid-file={layout.PIDS}/munged.pid",
+        f"--log-file={layout.LOG}/munged.log",
+    )
+
+
+def wait_for_nodes() -> None:
+    """Return once every node takes jobs."""
+
+    def idle() -> bool:
+        return system("sinfo", "--noheader", "--format=%T").split() == ["idle"]
+
+    if not processes.wait_until(idle):
+        logs = system("tail", "--lines=5", *sorted(layout.LOG.iterdir()))
+        raise InputError(f"Slurm's nodes did not come up. The logs end:\n{logs}")
