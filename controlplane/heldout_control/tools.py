@@ -134,11 +134,18 @@ def _install_apptainer(prefix: Path) -> None:
         "install Apptainer",
         env={**os.environ, "CONDA_PKGS_DIRS": str(prefix.with_name("downloads"))},
     )
-    # Apptainer looks here first, so it finds its helpers whatever PATH is.
-    for name in _APPTAINER_HELPERS:
-        helper = prefix / "libexec/apptainer/bin" / name
-        if not helper.exists():
-            helper.symlink_to(f"../../../bin/{name}")
+    _add_helpers(prefix)
+
+
+def _add_helpers(prefix: Path) -> None:
+    """Link Apptainer's helpers where it looks first, so that it finds them whatever PATH is."""
+    private = prefix / "libexec/apptainer"
+    (private / "lib").mkdir(exist_ok=True)
+    # It asks ldd about them, which looks for their libraries beside the links.
+    libraries = [f"lib/{library.name}" for library in prefix.glob("lib/*.so.*")]
+    for name in [*(f"bin/{helper}" for helper in _APPTAINER_HELPERS), *libraries]:
+        if not (private / name).exists():
+            (private / name).symlink_to(f"../../../{name}")
 
 
 def debian(packages: Sequence[str]) -> Path:

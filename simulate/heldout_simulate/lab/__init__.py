@@ -8,7 +8,7 @@ Inside, /run/lab is shared by all nodes:
 
     bin/on NODE COMMAND...   runs a command as root on a compute node
     log/                     the daemons' logs
-    pids/NAME.pid            munged, slurmctld, n1, n2; and slurmd-n1, slurmd-n2 as their nodes count
+    pids/NAME.pid            munged, slurmctld, n1, n2; slurmd-n1 and -n2 hold pids on their nodes
     spool/                   the site's spool
 """
 

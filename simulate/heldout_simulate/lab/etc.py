@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from heldout import shipped
-from heldout_simulate.lab import layout
+from heldout_simulate.lab import kernel, layout
 
 _FIRST_ID = 61000
 
@@ -22,6 +22,12 @@ def write(path: Path, content: str | bytes, mode: int = 0o644) -> None:
 
 def configure() -> None:
     """Add the accounts and the sudoers rule of slurm-conf/, a bystander, and the lab's hosts."""
+    for folder in (layout.CONFIG, layout.SLURM_CONFIG, layout.SUDOERS):
+        # On a cluster's host these can be links to shared folders, which we must not write.
+        if folder.is_symlink():
+            folder.unlink()
+        folder.mkdir(exist_ok=True)
+        kernel.mount("tmpfs", folder, "mode=755")
     for line in shipped_lines("sysusers.conf"):
         _, name, _, comment, home, shell = shlex.split(line)
         _add_account(name, comment, home, shell)
@@ -29,7 +35,7 @@ def configure() -> None:
     [subordinate_range] = shipped_lines("subuid")
     for name in ("subuid", "subgid"):
         _set_entry(name, subordinate_range)
-    write(Path("/etc/sudoers.d/heldout"), (shipped.SLURM_CONF / "sudoers").read_bytes(), 0o440)
+    write(layout.SUDOERS / "heldout", (shipped.SLURM_CONF / "sudoers").read_bytes(), 0o440)
 
     hosts = {"localhost": "127.0.0.1", layout.LOGIN: layout.LOGIN_ADDRESS, **layout.NODES}
     hosts[layout.PROBE_NAME] = layout.LOGIN_ADDRESS

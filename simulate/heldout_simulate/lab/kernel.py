@@ -43,7 +43,7 @@ def die_with_parent() -> None:
 
 
 def become_host(proc_options: str = "") -> None:
-    """Give this process 1 its own mounts, network, host name and IPC, and /proc and /sys to match."""
+    """Give this process 1 its own mounts, network, host name, IPC, /proc and /sys."""
     _check(_libc.unshare(_NEW_MOUNT | _NEW_NET | _NEW_UTS | _NEW_IPC), "make namespaces")
     mount("none", Path("/"), flags=_PRIVATE | _RECURSIVE)
     _check(_libc.umount2(b"/proc", _DETACH), "unmount /proc")

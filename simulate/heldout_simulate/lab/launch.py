@@ -61,8 +61,8 @@ def _run(lab: login.Lab, command: Sequence[str]) -> int:
 
 def _not_started(cause: str) -> InputError:
     return InputError(
-        f"the lab did not start: {cause}\nIt needs a Debian host where root may make namespaces, "
-        "with overlayfs, bridges and /dev/fuse. An unprivileged container is not enough."
+        f"the lab did not start: {cause}\nThe lab needs a Debian host where root may make "
+        "namespaces, with overlayfs, bridges and /dev/fuse."
     )
 
 

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from heldout_node.install import PREFIX
+
 SITE = "lab"
 LOGIN = "login"
 # This range is reserved for documentation, and the lab has no route out of it.
@@ -23,4 +25,11 @@ SPOOL = SHARED / "spool"
 SLURM_STATE = SHARED / "slurm"
 
 APPTAINER = Path("/usr/bin/apptainer")
+APPTAINER_PREFIX = Path("/usr/local/lib/apptainer")
 CONFIG = Path("/etc/heldout")
+MUNGE = Path("/run/munge")
+SLURM_CONFIG = Path("/etc/slurm")
+SUDOERS = Path("/etc/sudoers.d")
+
+# Whatever the host has in these folders is out of sight in the lab.
+REPLACED = (APPTAINER_PREFIX, CONFIG, MUNGE, PREFIX, SHARED, SLURM_CONFIG, SUDOERS)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from heldout.errors import InputError
 from heldout.keys import PrivateKey
 from heldout_control import tools
 from heldout_simulate.lab import (
@@ -41,7 +42,7 @@ def main(lab: Lab, command: Sequence[str]) -> int:
     os.chdir(folder)
     os.umask(umask)
     if stops := signal.sigpending() & processes.STOPS:
-        return 128 + min(stops)
+        return 128 + int(min(stops))
     try:
         pid = processes.start(command)
     except OSError as error:
@@ -76,4 +77,8 @@ def _callers_folders(lab: Lab) -> set[Path]:
     named = [os.environ.get(name, "/") for name in ("HOME", "TMPDIR", "XDG_RUNTIME_DIR")]
     folders = [Path.cwd(), lab.site_file.parent, tools.cache(), *map(Path, [sys.prefix, *named])]
     covered = {Path("/run"), *lab.programs.overlays()}
-    return {folder.resolve() for folder in folders} - covered
+    kept = {folder.resolve() for folder in folders} - covered
+    for folder in kept:
+        if any(map(folder.is_relative_to, layout.REPLACED)):
+            raise InputError(f"it has its own {folder}. Keep your folder and your home elsewhere.")
+    return kept

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from heldout.errors import InputError
 from heldout.keys import PrivateKey
-from heldout_simulate.lab import etc, kernel, layout, network, processes, site, slurm
+from heldout_simulate.lab import etc, kernel, layout, network, processes, site
 
 _DONE = b"\0"
 _ON = f"""\
@@ -72,7 +72,7 @@ def _mount_scratch(disk: Path) -> None:
         kernel.bind(Path(name), Path("/", name))
     os.chdir("/")
     kernel.mount("tmpfs", Path("/dev/shm"), "mode=1777", kernel.NOSUID | kernel.NODEV)
-    with kernel.keeping([layout.SHARED, slurm.MUNGE]):
+    with kernel.keeping([layout.SHARED, layout.MUNGE]):
         kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
     for _, folder, mode, *_ in tmpfiles:
         Path(folder).mkdir(int(mode, 8))

@@ -44,7 +44,7 @@ def live(body: Callable[[], int], errors: int = 2) -> NoReturn:
 def start(command: Sequence[str]) -> int:
     """Start a program as a shell would, with none of our signal handling, and return its pid."""
     ignored = (signal.SIGPIPE, signal.SIGXFSZ)
-    return os.posix_spawnp(command[0], command, os.environ, setsigmask=(), setsigdef=ignored)
+    return os.posix_spawnp(command[0], [*command], os.environ, setsigmask=(), setsigdef=ignored)
 
 
 def system(*command: str | Path) -> str:

@@ -1,14 +1,11 @@
 """Configure and start munge and the Slurm controller."""
 
 import os
-from pathlib import Path
 
 from heldout import shipped
 from heldout.errors import InputError
 from heldout_simulate.lab import etc, layout, processes
 from heldout_simulate.lab.processes import system
-
-MUNGE = Path("/run/munge")
 
 _CONFIG = """\
 ClusterName={site}
@@ -36,7 +33,7 @@ ReturnToService=2
 KillWait=5
 
 NodeName={nodes} {hardware}
-Include /etc/slurm/heldout.conf
+Include heldout.conf
 PartitionName=general Nodes=ALL Default=YES State=UP
 PartitionName=forced Nodes=ALL OverSubscribe=FORCE:2 State=UP
 """
@@ -55,15 +52,17 @@ def start_controller() -> None:
         nodes=",".join(layout.NODES),
         hardware=hardware,
     )
-    etc.write(Path("/etc/slurm/slurm.conf"), config)
-    etc.write(Path("/etc/slurm/heldout.conf"), (shipped.SLURM_CONF / "slurm.conf").read_bytes())
-    (layout.SLURM_STATE / "controller").mkdir(parents=True)
+    etc.write(layout.SLURM_CONFIG / "slurm.conf", config)
+    fragment = (shipped.SLURM_CONF / "slurm.conf").read_bytes()
+    etc.write(layout.SLURM_CONFIG / "heldout.conf", fragment)
+    for name in ("controller", *layout.NODES):
+        (layout.SLURM_STATE / name).mkdir(parents=True)
     system("slurmctld")
 
 
 def _start_munge() -> None:
     # The host may have a key of its own, and a folder that munged would not accept.
-    private = MUNGE / "private"
+    private = layout.MUNGE / "private"
     private.mkdir(parents=True)
     private.chmod(0o700)
     etc.write(private / "key", os.urandom(128), 0o600)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from heldout_control import images, tools
 from heldout_node import install
-from heldout_simulate.lab import kernel, layout
+from heldout_simulate.lab import etc, kernel, layout
 
 _PACKAGES = ("iproute2", "munge", "slurm-client", "slurmctld", "slurmd", "sudo", "uidmap")
 _SET_UID = ("sudo", "newuidmap", "newgidmap")
@@ -82,17 +82,15 @@ def _finish_packages() -> None:
         program.chmod(0o4755)
     for program in list(Path("/usr/sbin").glob("slurm*-wlm")):
         _link(program.with_name(program.name.removesuffix("-wlm")), program)
-    shutil.copyfile("packages/etc/sudoers", "/etc/sudoers")
-    Path("/etc/sudoers").chmod(0o440)
+    etc.write(Path("/etc/sudoers"), Path("packages/etc/sudoers").read_bytes(), 0o440)
 
 
 def _add_apptainer(program: Path) -> None:
     prefix = program.parent.parent
     if prefix not in (Path("/usr"), Path("/usr/local")):
         # It may lie where the lab's accounts cannot go.
-        moved = Path("/usr/local/lib/apptainer")
-        kernel.bind(prefix, moved, read_only=True)
-        program = moved / program.relative_to(prefix)
+        kernel.bind(prefix, layout.APPTAINER_PREFIX, read_only=True)
+        program = layout.APPTAINER_PREFIX / program.relative_to(prefix)
     if program != layout.APPTAINER:
         _link(layout.APPTAINER, program)
 
