@@ -65,7 +65,11 @@ def read_from(file: IO[bytes]) -> Bundle:
 @contextmanager
 def results(path: Path) -> Iterator[IO[bytes]]:
     """The sealed results of a bundle that `read` accepted."""
-    with _opened(path) as file, zipfile.ZipFile(file) as zipped, zipped.open(Member.RESULTS) as data:
+    with (
+        _opened(path) as file,
+        zipfile.ZipFile(file) as zipped,
+        zipped.open(Member.RESULTS) as data,
+    ):
         yield data
 
 

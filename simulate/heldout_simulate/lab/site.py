@@ -26,14 +26,15 @@ def read_key(path: Path) -> PrivateKey:
 def configure_login(site_file: Path) -> None:
     """Cover `site_file`, so that the home points at the lab inside it and nowhere else."""
     etc.write(_POLICY, _policy())
-    site = {
+    site: dict[str, object] = {
         "version": 1,
         "name": layout.SITE,
         "kind": "lab",
         "spool": str(layout.SPOOL),
         "policy": str(_POLICY),
         "node_memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-        "slurm": {"partition": "heldout", "submit_as": layout.JOB_ACCOUNT},
+        "receipt_seconds": 2,
+        "slurm": {"partition": "heldout", "submit_as": layout.JOB_ACCOUNT, "poll_seconds": 0.25},
     }
     etc.write(layout.SHARED / "site.toml", tomli_w.dumps(site))
     kernel.bind(layout.SHARED / "site.toml", site_file)

@@ -50,6 +50,7 @@ class Prolog(Statement):
     swap: bool
     core_dumps: bool
     processes_hidden: bool
+    kernel_log_hidden: bool
     memory_noswap: bool
     other_jobs: list[Word]
 

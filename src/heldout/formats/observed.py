@@ -28,7 +28,7 @@ class Probe(Format):
     id: Word
     target: Text
     result: Literal["refused", "open", "inconclusive"]
-    error: Text
+    error: Text | None
 
 
 class Mount(Format):

@@ -35,15 +35,20 @@ Bound = Annotated[float, Field(ge=-1e15, le=1e15)]
 Seconds = Annotated[int, Field(ge=1, le=30 * 86400)]
 
 
+class Extent(Format):
+    """The ciphertext's size, and the files and folders in it. The node opens no more than this."""
+
+    size: Positive
+    files: Count
+
+
 class Terms(Statement):
     KIND = "terms"
     SUBJECT = "ciphertext"
 
     name: Label
     ciphertext: Digest
-    size: Positive
-    data_bytes: Count
-    data_files: Count
+    data: Extent
     signers: list[KeyId] = Field(min_length=1)
     min_level: Level
     site_kinds: list[SiteKind] = Field(min_length=1)
@@ -122,6 +127,7 @@ class Plan(Statement):
     site: Word
     terms: Digest
     ciphertext: Digest
+    data: Extent
     recipient: Recipient
     model: Model
     relay: Part  # the probe runs from this image too

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from heldout.errors import ReasonError
-from heldout.formats.base import LEVELS, ROLES, Level, SiteKind
+from heldout.formats.base import LEVELS, ROLES, Level, Role, SiteKind
 from heldout.formats.node import Prolog
 from heldout.formats.observed import Copies, Network, Observed
 from heldout.formats.plan import Plan, Terms
@@ -81,7 +81,7 @@ def check_network(network: Network) -> None:
         _unless(link.name == "lo" or inert, "network-not-isolated", f"interface {link.name}")
 
 
-def check_copies(plan: Plan, ciphertext: str | None, copies: dict[str, Copies]) -> None:
+def check_copies(plan: Plan, ciphertext: str | None, copies: dict[Role, Copies]) -> None:
     _unless(ciphertext == plan.ciphertext, "ciphertext-mismatch")
     for role, part in plan.parts().items():
         pinned = Copies(
@@ -130,16 +130,14 @@ def _node_settings(c: Case) -> str:
         "node-core-dumps",
         "see seal --allow core-dumps",
     )
-    _unless(
-        c.prolog.processes_hidden or c.level != "centre" or "visible-processes" in allow,
-        "node-processes-visible",
-        "see seal --allow visible-processes",
-    )
+    if c.level == "centre" and "visible-processes" not in allow:
+        _unless(c.prolog.processes_hidden, "node-processes-visible", "/proc has no hidepid=2")
+        _unless(c.prolog.kernel_log_hidden, "node-processes-visible", "kernel.dmesg_restrict is 0")
     return "swap, core dumps and the process list are as the terms and the level need"
 
 
 def _images(c: Case) -> str:
-    check_copies(c.plan, c.observed.ciphertext, {**c.observed.copies})
+    check_copies(c.plan, c.observed.ciphertext, c.observed.copies)
     return "the copies in node memory have the digests that the plan pins"
 
 

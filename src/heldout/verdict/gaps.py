@@ -60,7 +60,7 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         yield "That the harness kept the data on the node: it had the node's network."
     if shared_user(e.observed):
         yield "That the parts ran as separate users: they shared one, having no subordinate uids."
-    if not node.processes_hidden or e.level != "centre":
+    if not (node.processes_hidden and node.kernel_log_hidden) or e.level != "centre":
         yield "That other users of the host could not read the model's command line."
     if node.swap:
         yield "That no data reached a disk: the node had active swap."

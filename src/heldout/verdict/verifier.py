@@ -5,11 +5,8 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Literal
 
-from heldout import merkle, note
-from heldout.encoding import read_json
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import Level, Outcome, SiteKind, printable
-from heldout.formats.ledger import Proof
 from heldout.formats.plan import KeyHolder
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust
@@ -19,6 +16,7 @@ from heldout.statements import verified
 from heldout.verdict import gaps
 from heldout.verdict.chain import LINKS, Evidence, Link, need, require
 from heldout.verdict.conditions import CONDITIONS, Case
+from heldout.verdict.logged import logged_events
 from heldout.verdict.summary import summarise
 
 
@@ -68,7 +66,9 @@ def verify(content: Mapping[str, bytes], digests: Mapping[str, str], trust: Trus
         fault = printable(f"{Member.RECORD}: {error}")
         return Verdict(verified=False, checks=[Check("record", "failed", fault)])
     e = Evidence(trust, content, digests)
-    checks = [Check("record", "passed", f"a trusted operator signed the record of run {record.run}")]
+    checks = [
+        Check("record", "passed", f"a trusted operator signed the record of run {record.run}")
+    ]
     checks += [_attempt(name, partial(check, e, record)) for name, check in CHECKS.items()]
     if any(check.status == "failed" for check in checks):
         return Verdict(verified=False, checks=checks)
@@ -113,33 +113,21 @@ def _members(e: Evidence, record: Record) -> str:
 
 
 def _ledger(e: Evidence, record: Record) -> str:
-    signed = need(e.content.get(Member.CHECKPOINT), "the checkpoint")
-    origin = signed.partition(b"\n")[0].decode(errors="replace")
-    keys = [k.key for k in e.trust.keys if (k.role, k.name) == ("ledger", origin)]
-    require(keys, f"the checkpoint is of ledger {origin[:80]!r}, which is not trusted")
-    checkpoint = note.open_checkpoint(signed, origin, PublicKey.from_text(keys[0]))
-    data = need(e.content.get(Member.PROOF), "the proof")
-    proof = Proof.parse(read_json(data))
-    require(proof.encode() == data, f"{Member.PROOF} is not canonical JSON")
-    expected = [("admitted" if record.admitted else "refused", Member.PLAN)]
-    expected += [("released", Member.RELEASE)] * (Member.RELEASE in e.digests)
-    expected += [("recorded", Member.RECORD)]
-    kinds = [kind for kind, _ in expected]
-    require([p.event.kind for p in proof.entries] == kinds, f"the proof must show {kinds}")
-    previous = -1
-    for entry, (kind, member) in zip(proof.entries, expected, strict=True):
-        event, path = entry.event, [bytes.fromhex(node) for node in entry.path]
-        leaf = merkle.leaf_hash(entry.leaf())
-        included = merkle.verify_inclusion(leaf, entry.index, checkpoint.size, path, checkpoint.root)
-        require(included, f"the {kind} event is not under the checkpoint")
-        require(entry.index > previous, f"the {kind} event is out of order")
+    checkpoint = need(e.content.get(Member.CHECKPOINT), "the checkpoint")
+    events = logged_events(checkpoint, need(e.content.get(Member.PROOF), "the proof"), e.trust)
+    expected = {"admitted" if record.admitted else "refused": Member.PLAN}
+    if Member.RELEASE in e.digests:
+        expected["released"] = Member.RELEASE
+    expected["recorded"] = Member.RECORD
+    kinds = ", ".join(expected)
+    require([event.kind for event in events] == list(expected), f"the proof must show: {kinds}")
+    for event, member in zip(events, expected.values(), strict=True):
+        ours = (event.run, event.terms) == (record.run, e.digests.get(Member.TERMS))
+        require(ours, f"the {event.kind} event is of another run or dataset")
         require(
-            (event.run, event.terms) == (record.run, e.digests.get(Member.TERMS)),
-            f"the {kind} event is of another run or dataset",
+            event.documents.get(member) == e.digests.get(member), f"the ledger has another {member}"
         )
-        require(event.documents.get(member) == e.digests.get(member), f"{member} is not the logged one")
-        previous = entry.index
-    return f"{', '.join(kinds)}: in order, under a signed checkpoint of {checkpoint.size} entries"
+    return f"{kinds}: in that order, under a trusted ledger's checkpoint"
 
 
 def _link(link: Link, e: Evidence, record: Record) -> str | None:
@@ -164,7 +152,9 @@ def _scheduler(e: Evidence, record: Record) -> str | None:
     job, config = record.job, e.digests.get(Member.SCHEDULER_CONFIG)
     require(config == (job.config if job else None), "the configuration's digest differs")
     require(config or not e.release, "the scheduler's configuration is missing")
-    return job and f"the operator says that {job.scheduler} reported {job.state} {job.exit_code}"
+    if job is None:
+        return None
+    return f"the operator says that {job.scheduler} reported {job.state} {job.exit_code}"
 
 
 def _metrics(e: Evidence, _: Record) -> str | None:

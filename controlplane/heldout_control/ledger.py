@@ -1,0 +1,100 @@
+"""The append-only ledger: events, the documents that they name, and a Merkle tree over them."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from heldout import merkle, note
+from heldout.encoding import read_json, sha256
+from heldout.formats.ledger import Entry, Event, EventKind, Proof, ProvenEntry
+from heldout.formats.record import Job, Stop
+from heldout.keys import PrivateKey
+from heldout_control.database import Database
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS events (
+    position INTEGER PRIMARY KEY, salt TEXT NOT NULL, event BLOB NOT NULL,
+    kind TEXT NOT NULL, terms TEXT NOT NULL, run INTEGER, UNIQUE (run, kind));
+CREATE INDEX IF NOT EXISTS events_by_dataset ON events (terms, kind);
+CREATE TABLE IF NOT EXISTS documents (digest TEXT PRIMARY KEY, data BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS tree (
+    level INTEGER, position INTEGER, hash BLOB NOT NULL, PRIMARY KEY (level, position)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS datasets (ciphertext TEXT PRIMARY KEY, terms TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS plans (
+    run INTEGER PRIMARY KEY, digest TEXT NOT NULL UNIQUE, nonce TEXT, sequence TEXT);
+CREATE INDEX IF NOT EXISTS plans_by_nonce ON plans (nonce);
+CREATE INDEX IF NOT EXISTS plans_by_sequence ON plans (sequence);
+"""
+
+
+class Ledger:
+    def __init__(self, path: Path, origin: str, key: PrivateKey) -> None:
+        self.db = Database(path, _SCHEMA)
+        self._origin, self._key = origin, key
+
+    def append(
+        self,
+        kind: EventKind,
+        terms: str,
+        run: int | None,
+        documents: Mapping[str, bytes] = {},
+        *,
+        job: Job | None = None,
+        stop: Stop | None = None,
+    ) -> bool:
+        """A run has at most one event of each kind. Returns False if it has this one already."""
+        named = {name: sha256(data) for name, data in documents.items()}
+        event = Event(
+            kind=kind,
+            time=int(time.time()),
+            terms=terms,
+            run=run,
+            documents=named,
+            job=job,
+            stop=stop,
+        )
+        with self.db.transaction():
+            if self.db.one("SELECT 1 FROM events WHERE run = ? AND kind = ?", run, kind):
+                return False
+            entry = Entry(index=self.size(), salt=secrets.token_hex(16), event=event)
+            row = (entry.index, entry.salt, event.encode(), kind, terms, run)
+            self.db.rows("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", *row)
+            for name, data in documents.items():
+                self.db.rows("INSERT OR IGNORE INTO documents VALUES (?, ?)", named[name], data)
+            for node in merkle.appended(entry.index, merkle.leaf_hash(entry.leaf()), self._subtree):
+                self.db.rows("INSERT INTO tree VALUES (?, ?, ?)", *node)
+        return True
+
+    def size(self) -> int:
+        return int(self.db.one("SELECT coalesce(max(position) + 1, 0) FROM events"))
+
+    def entries(self, run: int) -> list[Entry]:
+        query = "SELECT position, salt, event FROM events WHERE run = ? ORDER BY position"
+        return [
+            Entry(index=index, salt=salt, event=Event.parse(read_json(event)))
+            for index, salt, event in self.db.rows(query, run)
+        ]
+
+    def releases(self, terms: str) -> int:
+        query = "SELECT count(*) FROM events WHERE terms = ? AND kind = 'released'"
+        return int(self.db.one(query, terms))
+
+    def document(self, digest: str) -> bytes:
+        return bytes(self.db.one("SELECT data FROM documents WHERE digest = ?", digest))
+
+    def prove(self, run: int, kinds: tuple[EventKind, ...]) -> tuple[bytes, bytes]:
+        """A signed checkpoint, and the proof of the run's events of these kinds under it."""
+        entries = [entry for entry in self.entries(run) if entry.event.kind in kinds]
+        size = self.size()
+        proven = []
+        for entry in entries:
+            path = merkle.inclusion_proof(entry.index, size, self._subtree)
+            proven.append(ProvenEntry(**dict(entry), path=[node.hex() for node in path]))
+        checkpoint = note.Checkpoint(self._origin, size, merkle.root(size, self._subtree))
+        return note.sign_checkpoint(checkpoint, self._key), Proof(entries=proven).encode()
+
+    def _subtree(self, level: int, position: int) -> bytes:
+        query = "SELECT hash FROM tree WHERE level = ? AND position = ?"
+        return bytes(self.db.one(query, level, position))

@@ -1,0 +1,97 @@
+"""Slurm, through its own commands."""
+
+import math
+from collections.abc import Collection
+
+from heldout import slurm, spool
+from heldout.errors import EvidenceError
+from heldout.formats.base import printable
+from heldout.formats.record import Job
+from heldout_control.scheduler import JobRequest, Rejected, Status
+from heldout_control.site import SlurmSettings
+from heldout_control.transport import Transport
+
+_NAME = "heldout-"
+_SCRIPT = "#!/bin/sh\nexec /usr/local/lib/heldout/bin/job {nonce}\n"
+
+
+class SlurmCommands:
+    def __init__(self, transport: Transport, settings: SlurmSettings) -> None:
+        self._transport, self._settings = transport, settings
+        self.poll_seconds = settings.poll_seconds
+
+    def submit(self, request: JobRequest) -> None:
+        result = self._transport.run(self.sbatch(request), _SCRIPT.format(nonce=request.nonce))
+        if result.returncode or not slurm.read_job_id(result.stdout):
+            raise Rejected(result.stderr.strip() or "sbatch printed no job id")
+
+    def sbatch(self, request: JobRequest) -> list[str]:
+        wanted = request.resources
+        return [
+            "sbatch",
+            *self._settings.options,
+            *(
+                "--parsable",
+                "--exclusive",
+                "--nodes=1",
+                "--no-requeue",
+                "--export=NIL",
+                "--chdir=/",
+            ),
+            f"--partition={self._settings.partition}",
+            f"--job-name={_NAME}{request.nonce}",
+            f"--comment={spool.COMMENT_PREFIX}{request.nonce}",
+            f"--time={math.ceil(request.seconds / 60)}",
+            f"--output={str(request.output).replace('%', '%%')}",
+            *([f"--cpus-per-task={wanted.cpus}"] if wanted.cpus else []),
+            *([f"--mem={math.ceil(wanted.memory / 2**20)}M"] if wanted.memory else []),
+            *([f"--gres=gpu:{wanted.gpus}"] if wanted.gpus else []),
+        ]
+
+    def observe(self, nonces: Collection[str]) -> dict[str, Status]:
+        listing = self._ask(
+            "squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i|%T|%j|%r"
+        )
+        found: dict[str, Status] = {}
+        for fields in (line.split("|", 3) for line in listing.splitlines()):
+            match fields:
+                case [job, state, name, reason] if job.isdigit() and name.startswith(_NAME):
+                    nonce = name.removeprefix(_NAME)
+                    # The name is public once the job is queued, so ours is the first to bear it.
+                    if nonce in nonces and (nonce not in found or int(job) < int(found[nonce].id)):
+                        found[nonce] = Status(job, printable(state), printable(reason))
+        return found
+
+    def describe(self, job_id: str, nonce: str) -> Job:
+        try:
+            facts = slurm.read_job(self._ask("scontrol", "show", "job", job_id))
+        except EvidenceError as error:
+            raise OSError(f"cannot read Slurm's report of job {job_id}: {error}") from None
+        if facts.name != _NAME + nonce:
+            raise OSError(f"job {job_id} is no longer this run's")
+        return Job(
+            scheduler="slurm",
+            id=facts.id,
+            state=facts.state,
+            exit_code=facts.exit_code if slurm.is_finished(facts.state) else None,
+            partition=facts.partition,
+            node=facts.node,
+            exclusive=facts.exclusive,
+            sharing=facts.sharing,
+            config=None,
+        )
+
+    def configuration(self) -> bytes:
+        try:
+            return slurm.stable_config(self._ask("scontrol", "show", "config")).encode()
+        except EvidenceError as error:
+            raise OSError(f"cannot read Slurm's configuration: {error}") from None
+
+    def cancel(self, nonce: str) -> None:
+        self._ask("scancel", "--me", f"--name={_NAME}{nonce}")
+
+    def _ask(self, *command: str) -> str:
+        result = self._transport.run(command)
+        if result.returncode:
+            raise OSError(f"{command[0]} failed: {printable(result.stderr, 300)}")
+        return result.stdout

@@ -1,0 +1,86 @@
+"""The four entry points of an installed node: `prolog`, `epilog`, `job` and `runner`.
+
+Each imports only what it needs, so that root loads as little as it can.
+"""
+
+import os
+import re
+import sys
+
+from heldout import spool
+from heldout.errors import HeldoutError, InputError
+from heldout_node.settings import CONFIG, Node, read_policy
+
+
+def _prolog() -> int:
+    from heldout_node.root.prolog import prolog
+
+    job, policy = os.environ, read_policy(CONFIG)[1]
+    nonce = job.get("SLURM_JOB_COMMENT", "").removeprefix(spool.COMMENT_PREFIX)
+    if (
+        re.fullmatch(r"[0-9a-f]{32}", nonce)
+        and job["SLURM_JOB_USER"] in policy["accounts"]
+        and job["SLURM_JOB_PARTITION"] in policy["partitions"]
+    ):
+        uid, gid = int(job["SLURM_JOB_UID"]), int(job["SLURM_JOB_GID"])
+        prolog(Node.installed(), job["SLURM_JOB_ID"], nonce, uid, gid)
+    return 0
+
+
+def _epilog() -> int:
+    from heldout_node.root.epilog import epilog
+
+    if not epilog(Node.installed(), os.environ["SLURM_JOB_ID"]):
+        raise InputError("node memory is not wiped; see 'A drained node' in the centre's guide")
+    return 0
+
+
+def _job(nonce: str) -> int:
+    import signal
+    import subprocess
+    from pathlib import Path
+
+    from heldout_node import ferry, install
+
+    policy = read_policy(CONFIG)[1]
+    runner = [f"{install.PREFIX}/bin/runner", os.environ["SLURM_JOB_ID"]]
+    command = ["/usr/bin/sudo", "-n", "-u", policy["runner"], *runner]
+    # The runner gets the signal too, and needs us to carry its last statement.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}) as sudo:
+        assert sudo.stdin and sudo.stdout
+        ferry.serve(Path(policy["spool"]), nonce, sudo.stdout, sudo.stdin)
+    return sudo.returncode
+
+
+def _runner(job_id: str) -> int:
+    from heldout_node.runner import caller, userns
+    from heldout_node.runner.apptainer import Apptainer
+    from heldout_node.runner.run import run
+
+    node = Node.installed()
+    caller.check(node.job(job_id))
+    accounts = userns.enter(node.accounts)
+    runtime = Apptainer(read_policy(CONFIG)[1]["apptainer"])
+    return run(node.job(job_id), CONFIG, accounts, runtime, sys.stdin.buffer, sys.stdout.buffer)
+
+
+def main() -> None:
+    os.umask(0o022)
+    try:
+        match sys.argv[1:]:
+            case ["prolog"]:
+                sys.exit(_prolog())
+            case ["epilog"]:
+                sys.exit(_epilog())
+            case ["job", nonce]:
+                sys.exit(_job(nonce))
+            case ["runner", job_id]:
+                sys.exit(_runner(job_id))
+        raise InputError("usage: node prolog | epilog | job NONCE | runner JOB")
+    except (HeldoutError, OSError) as error:
+        sys.exit(f"heldout: {error}")
+
+
+if __name__ == "__main__":
+    main()

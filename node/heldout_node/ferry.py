@@ -1,0 +1,118 @@
+"""The batch job: starts the runner, and carries bytes between it and the spool.
+
+The runner opens no path that its caller names. It writes a line of JSON, `get` or `put` with a
+name, and each body follows a line that gives its size.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from heldout import files, spool
+from heldout.errors import ReasonError
+
+_PIECE = 1 << 20
+
+
+def _send(stream: IO[bytes], **message: object) -> None:
+    stream.write(json.dumps(message).encode() + b"\n")
+    stream.flush()
+
+
+def _pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
+    while size:
+        piece = stream.read(min(size, _PIECE))
+        if not piece:
+            raise ReasonError("spool-error")
+        size -= len(piece)
+        yield piece
+
+
+def serve(folder: Path, nonce: str, requests: IO[bytes], replies: IO[bytes]) -> None:
+    """The job account's end. Returns when the runner has closed its own."""
+    mailbox = spool.mailbox(folder, nonce)
+    for line in requests:
+        match json.loads(line):
+            case {"get": name, "blob": blob, "limit": limit}:
+                _give(spool.blob(folder, name) if blob else mailbox / name, limit, replies)
+            case {"put": name, "size": size}:
+                _send(replies, stored=_store(mailbox / name, _pieces(requests, size)))
+
+
+def _give(path: Path, limit: int, replies: IO[bytes]) -> None:
+    try:
+        file = files.open_regular(path)
+    except OSError:
+        _send(replies, size=None)
+        return
+    with file:
+        size = min(os.fstat(file.fileno()).st_size, limit)
+        _send(replies, size=size)
+        for piece in _pieces(file, size):
+            replies.write(piece)
+        replies.flush()
+
+
+def _store(path: Path, pieces: Iterator[bytes]) -> bool:
+    try:
+        with files.replacing(path) as file:
+            file.writelines(pieces)
+    except OSError:
+        for _ in pieces:
+            pass
+        return False
+    return True
+
+
+class Ferry:
+    """The runner's end. Nothing that arrives here is trusted."""
+
+    def __init__(self, replies: IO[bytes], requests: IO[bytes]) -> None:
+        self._replies = replies
+        self._requests = requests
+
+    def message(self, name: str) -> bytes | None:
+        pieces = self._get(name, blob=False, limit=_PIECE)
+        return None if pieces is None else b"".join(pieces)
+
+    def blob(self, digest: str, size: int, write: Callable[[bytes], object]) -> None:
+        # One byte more than expected, so that a longer file has another digest.
+        pieces = self._get(digest, blob=True, limit=size + 1)
+        if pieces is None:
+            raise ReasonError("spool-error", f"blob {digest} is missing")
+        try:
+            for piece in pieces:
+                write(piece)
+        finally:
+            for _ in pieces:  # keeps the pipe in step, so that the run statement can still leave
+                pass
+
+    def put(self, name: str, data: bytes) -> None:
+        with self.putting(name, len(data)) as write:
+            write(data)
+
+    @contextmanager
+    def putting(self, name: str, size: int) -> Iterator[Callable[[bytes], object]]:
+        _send(self._requests, put=name, size=size)
+        yield self._requests.write
+        self._requests.flush()
+        if self._reply("stored") is not True:
+            raise ReasonError("spool-error")
+
+    def _get(self, name: str, blob: bool, limit: int) -> Iterator[bytes] | None:
+        _send(self._requests, get=name, blob=blob, limit=limit)
+        size = self._reply("size")
+        if size is None:
+            return None
+        if not (isinstance(size, int) and 0 <= size <= limit):
+            raise ReasonError("spool-error")
+        return _pieces(self._replies, size)
+
+    def _reply(self, field: str) -> Any:
+        try:
+            return json.loads(self._replies.readline(100))[field]
+        except (ValueError, KeyError, TypeError):
+            raise ReasonError("spool-error") from None

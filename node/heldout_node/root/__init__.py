@@ -1,0 +1,1 @@
+"""The code that runs as root: prolog and epilog."""

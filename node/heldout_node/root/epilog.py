@@ -1,0 +1,44 @@
+"""After one of our jobs: wipes node memory and signs a receipt that says what was found."""
+
+import re
+import shutil
+
+from heldout import dsse, files
+from heldout.encoding import sha256
+from heldout.keys import PrivateKey
+from heldout_node.root import wipe
+from heldout_node.root.deliver import deliver
+from heldout_node.settings import JobFolder, Node
+
+
+def epilog(node: Node, job_id: str) -> bool:
+    """Returns whether the node is clean. If not, the job's folder stays for another attempt."""
+    job = node.job(job_id)
+    if not job.path.exists():
+        return True
+    found = {"processes_ended": wipe.end_processes(node.accounts.uids)}
+    run = _run_digest(job)
+    found["files_overwritten"] = wipe.overwrite(job.memory)
+    # Files that could not be overwritten stay within reach of the next attempt.
+    found["unmounted"] = found["files_overwritten"] and wipe.unmount(
+        job.memory, f"heldout-{job.id}"
+    )
+    if job.prolog.exists():
+        prolog = sha256(job.prolog.read_bytes())
+        job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
+        facts = {"prolog": prolog, "run": run, "other_jobs": job.other_jobs(), **found}
+        node_key = PrivateKey.from_pem((node.config / "node.key").read_bytes())
+        receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts))
+        deliver(job, {"receipt.json": receipt})
+    if all(found.values()):
+        shutil.rmtree(job.path)
+    return all(found.values())
+
+
+def _run_digest(job: JobFolder) -> str | None:
+    try:
+        with files.open_regular(job.run_digest) as file:
+            digest = file.read(65)
+    except OSError:
+        return None
+    return digest.decode() if re.fullmatch(rb"[0-9a-f]{64}", digest) else None

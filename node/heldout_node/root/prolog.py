@@ -1,0 +1,99 @@
+"""Before one of our jobs: mounts node memory, makes the job's key, and signs the node's state."""
+
+import errno
+import hashlib
+import json
+import os
+import time
+from pathlib import Path
+
+import heldout
+import heldout_node
+from heldout import dsse, spool
+from heldout.encoding import sha256
+from heldout.keys import PrivateKey
+from heldout_node import linux, procfs
+from heldout_node.root.deliver import deliver
+from heldout_node.settings import JobFolder, Node, read_policy
+
+
+def prolog(node: Node, job_id: str, nonce: str, uid: int, gid: int) -> None:
+    policy_text, policy = read_policy(node.config)
+    node_key = PrivateKey.from_pem((node.config / "node.key").read_bytes())
+    certificate = (node.config / "node-cert.json").read_bytes()
+    job = node.job(job_id)
+    job.memory.mkdir(parents=True)
+    # A job that starts from here on marks our folder itself, so none slips between the two.
+    for other in {marker.name for marker in node.state.glob("jobs/*")} - {job_id}:
+        (job.path / f"overlap.{other}").touch()
+    mailbox = spool.mailbox(Path(policy["spool"]), nonce)
+    job.reply_to.write_text(json.dumps([str(mailbox), uid, gid]))
+
+    noswap = _mount_memory(node, job, policy["memory_percent"])
+    job_key = PrivateKey.generate()
+    job.key.write_bytes(job_key.pem())
+    os.chown(job.key, node.accounts.uid, node.accounts.gid)
+
+    facts = {
+        "certificate": sha256(certificate),
+        "level": node.level,
+        "nonce": nonce,
+        "job": job_id,
+        "job_uid": uid,
+        "job_key": job_key.public.text,
+        "time": int(time.time()),
+        "policy": sha256(policy_text),
+        "code": code_digest(),
+        "memory_noswap": noswap,
+        "other_jobs": job.other_jobs(),
+        **kernel_facts(),
+    }
+    subject = {"certificate": sha256(certificate)}
+    statement = dsse.sign(node_key, dsse.statement("prolog", subject, facts))
+    job.prolog.write_bytes(statement)
+    messages = {"node-cert.json": certificate, "policy.toml": policy_text, "prolog.json": statement}
+    deliver(job, messages)
+
+
+def _mount_memory(node: Node, job: JobFolder, percent: int) -> bool:
+    """Returns whether the kernel took `noswap`."""
+    options = f"size={percent}%,mode=0700,uid={node.accounts.uid},gid={node.accounts.gid}"
+    where = (f"heldout-{job.id}", job.memory, "tmpfs", linux.NOSUID | linux.NODEV)
+    try:
+        linux.mount(*where, f"{options},noswap")
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        linux.mount(*where, options)
+        return False
+    return True
+
+
+def kernel_facts(proc: Path = Path("/proc")) -> dict[str, object]:
+    def read(name: str) -> str:
+        return (proc / name).read_text().strip()
+
+    options = [mount for mount in procfs.mounts() if mount.target == "/proc"][-1].options
+    hiding = {"hidepid=2", "hidepid=invisible", "hidepid=4", "hidepid=ptraceable"}
+    return {
+        "boot": read("sys/kernel/random/boot_id"),
+        "kernel": os.uname().release,
+        "swap": (proc / "swaps").exists() and len(read("swaps").splitlines()) > 1,
+        # A core limit of 0 stops a dump to a file, but not one to a program or a socket.
+        "core_dumps": read("sys/kernel/core_pattern").startswith(("|", "@")),
+        "processes_hidden": not hiding.isdisjoint(options),
+        # The kernel logs the name of a process that crashes.
+        "kernel_log_hidden": read("sys/kernel/dmesg_restrict") == "1",
+    }
+
+
+def code_digest() -> str:
+    """SHA-256 over `DIGEST  NAME` lines for the installed source of both packages."""
+    listing = hashlib.sha256()
+    for package in (heldout, heldout_node):
+        root = Path(package.__path__[0])
+        for path in sorted(root.rglob("*.py")):
+            name = path.relative_to(root.parent)
+            if name.parts[1] != "share":
+                listing.update(f"{sha256(path.read_bytes())}  {name}\n".encode())
+    return listing.hexdigest()

@@ -1,0 +1,72 @@
+"""Starts SIFs with Apptainer. Its flags are only requests: `observe` reads what came of them."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from heldout import layout
+from heldout.errors import ReasonError
+from heldout.formats import observed
+from heldout.formats.base import Role, printable
+from heldout.formats.plan import Blob
+from heldout_node import linux
+from heldout_node.runner import seccomp
+from heldout_node.runner.sandbox import Sandbox, User
+
+RUNSCRIPT = "/.singularity.d/runscript"
+_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
+# --nv would bind this daemon's socket into the model's container.
+_NVIDIA_SOCKETS = Path("/run/nvidia-persistenced")
+
+
+class Apptainer:
+    def __init__(self, program: str) -> None:
+        self._program = program
+
+    def prepare(self, memory: Path, users: dict[Role, User]) -> observed.Runtime:
+        (memory / "seccomp.json").write_text(json.dumps(seccomp.profile()))
+        # Apptainer refuses a uid that has no name, and subordinate uids have none.
+        passwd = [f"{r}:x:{u.uid}:{u.gid}::{layout.HOME}:/bin/sh\n" for r, u in users.items()]
+        group = [f"heldout:x:{users['model'].gid}:\n"]
+        for name, lines in (("passwd", passwd), ("group", group)):
+            (memory / name).write_text("".join(lines))
+            linux.mount(memory / name, f"/etc/{name}", flags=linux.BIND)
+        if _NVIDIA_SOCKETS.is_dir():
+            linux.mount("none", _NVIDIA_SOCKETS, "tmpfs", linux.RDONLY)
+        version = subprocess.run(
+            [self._program, "--version"],
+            env={"PATH": _PATH},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            check=True,
+            timeout=60,
+        ).stdout
+        return observed.Runtime(name="apptainer", version=printable(version.split()[-1]))
+
+    def load(self, image: Blob, path: Path, user: User) -> None:
+        if image.kind != "sif":
+            raise ReasonError("image-unusable", "Apptainer needs a SIF; use heldout build")
+
+    def command(self, sandbox: Sandbox, init: list[str]) -> tuple[list[str], dict[str, str]]:
+        scratch = str(sandbox.folder / "runtime")
+        env = {"PATH": _PATH, "HOME": scratch}
+        env |= {f"APPTAINER_{name}DIR": scratch for name in ("CONFIG", "CACHE", "TMP")}
+        env |= {f"APPTAINERENV_{name}": value for name, value in sandbox.env.items()}
+        user = sandbox.user
+        command = [
+            *("prlimit", *(f"--{name}={value}" for name, value in sandbox.limits.items())),
+            *("setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", "--clear-groups"),
+            *("--no-new-privs", self._program, "--quiet", "exec", "--userns", "--containall"),
+            # Apptainer's own PID 1 would be one more program within the model's reach.
+            *("--no-init", "--no-eval", "--uts", f"--hostname={sandbox.role}", "--cwd=/"),
+            *("--no-mount=sys,hostfs,cwd,bind-paths,tmp,home", f"--home={layout.HOME}"),
+            f"--security=seccomp:{sandbox.folder.parent / 'seccomp.json'}",
+            *(f"--bind={s}:{target}:{'rw' if w else 'ro'}" for s, target, w in sandbox.binds),
+            *(["--nv"] if sandbox.gpus else []),
+            str(sandbox.folder / "image"),
+            *init,
+            *(sandbox.command or [RUNSCRIPT]),
+            *sandbox.arguments,
+        ]
+        return command, env

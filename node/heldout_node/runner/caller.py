@@ -1,0 +1,38 @@
+"""Whether the runner was started by the job that it is asked to sign for."""
+
+import os
+from pathlib import Path
+
+from heldout import statements
+from heldout.errors import InputError
+from heldout.formats.node import Prolog
+from heldout_node import procfs
+from heldout_node.settings import JobFolder
+
+
+def check(job: JobFolder) -> None:
+    if not job.prolog.exists():
+        raise InputError(f"the prolog has not prepared job {job.id} on this node")
+    prolog = statements.unverified(Prolog, job.prolog.read_bytes())  # root's own file
+    if os.environ.get("SUDO_UID") != str(prolog.job_uid):
+        raise InputError(f"job {job.id} belongs to another account")
+    if not _inside(job.id):
+        raise InputError(
+            f"the runner was not started by job {job.id}. If it was, put the runner's account in "
+            "the group that /proc is mounted with (gid=)"
+        )
+
+
+def _inside(job_id: str) -> bool:
+    """Anyone can choose a command line, but only root's own daemon has this one with uid 0."""
+    pid = os.getppid()
+    try:
+        while pid:
+            status = procfs.fields(f"/proc/{pid}/status")
+            title = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0 ")
+            if title == f"slurmstepd: [{job_id}.batch]".encode() and set(status["Uid"]) == {"0"}:
+                return True
+            pid = int(status["PPid"][0])
+    except OSError:
+        pass
+    return False

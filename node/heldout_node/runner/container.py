@@ -1,0 +1,126 @@
+"""One started container: its process, its control socket and its log."""
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+from heldout_node import procfs
+from heldout_node.runner.network import Network
+from heldout_node.runner.sandbox import Runtime, Sandbox
+
+# A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
+_RUN = '"$@"; exit $?'
+_HOLD = f"echo >&0; read -r go || exit 1; exec </dev/null; {_RUN}"
+_CUT = b"\n[... cut to the plan's limits.log_bytes ...]\n"
+
+
+class Log:
+    """Keeps the start and the end of a pipe's output, within a fixed size."""
+
+    def __init__(self, pipe: int, limit: int) -> None:
+        self._kept = bytearray()
+        self._head, self._limit = limit // 4, limit
+        self._lock = threading.Lock()
+        self._reader = threading.Thread(target=self._read, args=(pipe,), daemon=True)
+        self._reader.start()
+
+    def _read(self, pipe: int) -> None:
+        while data := os.read(pipe, 1 << 16):
+            with self._lock:
+                self._kept += data
+                if (excess := len(self._kept) - self._limit) > 0:
+                    self._kept[self._head : self._head + excess + len(_CUT)] = _CUT
+        os.close(pipe)
+
+    def so_far(self) -> bytes:
+        with self._lock:
+            return bytes(self._kept)
+
+    def whole(self) -> bytes:
+        self._reader.join(timeout=5)
+        return self.so_far()
+
+
+class Container:
+    """With `held`, PID 1 says that it is in place and waits for `release` to start the program.
+
+    Otherwise the program starts at once, with the control socket as its standard input.
+    """
+
+    def __init__(
+        self, runtime: Runtime, sandbox: Sandbox, network: Network, log_bytes: int, *, held: bool
+    ) -> None:
+        command, env = runtime.command(sandbox, ["/bin/sh", "-c", _HOLD if held else _RUN, "init"])
+        kind = socket.SOCK_STREAM if held else socket.SOCK_SEQPACKET
+        self.control, theirs = network.call(lambda: socket.socketpair(socket.AF_UNIX, kind))
+        reader, writer = os.pipe()
+        os.fchown(writer, sandbox.user.uid, sandbox.user.gid)  # servers reopen /dev/stdout
+        with theirs, open(writer, "wb") as output:
+            self.process = network.call(
+                lambda: subprocess.Popen(
+                    command,
+                    env=env,
+                    cwd="/",
+                    stdin=theirs.fileno(),
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+            )
+        self.log = Log(reader, log_bytes)
+        # Short of memory, the kernel should end a container and spare the runner.
+        with suppress(OSError):
+            Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("1000")
+
+    def message(self) -> bytes | None:
+        """What has arrived on the control socket: None if nothing yet, empty once it is closed."""
+        if not select.select([self.control], [], [], 0)[0]:
+            return None
+        try:
+            return self.control.recv(1 << 16)
+        except ConnectionError:
+            return b""
+
+    def release(self) -> None:
+        with (
+            suppress(ConnectionError),
+            self.control,
+        ):  # a container that died is noticed by its exit
+            self.control.sendall(b"\n")
+
+    @property
+    def ended(self) -> bool:
+        return self.process.poll() is not None
+
+
+def descendants(pid: int) -> dict[int, dict[str, list[str]]]:
+    children = defaultdict(list)
+    for child, status in procfs.processes():
+        children[int(status["PPid"][0])].append((child, status))
+    found = {}
+    waiting = [pid]
+    while waiting:
+        for child, status in children.pop(waiting.pop(), ()):
+            found[child] = status
+            waiting.append(child)
+    return found
+
+
+def end_all() -> None:
+    """Returns once every process that we started has gone. Orphans come to us: we are a reaper."""
+    while True:
+        for pid in descendants(os.getpid()):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        try:
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        except ChildProcessError:
+            return

@@ -1,0 +1,127 @@
+"""Reads what the kernel says of a container's processes, from outside it."""
+
+import os
+import re
+import stat
+from pathlib import Path
+from typing import Literal
+
+from heldout.formats.base import printable
+from heldout.formats.observed import NAMESPACES, Mount, Process
+from heldout_node import procfs
+from heldout_node.runner import userns
+from heldout_node.runner.container import descendants
+
+_CAPABILITY_SETS = ("CapInh", "CapPrm", "CapEff", "CapAmb")
+# Each table of the node's sockets, and its column of inodes.
+_SOCKET_TABLES = {"unix": 6, "packet": 8, "netlink": 9} | dict.fromkeys(
+    ("tcp", "tcp6", "udp", "udp6", "raw", "raw6"), 9
+)
+
+
+def namespaces(pid: int | str) -> dict[str, int]:
+    return {kind: os.stat(f"/proc/{pid}/ns/{kind}").st_ino for kind in NAMESPACES}
+
+
+def _filters(status: dict[str, list[str]]) -> int:
+    """Before Linux 5.9 the kernel says only whether there is one."""
+    return int(status.get("Seccomp_filters", [status["Seccomp"] == ["2"]])[0])
+
+
+class Observer:
+    def __init__(self, memory: Path) -> None:
+        self._memory = memory.stat().st_dev
+        self._host = {mount.device for mount in procfs.mounts()} - {self._memory}
+        self._root = os.stat("/")
+        self._namespaces = namespaces("self")
+        self._filters = _filters(procfs.fields("/proc/self/status"))
+        self._sockets: set[int] = set()
+        for table, column in _SOCKET_TABLES.items():
+            if (path := Path("/proc/self/net", table)).exists():
+                found = (
+                    line.split()[column : column + 1] for line in path.read_bytes().split(b"\n")
+                )
+                self._sockets |= {int(words[0]) for words in found if words and words[0].isdigit()}
+
+    def container(self, started: int) -> list[Process]:
+        views: list[Process] = []
+        for pid in (started, *descendants(started)):
+            try:
+                if self._is_inside(pid):
+                    views += [view for view in self._views(pid) if view not in views]
+            except OSError:
+                # A process that hides from us leaves the container unobserved, which is refused.
+                if _alive(pid):
+                    return []
+        return views
+
+    def _is_inside(self, pid: int) -> bool:
+        """The runtime's helpers keep our root and our PID namespace. All else is the container."""
+        same_root = os.path.samestat(os.stat(f"/proc/{pid}/root"), self._root)
+        return not same_root or namespaces(pid)["pid"] != self._namespaces["pid"]
+
+    def _views(self, pid: int) -> list[Process]:
+        mounts = procfs.mounts(pid)
+        seen = [self._mount(mount) for mount in mounts]
+        limits = Path(f"/proc/{pid}/limits").read_text()
+        terminal = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[4] != b"0"
+        from_host = self._host_descriptors(pid, {mount.id for mount in mounts})
+        views: list[Process] = []
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            try:
+                status = procfs.fields(f"/proc/{pid}/task/{thread}/status")
+                own = namespaces(f"{pid}/task/{thread}")
+            except OSError:
+                if _alive(f"{pid}/task/{thread}"):
+                    raise
+                continue
+            view = Process(
+                uids=sorted({userns.outside(int(uid)) for uid in status["Uid"]}),
+                namespaces=own,
+                capabilities=max(int(status[name][0], 16) for name in _CAPABILITY_SETS),
+                no_new_privileges=status["NoNewPrivs"] == ["1"],
+                seccomp_filters=max(0, _filters(status) - self._filters),
+                terminal=terminal,
+                core_dumps=not re.search(r"Max core file size +0 +0 ", limits),
+                host_descriptors=from_host,
+                mounts=seen,
+            )
+            if view not in views:
+                views.append(view)
+        return views
+
+    def _mount(self, mount: procfs.Mount) -> Mount:
+        origin: Literal["node-memory", "host", "private"] = "private"
+        if mount.device == self._memory:
+            origin = "node-memory"
+        elif mount.device in self._host:
+            origin = "host"
+        return Mount(
+            target=printable(mount.target),
+            origin=origin,
+            type=printable(mount.type),
+            source=printable(mount.root),
+            writable="ro" not in mount.options,
+        )
+
+    def _host_descriptors(self, pid: int, own_mounts: set[int]) -> int:
+        shares_network = namespaces(pid)["net"] == self._namespaces["net"]
+        count = 0
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            try:
+                file = os.stat(f"/proc/{pid}/fd/{number}")
+                mount = int(procfs.fields(f"/proc/{pid}/fdinfo/{number}")["mnt_id"][0])
+            except procfs.GONE:
+                continue
+            if stat.S_ISSOCK(file.st_mode):
+                count += file.st_ino in self._sockets and not shares_network
+            else:
+                count += file.st_dev in self._host and mount not in own_mounts
+        return count
+
+
+def _alive(pid: int | str) -> bool:
+    try:
+        return "VmSize" in procfs.fields(f"/proc/{pid}/status")
+    except procfs.GONE:
+        return False

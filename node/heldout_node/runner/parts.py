@@ -1,0 +1,170 @@
+"""Starts and drives a run's containers: the probe, then model, relay and harness."""
+
+import json
+import os
+import resource
+import socket
+from pathlib import Path
+from typing import Any
+
+from heldout import layout
+from heldout.errors import ReasonError
+from heldout.formats.base import Role
+from heldout.formats.node import Counts
+from heldout.formats.observed import Probe
+from heldout.formats.plan import Plan
+from heldout.verdict.conditions import CONTROL_PROBE
+from heldout_node.runner.container import Container
+from heldout_node.runner.memory import Memory
+from heldout_node.runner.network import Network
+from heldout_node.runner.outputs import log_limit
+from heldout_node.runner.sandbox import Runtime, Sandbox
+from heldout_node.runner.watch import Watch
+
+_OWN_SECONDS = 60  # for a container of ours to start or to answer
+_PROBE_KINDS = {"address": "tcp", "resolver": "dns", "name": "name", CONTROL_PROBE: "tcp"}
+
+
+class Parts:
+    def __init__(self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch) -> None:
+        self._plan, self._memory, self._runtime, self._watch = plan, memory, runtime, watch
+        self.containers: dict[Role, Container] = {}
+        self.calls_log = memory.path / "calls.log"
+        self.closed: dict[Role, Network] = {"model": Network(isolated=True)}
+        if plan.harness.network == "none":
+            self.closed["harness"] = Network(isolated=True)
+        self._harness_network = self.closed.get("harness") or Network(isolated=False)
+        self._relaying = False
+
+    def probe(self, targets: dict[str, str]) -> tuple[list[Probe], bool]:
+        """The results from the model's namespace, and whether the control answered the node."""
+        with socket.create_server(("127.0.0.1", 0)) as control:
+            with socket.create_connection(control.getsockname(), timeout=5) as caller:
+                with control.accept()[0] as accepted:
+                    accepted.sendall(b"!")
+                answered = caller.recv(1) == b"!"
+            targets = targets | {CONTROL_PROBE: f"127.0.0.1:{control.getsockname()[1]}"}
+            probes = [
+                {"id": name, "kind": _PROBE_KINDS[name], "host": host, "port": int(port)}
+                for name, (host, port) in ((n, t.split(":")) for n, t in targets.items())
+            ]
+            probe = self._start("relay", {}, ["probe"])
+            results = self._exchange(probe, json.dumps({"probes": probes}), "probe-failed")[
+                "results"
+            ]
+        self._watch.until(probe.process.poll, _OWN_SECONDS, "probe-failed")
+        return [Probe(target=targets[result["id"]], **result) for result in results], answered
+
+    def start(self) -> None:
+        """Returns once the model is ready and the harness stands at its gate."""
+        plan, model_network = self._plan, self.closed["model"]
+        listeners = [model_network.call(self._unix_listener)]
+        env = {"HELDOUT_RELAY_SOCKET": layout.RELAY_SOCKET}
+        if network := self.closed.get("harness"):
+            listeners.append(
+                network.call(lambda: socket.create_server(("127.0.0.1", 0), backlog=4096))
+            )
+            env["HELDOUT_MODEL_URL"] = f"http://127.0.0.1:{listeners[-1].getsockname()[1]}"
+        model = self._start("model", {"HELDOUT_PORT": str(plan.model.port)})
+        relay = self._start("relay", {}, ["relay"])
+        harness = self._start("harness", env)
+        settings = plan.model.model_dump(include={"port", "routes", "ready"})
+        settings |= plan.limits.model_dump(include={"calls", "body_bytes", "call_seconds"})
+        with self.calls_log.open("xb") as log:
+            descriptors = [log.fileno(), *(listener.fileno() for listener in listeners)]
+            socket.send_fds(relay.control, [json.dumps(settings).encode()], descriptors)
+        for listener in listeners:
+            listener.close()
+        self._at_gate("model", model)
+        model.release()
+        self._at_gate("harness", harness)
+
+        def ready() -> bytes | None:
+            if model.ended:
+                raise ReasonError("model-exited", f"status {model.process.returncode}")
+            return relay.message()
+
+        if not self._watch.until(ready, plan.model.startup_seconds, "model-never-listened"):
+            raise self._broken(relay, "relay-failed")
+        self._relaying = True
+
+    def run_harness(self) -> None:
+        harness = self.containers["harness"]
+        harness.release()
+        status = self._watch.until(
+            harness.process.poll, self._plan.limits.seconds, "harness-timeout"
+        )
+        if status:
+            code = "model-crashed" if self.containers["model"].ended else "harness-crashed"
+            raise ReasonError(code, f"the harness's exit status was {status}")
+
+    def counts(self) -> Counts | None:
+        """Stops the relay. None if it never served or has gone."""
+        if not self._relaying:
+            return None
+        control = self.containers["relay"].control
+        try:
+            control.settimeout(10)
+            control.send(b"stop")
+            counts = json.loads(control.recv(1 << 16))
+        except (OSError, ValueError):
+            return None
+        return Counts(**{name: counts[name] for name in Counts.model_fields})
+
+    def _start(
+        self, role: Role, env: dict[str, str], arguments: list[str] | None = None
+    ) -> Container:
+        part, limits = self._plan.parts()[role], self._plan.limits
+        root = self._memory.path
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        sandbox = Sandbox(
+            role=role,
+            user=self._memory.users[role],
+            folder=root / role,
+            kind=part.image.kind,
+            binds=[
+                (Path(f"{root}{b.source}"), b.target, b.writable) for b in layout.binds(role, part)
+            ],
+            env={"LANG": "C.UTF-8", **part.env, **env},
+            command=part.command,
+            arguments=arguments or [],
+            limits={
+                "core": 0,
+                "msgqueue": 0,
+                "nproc": 1024 if role == "relay" else limits.processes,
+                "nofile": min(most_files, 1024 if role == "relay" else limits.open_files),
+            },
+            node_network=role == "harness" and "harness" not in self.closed,
+            gpus=role == "model" and self._plan.resources.gpus > 0,
+        )
+        network = self._harness_network if role == "harness" else self.closed["model"]
+        container = Container(
+            self._runtime, sandbox, network, log_limit(role, limits), held=role != "relay"
+        )
+        self.containers[role] = container
+        return container
+
+    def _unix_listener(self) -> socket.socket:
+        """The runner makes the socket and hands it over, so the relay needs no mount for it."""
+        listener = socket.socket(socket.AF_UNIX)
+        name, user = Path(layout.RELAY_SOCKET).name, self._memory.users["harness"]
+        folder = os.open(self._memory.path / "harness" / "run", os.O_PATH)
+        listener.bind(f"/proc/self/fd/{folder}/{name}")  # the full path may not fit in an address
+        os.chown(name, user.uid, user.gid, dir_fd=folder)
+        os.close(folder)
+        listener.listen(4096)
+        return listener
+
+    def _at_gate(self, role: Role, container: Container) -> None:
+        if not self._watch.until(container.message, _OWN_SECONDS, "image-unusable"):
+            raise self._broken(container, "image-unusable", f"the {role}'s: ")
+
+    def _exchange(self, container: Container, message: str, code: str) -> Any:
+        container.control.send(message.encode())
+        if reply := self._watch.until(container.message, _OWN_SECONDS, code):
+            return json.loads(reply)
+        raise self._broken(container, code)
+
+    @staticmethod
+    def _broken(container: Container, code: str, prefix: str = "") -> ReasonError:
+        return ReasonError(code, prefix + container.log.whole()[-500:].decode(errors="replace"))

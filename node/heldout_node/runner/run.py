@@ -1,0 +1,234 @@
+"""One run on the node, from the plan to the signed run statement."""
+
+import base64
+import errno
+import os
+import resource
+import time
+import traceback
+from pathlib import Path
+from typing import IO, Any
+
+from heldout import age, spool, statements
+from heldout.encoding import read_json, sha256
+from heldout.errors import EvidenceError, InputError, ReasonError
+from heldout.formats.base import Statement, printable
+from heldout.formats.node import Answer, Counts, KeyRequest, Prolog, RunStatement
+from heldout.formats.observed import Observed
+from heldout.formats.plan import Plan
+from heldout.formats.policy import Policy
+from heldout.formats.record import Member
+from heldout.keys import PrivateKey
+from heldout.verdict import conditions
+from heldout_node import linux
+from heldout_node.ferry import Ferry
+from heldout_node.runner import container, observe, outputs, userns
+from heldout_node.runner.memory import Memory
+from heldout_node.runner.parts import Parts
+from heldout_node.runner.sandbox import Runtime
+from heldout_node.runner.watch import Watch
+from heldout_node.settings import Accounts, JobFolder, read_policy
+
+KEY_SECONDS = 600
+
+
+def run(
+    job: JobFolder,
+    config: Path,
+    accounts: Accounts,
+    runtime: Runtime,
+    replies: IO[bytes],
+    requests: IO[bytes],
+) -> int:
+    """Returns the job's exit status. The caller has made us uid 0 of a user namespace."""
+    os.environ.clear()
+    os.chdir("/")
+    os.umask(0o022)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
+    linux.private_mounts()
+    policy = Policy.parse(read_policy(config)[1])
+    state = _Run(job, _claim(job), Memory(job.memory, accounts), runtime, Ferry(replies, requests))
+    try:
+        return state.finish(state.attempt(policy))
+    except Exception:
+        # Our standard error is the job's output, and an error's text may quote the data.
+        raise InputError("the runner could not send its statement") from None
+
+
+def _claim(job: JobFolder) -> PrivateKey:
+    """Take the job's key, which works once."""
+    try:
+        with job.run_digest.open("xb") as file:
+            file.write(bytes(64))  # room for the digest, even if node memory fills up
+    except FileExistsError:
+        raise InputError(f"the runner has already run for job {job.id}") from None
+    return PrivateKey.from_pem(job.key.read_bytes())
+
+
+class _Run:
+    def __init__(
+        self, job: JobFolder, key: PrivateKey, memory: Memory, runtime: Runtime, ferry: Ferry
+    ) -> None:
+        self._job, self._key, self._memory = job, key, memory
+        self._runtime, self._ferry = runtime, ferry
+        self._watch = Watch(job.memory)
+        self._started = time.monotonic()
+        self._prolog = job.prolog.read_bytes()
+        self._plan: Plan | None = None
+        self._parts: Parts | None = None
+        self._seen: dict[str, Any] = {}
+        self._digests: dict[str, str] = {}
+        self._start_log = b""
+
+    def attempt(self, policy: Policy) -> ReasonError | None:
+        try:
+            plan = self._read_plan()
+            self._fill_memory(plan)
+            parts = self._start(plan, policy)
+            self._memory.open_data(self._ask_for_key(plan), plan)
+            parts.run_harness()
+        except ReasonError as error:
+            return self._watch.blame(error)
+        except Exception as error:
+            full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+            code = "node-memory-full" if full else "runner-error"
+            return self._watch.blame(ReasonError(code, traceback.format_exc()[-1000:]))
+        return None
+
+    def _read_plan(self) -> Plan:
+        """Nothing here trusts the plan: the broker checks its digest against the admitted one."""
+        data = self._ferry.message(Member.PLAN) or b""
+        try:
+            plan = statements.unverified(Plan, data)
+        except EvidenceError as error:
+            raise ReasonError("spool-error", f"the plan: {error}") from None
+        if plan.nonce != statements.unverified(Prolog, self._prolog).nonce:
+            raise ReasonError("spool-error", "the plan is another job's")
+        self._plan, self._digests["plan"] = plan, sha256(data)
+        self._watch.memory_limit = plan.resources.memory
+        return plan
+
+    def _fill_memory(self, plan: Plan) -> None:
+        memory, seen = self._memory, self._seen
+        seen["runtime"] = self._runtime.prepare(memory.path, memory.users)
+        seen["runner_uid"] = userns.outside(os.getuid())
+        seen["runner_namespaces"] = observe.namespaces("self")
+        seen["ciphertext"] = memory.copy_ciphertext(self._ferry, plan)
+        seen["copies"] = {r: memory.copy_part(self._ferry, r, p) for r, p in plan.parts().items()}
+        conditions.check_copies(plan, seen["ciphertext"], seen["copies"])
+        for role, part in plan.parts().items():
+            memory.load_part(self._runtime, role, part)
+            self._watch.check()
+
+    def _start(self, plan: Plan, policy: Policy) -> Parts:
+        seen = self._seen
+        parts = self._parts = Parts(plan, self._memory, self._runtime, self._watch)
+        self._inspect_networks(parts)  # before any probe is sent
+        seen["probes"], seen["control_answered_node"] = parts.probe(
+            conditions.probe_targets(policy)
+        )
+        parts.start()
+        observer = observe.Observer(self._memory.path)
+        started = parts.containers.items()
+        seen["processes"] = {role: observer.container(c.process.pid) for role, c in started}
+        self._inspect_networks(parts)  # again, now that the runtime has been in them
+        seen["other_jobs"] = self._job.other_jobs()
+        self._start_log = parts.containers["model"].log.so_far()
+        return parts
+
+    def _inspect_networks(self, parts: Parts) -> None:
+        self._seen["networks"] = {role: network.view() for role, network in parts.closed.items()}
+        for view in self._seen["networks"].values():
+            conditions.check_network(view)
+
+    def _ask_for_key(self, plan: Plan) -> str:
+        identity = age.generate_identity()
+        request = self._sign(
+            KeyRequest(
+                plan=self._digests["plan"],
+                prolog=sha256(self._prolog),
+                nonce=plan.nonce,
+                recipient=age.recipient_of(identity),
+                observed=Observed(**self._seen),
+            )
+        )
+        self._digests["request"] = sha256(request)
+        self._ferry.put(Member.REQUEST, request)
+
+        def answered() -> Answer | None:
+            try:
+                return Answer.parse(read_json(self._ferry.message(spool.ANSWER) or b""))
+            except EvidenceError:
+                return None
+
+        answer = self._watch.until(answered, KEY_SECONDS, "key-timeout")
+        if answer.wrapped_key is None:
+            raise ReasonError("key-refused")
+        try:
+            key = age.decrypt(identity, base64.b64decode(answer.wrapped_key)).decode()
+        except (EvidenceError, ValueError):
+            raise ReasonError("spool-error", "the broker's answer was changed") from None
+        self._digests["release"] = sha256(answer.statement.encode())
+        return key
+
+    def finish(self, error: ReasonError | None) -> int:
+        counts = self._parts.counts() if self._parts else None
+        container.end_all()
+        if error is None and counts is None:
+            error = ReasonError("relay-failed")
+        metrics: dict[str, float] = {}
+        if self._plan:
+            metrics, error = self._send_outputs(self._plan, error)
+        statement = self._sign(self._statement(error, metrics, counts))
+        with self._job.run_digest.open("r+b") as file:
+            file.write(sha256(statement).encode())
+        self._ferry.put(Member.RUN, statement)
+        return 3 if error else 0
+
+    def _send_outputs(
+        self, plan: Plan, error: ReasonError | None
+    ) -> tuple[dict[str, float], ReasonError | None]:
+        out, metrics = [], {}
+        try:
+            if "release" in self._digests:
+                out = outputs.collect(self._memory.path / "harness" / "out", plan.limits)
+            if error is None:
+                metrics = outputs.read_metrics(out, plan.metrics)
+        except ReasonError as found:
+            error = error or self._watch.blame(found)
+        started = self._parts.containers.items() if self._parts else ()
+        logs: dict[str, bytes] = {role: part.log.whole() for role, part in started}
+        logs["runner"] = f"{error or 'succeeded'}\n".encode(errors="replace")
+        if "request" not in self._digests:
+            self._start_log = logs.get("model", b"")
+        if start_log := self._start_log[-(1 << 19) :]:
+            self._ferry.put(Member.START_LOG, start_log)
+            self._digests["start_log"] = sha256(start_log)
+        calls = self._memory.path / "calls.log"
+        self._digests["results"] = outputs.send_results(self._ferry, plan, out, logs, calls)
+        return metrics, error
+
+    def _statement(
+        self, error: ReasonError | None, metrics: dict[str, float], counts: Counts | None
+    ) -> RunStatement:
+        digests = self._digests
+        asked = "request" in digests
+        return RunStatement(
+            prolog=sha256(self._prolog),
+            plan=digests.get("plan"),
+            request=digests.get("request"),
+            release=digests.get("release"),
+            observed=Observed(**self._seen) if self._seen and not asked else None,
+            reason=error.code if error else None,
+            # Until the key is asked for, nothing on the node has seen the data.
+            detail=printable(error.detail) if error and not asked else "",
+            metrics=metrics,
+            counts=counts,
+            minutes=int(time.monotonic() - self._started) // 60,
+            results=digests.get("results"),
+            start_log=digests.get("start_log"),
+        )
+
+    def _sign(self, body: Statement) -> bytes:
+        return statements.sign(self._key, body)

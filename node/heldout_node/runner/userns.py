@@ -1,0 +1,61 @@
+"""The user namespace in which the runner may make namespaces and act as its subordinate uids."""
+
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from heldout.errors import InputError
+from heldout_node import linux
+from heldout_node.settings import PART_UIDS, Accounts
+
+
+def enter(accounts: Accounts) -> Accounts:
+    """Become uid 0 of a new user namespace. Subordinate ids keep their numbers inside it."""
+    uid, gid, first_uid, first_gid = (
+        os.getuid(),
+        os.getgid(),
+        accounts.first_uid,
+        accounts.first_gid,
+    )
+    if first_uid is None:
+        _unshare()
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+    else:
+        # The setuid helpers must start outside the namespace, and run once it exists.
+        script = (
+            f"read go && newuidmap {os.getpid()} 0 {uid} 1 {first_uid} {first_uid} {PART_UIDS} "
+            f"&& newgidmap {os.getpid()} 0 {gid} 1 {first_gid} {first_gid} 1"
+        )
+        with subprocess.Popen(
+            ["/bin/sh", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env={"PATH": "/usr/bin:/bin"},
+        ) as helper:
+            _unshare()
+            helper.communicate(b"\n")
+        if helper.returncode:
+            raise InputError("newuidmap refused the account's range in /etc/subuid or /etc/subgid")
+    return replace(accounts, uid=0, gid=0)
+
+
+def _unshare() -> None:
+    try:
+        linux.unshare(linux.NEWUSER)
+    except OSError as error:
+        raise InputError(
+            f"this host refuses user namespaces ({error.strerror}). Check the settings "
+            "user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns"
+        ) from None
+
+
+def outside(uid: int) -> int:
+    """The number that `uid` has outside this user namespace."""
+    for line in Path("/proc/self/uid_map").read_text().splitlines():
+        inner, outer, count = map(int, line.split())
+        if inner <= uid < inner + count:
+            return outer + uid - inner
+    return 0  # unmapped, so not one of ours: report the uid that no check accepts

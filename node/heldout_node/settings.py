@@ -1,0 +1,89 @@
+"""Where a node keeps its files, and whose accounts a run uses."""
+
+import pwd
+import re
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from heldout.errors import InputError
+
+CONFIG = Path("/etc/heldout")
+STATE = Path("/run/heldout")
+PART_UIDS = 3
+
+
+@dataclass(frozen=True)
+class Accounts:
+    """The runner's account, and the first of its subordinate ids if it has any."""
+
+    uid: int
+    gid: int
+    first_uid: int | None
+    first_gid: int | None
+
+    @classmethod
+    def of(cls, uid: int) -> "Accounts":
+        user = pwd.getpwuid(uid)
+        first_uid, first_gid = (_first_id(f"/etc/sub{k}id", user.pw_name, uid) for k in "ug")
+        if first_uid is None or first_gid is None:
+            first_uid = first_gid = None
+        return cls(uid, user.pw_gid, first_uid, first_gid)
+
+    @property
+    def uids(self) -> set[int]:
+        first = self.first_uid
+        return {self.uid, *(range(first, first + PART_UIDS) if first else ())}
+
+
+def _first_id(path: str, name: str, uid: int) -> int | None:
+    lines = Path(path).read_text().split() if Path(path).exists() else []
+    for owner, first, count in (line.split(":") for line in lines if line.count(":") == 2):
+        if owner in (name, str(uid)) and int(count) >= PART_UIDS:
+            return int(first)
+    return None
+
+
+@dataclass(frozen=True)
+class Node:
+    config: Path  # policy.toml, node.key and node-cert.json
+    state: Path
+    level: str
+    accounts: Accounts
+
+    @classmethod
+    def installed(cls) -> "Node":
+        runner = read_policy(CONFIG)[1]["runner"]
+        accounts = Accounts.of(pwd.getpwnam(runner).pw_uid)
+        # The epilog ends every process of these uids.
+        if 0 in accounts.uids or accounts.first_uid is None:
+            raise InputError(f"{runner} must be an unprivileged account with subordinate ids")
+        return cls(CONFIG, STATE, "centre", accounts)
+
+    def job(self, job_id: str) -> "JobFolder":
+        if not re.fullmatch(r"[0-9]{1,20}", job_id):
+            raise InputError("not a job id")
+        return JobFolder(self.state / "runs" / job_id)
+
+
+def read_policy(config: Path) -> tuple[bytes, dict[str, Any]]:
+    data = (config / "policy.toml").read_bytes()
+    return data, tomllib.loads(data.decode())
+
+
+class JobFolder:
+    """Root's notes on one of our jobs. The runner can write only inside `memory`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self.prolog = path / "prolog.json"
+        self.reply_to = path / "reply-to.json"
+        self.memory = path / "memory"
+        self.key = self.memory / "job.key"
+        self.run_digest = self.memory / "run.sha256"
+
+    def other_jobs(self) -> list[str]:
+        """Every job that the node has seen beside this one."""
+        return sorted(marker.suffix[1:] for marker in self.path.glob("overlap.*"))

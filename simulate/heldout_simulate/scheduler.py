@@ -1,0 +1,110 @@
+"""The simulator's scheduler. Each job starts at once, on a simulated node of its own.
+
+A job is a folder named by its nonce. Its node holds a lock there for as long as it lives.
+"""
+
+import fcntl
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Collection
+from pathlib import Path
+
+from heldout import files
+from heldout.errors import InputError
+from heldout.formats.record import Job
+from heldout_control import tools
+from heldout_control.gate import SIMULATOR_PARTITION
+from heldout_control.scheduler import JobRequest, Rejected, Status
+from heldout_simulate import runtime, site
+
+
+def _unsquashfs() -> list[str]:
+    """The program, then the folders that it needs beyond the system's."""
+    program = tools.program("unsquashfs", "squashfs-tools").resolve()
+    if any(map(program.is_relative_to, runtime.lent_paths())):
+        return [str(program)]
+    root = tools.debian(["squashfs-tools"])
+    return [str(program), str(program.parent), str(root)]
+
+
+class Simulator:
+    poll_seconds = 0.02
+
+    def __init__(self, folder: Path, spool: Path) -> None:
+        self._folder, self._spool = folder, spool
+
+    def submit(self, request: JobRequest) -> None:
+        for lent in runtime.lent_paths():
+            if self._folder.resolve().is_relative_to(lent):
+                raise Rejected(f"the model would see the home, which is under {lent}; move it")
+        try:
+            unsquashfs = _unsquashfs() if request.needs_sif else []
+        except InputError as error:
+            raise Rejected(f"to run a SIF the simulator needs unsquashfs: {error}") from None
+        job = self._folder / "jobs" / request.nonce
+        job.mkdir()
+        with (job / "lock").open("w") as lock, open(request.output, "wb") as output:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            order = {"id": self._next_id(), "seconds": request.seconds, "spool": str(self._spool)}
+            files.write(job / "job.json", json.dumps(order | {"unsquashfs": unsquashfs}).encode())
+            # The shell leaves the node behind as an orphan, so that it outlives this process.
+            subprocess.run(
+                [
+                    "/bin/sh",
+                    "-c",
+                    '"$@" &',
+                    "sh",
+                    sys.executable,
+                    "-m",
+                    "heldout_simulate.node",
+                    job,
+                ],
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+                check=True,
+            )
+
+    def _next_id(self) -> str:
+        with (self._folder / "jobs" / "count").open("ab") as counter:
+            fcntl.flock(counter, fcntl.LOCK_EX)
+            os.write(counter.fileno(), b".")
+            return str(os.fstat(counter.fileno()).st_size)
+
+    def observe(self, nonces: Collection[str]) -> dict[str, Status]:
+        known = [n for n in nonces if (self._folder / "jobs" / n / "job.json").exists()]
+        jobs = {nonce: self.describe("", nonce) for nonce in known}
+        return {nonce: Status(job.id, job.state, "") for nonce, job in jobs.items()}
+
+    def describe(self, job_id: str, nonce: str) -> Job:
+        job = self._folder / "jobs" / nonce
+        with (job / "lock").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                state, exit_code = "NODE_FAIL", None
+            except BlockingIOError:
+                state, exit_code = "RUNNING", None
+        if (job / "ended.json").exists():
+            state, exit_code = json.loads((job / "ended.json").read_text())
+        return Job(
+            scheduler="simulator",
+            id=json.loads((job / "job.json").read_text())["id"],
+            state=state,
+            exit_code=exit_code,
+            partition=SIMULATOR_PARTITION,
+            node=site.NODE,
+            exclusive=True,
+            sharing="a simulated node of its own, on a shared host",
+            config=None,
+        )
+
+    def configuration(self) -> bytes:
+        return b"SIMULATED: Linux namespaces on one host, with no Slurm\n"
+
+    def cancel(self, nonce: str) -> None:
+        (self._folder / "jobs" / nonce / "cancel").touch()

@@ -1,0 +1,61 @@
+"""Seals a file or folder, and opens sealed results: age around a tar stream."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from heldout import age, archive
+from heldout.bundle import MAX_RESULTS_BYTES
+from heldout.errors import InputError
+from heldout.formats.plan import Extent
+
+Progress = Callable[[int, int], None]  # bytes done, and in all
+
+_MOST_RESULTS = archive.Limits(MAX_RESULTS_BYTES, 2_000_000)
+
+
+@dataclass(frozen=True)
+class Sealed:
+    key: str
+    digest: str
+    extent: Extent
+
+
+def seal(path: Path, output: IO[bytes], progress: Progress = lambda *_: None) -> Sealed:
+    # The path itself may be a link. A link within a folder could seal what nobody meant to.
+    entries = archive.scan(path.resolve()) if path.is_dir() else archive.scan(path, links="inside")
+    if not any(entry.size for entry in entries):
+        raise InputError(f"{path} holds no data. Check the path.")
+    key, digest = age.generate_identity(), hashlib.sha256()
+    size, done = age.encrypted_size(archive.packed_size(entries)), 0
+
+    def write(piece: bytes) -> None:
+        nonlocal done
+        digest.update(piece)
+        done += output.write(piece)
+        progress(done, size)
+
+    encryptor = age.Encryptor(age.recipient_of(key), write)
+    archive.pack(entries, encryptor.write)
+    encryptor.close()
+    return Sealed(key, digest.hexdigest(), Extent(size=done, files=len(entries)))
+
+
+def open_results(identity: str, sealed: IO[bytes], folder: Path) -> None:
+    """`folder` appears only once every byte has been authenticated."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty. Name a new folder with -o.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(tempfile.mkdtemp(prefix=".opening-", dir=folder.parent))
+    try:
+        archive.unpack(
+            age.Decryptor(identity, sealed.read).read, partial, _MOST_RESULTS, private=True
+        )
+        partial.replace(folder)
+    except BaseException:
+        shutil.rmtree(partial)
+        raise

@@ -1,0 +1,20 @@
+"""The spool: a folder on the shared file system, which anyone may read or change.
+
+`blobs/DIGEST` holds ciphertext, images and inputs. `runs/NONCE/` holds one run's messages.
+"""
+
+from pathlib import PurePath
+from typing import TypeVar
+
+P = TypeVar("P", bound=PurePath)
+
+ANSWER = "answer.json"
+COMMENT_PREFIX = "heldout:"  # and the nonce: how the prolog knows one of our jobs
+
+
+def blob(spool: P, digest: str) -> P:
+    return spool / "blobs" / digest
+
+
+def mailbox(spool: P, nonce: str) -> P:
+    return spool / "runs" / nonce

@@ -1,0 +1,3 @@
+from heldout_cli.main import main
+
+main()

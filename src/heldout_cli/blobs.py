@@ -1,0 +1,119 @@
+"""Pins the evaluator's local files by digest, and copies them to the site's spool."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from heldout import archive, spool
+from heldout.errors import InputError
+from heldout.formats.plan import Blob
+from heldout_cli.home import Home
+from heldout_cli.progress import Reporter
+from heldout_control.transport import Write
+
+_SIF_MAGIC = slice(32, 41)
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Source:
+    """Bytes that can be produced again, and what they were when first read."""
+
+    path: Path
+    digest: str
+    size: int
+    files: int
+    produce: Callable[[Write], None]
+
+    @property
+    def memory(self) -> int:
+        """Its size in node memory, where each file is rounded up to whole pages."""
+        return self.size + self.files * _PAGE
+
+    def blob(self) -> Blob:
+        kind: Literal["sif", "folder"] = "folder" if self.files else "sif"
+        return Blob(kind=kind, digest=self.digest, size=self.size, files=self.files)
+
+
+def file(path: Path, what: str, report: Reporter) -> Source:
+    if not path.is_file():
+        raise InputError(f"{what} {path} is not a file, or does not exist. Check the plan's path.")
+    return _read(path, path.stat().st_size, 0, partial(_stream, path), report)
+
+
+def packed(path: Path, what: str, report: Reporter) -> Source:
+    if not path.exists():
+        raise InputError(f"{what} {path} does not exist. Check the plan's path.")
+    entries = archive.scan(path, links="inside", skip={"__pycache__"})
+    if not entries:
+        raise InputError(f"{what} {path} is empty. Check the plan's path.")
+    size = archive.packed_size(entries)
+    return _read(path, size, len(entries), partial(archive.pack, entries), report)
+
+
+def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: bool) -> Source:
+    if not path.exists():
+        raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
+    if not path.is_dir():
+        source = file(path, what, report)
+        with path.open("rb") as sif:
+            if sif.read(64)[_SIF_MAGIC] != b"SIF_MAGIC":
+                raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
+        return source
+    if not folders:
+        raise InputError(
+            f"{what} {path} is a folder, and this site runs SIFs. "
+            f"Run `heldout build {path} -o {path.name}.sif`, and name that file in the plan."
+        )
+    if needs_run and not ((path / "run").is_file() and os.access(path / "run", os.X_OK)):
+        raise InputError(f"{what} {path} has no executable file named run. Add it, or chmod +x it.")
+    return packed(path, what, report)
+
+
+def stage(home: Home, sources: list[Source], report: Reporter) -> None:
+    """Copy what the spool lacks. The node hashes its own copies, whatever is found here."""
+    present = home.transport.sizes(spool.blob(home.spool, "any").parent)
+    for source in {s.digest: s for s in sources if present.get(s.digest) != s.size}.values():
+        home.transport.put(spool.blob(home.spool, source.digest), partial(_send, source, report))
+
+
+def _send(source: Source, report: Reporter, write: Write) -> None:
+    if (
+        _hash(source.produce, source.size, f"copying {source.path.name}", report, write)
+        != source.digest
+    ):
+        raise InputError(f"{source.path} changed while it was being read. Try again.")
+
+
+def _read(
+    path: Path, size: int, files: int, produce: Callable[[Write], None], report: Reporter
+) -> Source:
+    return Source(
+        path, _hash(produce, size, f"hashing {path.name}", report, len), size, files, produce
+    )
+
+
+def _hash(
+    produce: Callable[[Write], None], size: int, doing: str, report: Reporter, also: Write
+) -> str:
+    digest, done = hashlib.sha256(), 0
+
+    def write(piece: bytes) -> None:
+        nonlocal done
+        digest.update(piece)
+        also(piece)
+        done += len(piece)
+        report(doing, done / size)
+
+    produce(write)
+    return digest.hexdigest()
+
+
+def _stream(path: Path, write: Write) -> None:
+    with path.open("rb") as source:
+        while piece := source.read(1 << 20):
+            write(piece)

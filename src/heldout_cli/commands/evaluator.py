@@ -1,0 +1,146 @@
+"""The evaluator's commands."""
+
+import shlex
+import signal
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from heldout import bundle
+from heldout.formats.base import LEVELS, SiteKind, printable
+from heldout.formats.plan import Allowance
+from heldout.formats.record import Member, Stop
+from heldout_cli import evaluator, progress, text
+from heldout_cli.commands import PATH, json_option
+from heldout_cli.home import Home
+from heldout_control import images
+
+bundle_option = click.option(
+    "--bundle", "output", type=PATH, help="Where to write the bundle.  [default: run-N.zip]"
+)
+
+
+@click.command("seal")
+@click.argument("path", type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="The sealed file to write.")
+@click.option("--max-runs", type=click.IntRange(1), help="Most key releases.  [default: no limit]")
+@click.option(
+    "--min-level",
+    type=click.Choice(LEVELS),
+    help="Lowest level.  [default: that of the home's site]",
+)
+@click.option(
+    "--allow",
+    multiple=True,
+    type=click.Choice(get_args(Allowance)),
+    help="A risk that the terms accept. May be repeated.",
+)
+@click.option(
+    "--site-kind",
+    "site_kinds",
+    multiple=True,
+    type=click.Choice(get_args(SiteKind)),
+    help="Admit only this kind of site. May be repeated.",
+)
+def seal_command(path: Path, output: Path, **terms: Any) -> None:
+    """Encrypt a file or folder under a fresh key, and register its terms."""
+    with progress.shown() as report:
+        sealed = evaluator.seal(Home(), path, output, report, **terms)
+    click.echo(f"Sealed {output} (sha256 {sealed.sha256})")
+    click.echo(
+        f"  minimum level: {sealed.min_level}; key releases: {sealed.max_runs or 'no limit'}"
+    )
+
+
+@click.command("build")
+@click.argument("folder", type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="The SIF to write.")
+def build_command(folder: Path, output: Path) -> None:
+    """Put a folder with an executable `run` on the base image."""
+    with progress.shown() as report:
+        report(f"building {output.name}", None)
+        images.build(folder, output)
+    click.echo(f"Built {output}")
+
+
+@click.command("run")
+@click.argument("plan", type=PATH)
+@bundle_option
+@json_option
+def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
+    """Run a plan, wait for its record, and write its bundle."""
+    home = Home()
+    evaluator.check_output(output or Path("run.zip"))
+    with progress.shown() as report:
+        number = evaluator.submit(home, plan, report)
+    return report_run(follow(home, number, output), as_json)
+
+
+@click.command("wait")
+@click.argument("run", type=int)
+@bundle_option
+@json_option
+def wait_command(run: int, output: Path | None, as_json: bool) -> int:
+    """Pick up a run, wait for its record, and write its bundle."""
+    evaluator.check_output(output or Path("run.zip"))
+    return report_run(follow(Home(), run, output), as_json)
+
+
+@click.command("cancel")
+@click.argument("run", type=int)
+@bundle_option
+@json_option
+def cancel_command(run: int, output: Path | None, as_json: bool) -> None:
+    """End a run. It is wiped and recorded like any other."""
+    home = Home()
+    evaluator.check_output(output or Path("run.zip"))
+    home.plane.note(run, "stopping", stop=Stop(reason="cancelled"))
+    report_run(follow(home, run, output), as_json)
+
+
+@click.command("open")
+@click.argument("bundle", type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="A new folder.")
+def open_command(bundle: Path, output: Path) -> None:
+    """Open a bundle's sealed results: the harness's /out, and the logs."""
+    evaluator.open_results(Home(), bundle, output)
+    click.echo(f"Opened into {output / 'out'} and {output / 'logs'}. They may hold your data.")
+
+
+def follow(home: Home, number: int, output: Path | None) -> evaluator.RunResult:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress.shown() as report:
+            return evaluator.collect(home, number, output or Path(f"run-{number}.zip"), report)
+    except KeyboardInterrupt:
+        click.echo(
+            f"heldout: run {number} goes on. Pick it up with `heldout wait {number}`, "
+            f"or end it with `heldout cancel {number}`.",
+            err=True,
+        )
+        raise
+
+
+def report_run(result: evaluator.RunResult, as_json: bool) -> int:
+    if as_json:
+        text.print_json(result.to_json())
+    else:
+        level = f", at level {result.level}" if result.level else ""
+        lines = [f"Run {result.run}: {result.outcome}{level}", *text.metrics(result.metrics)]
+        click.echo("\n".join([*lines, f"  bundle: {result.bundle}"]))
+    if result.reason:
+        click.echo(explain_failure(result), err=True)
+    return 3 if result.reason else 0
+
+
+def explain_failure(result: evaluator.RunResult) -> str:
+    lines = [f"heldout: run {result.run} {result.outcome} ({result.reason}): {result.message}."]
+    members = bundle.read(result.bundle)
+    log = members.content.get(Member.START_LOG, b"").decode(errors="replace").splitlines()
+    if log and result.reason in ("model-exited", "model-never-listened"):
+        lines += ["The model's last words:", *(f"  {printable(line, 300)}" for line in log[-10:])]
+    if result.outcome == "failed" and Member.RESULTS in members.digests:
+        command = f"heldout open {shlex.quote(str(result.bundle))} -o FOLDER"
+        lines.append(f"The logs are sealed to you: run `{command}` and read FOLDER/logs.")
+    return "\n".join(lines)

@@ -1,0 +1,30 @@
+"""The digits example, from sealing to the bundle."""
+
+import tempfile
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from heldout import shipped
+from heldout.formats.plan import Allowance
+from heldout_cli import evaluator
+from heldout_cli.home import Home
+from heldout_cli.progress import Reporter
+from heldout_control import images
+
+_DIGITS = shipped.EXAMPLES / "digits"
+
+
+def submit(home: Home, report: Reporter) -> int:
+    plan = tomllib.loads((_DIGITS / "plan.toml").read_text())
+    for role in ("model", "harness"):
+        folder = _DIGITS / plan[role]["image"]
+        plan[role]["image"] = str(images.cached_build(folder) if home.site.slurm else folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        sealed, typed = Path(scratch, plan["dataset"]["sealed"]), Path(scratch, "plan.toml")
+        # These digits are public, so their terms admit any laptop.
+        allow: tuple[Allowance, ...] = ("swap", "core-dumps", "visible-processes")
+        evaluator.seal(home, _DIGITS / "data" / "heldout.csv", sealed, report, allow=allow)
+        typed.write_text(tomli_w.dumps(plan))
+        return evaluator.submit(home, typed, report)

@@ -1,0 +1,158 @@
+"""What an evaluator does on a home: seal, submit, collect and open."""
+
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from heldout import bundle, files, planfile, sealing, statements, typed_files
+from heldout.errors import EvidenceError, InputError
+from heldout.formats.base import HIGHEST_LEVEL, Level, Outcome, SiteKind, printable
+from heldout.formats.plan import Allowance, Terms
+from heldout.formats.record import Member
+from heldout.verdict import verifier
+from heldout_cli import blobs, resolve
+from heldout_cli.home import Home
+from heldout_cli.progress import Reporter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    path: Path
+    sha256: str
+    size: int
+    min_level: Level
+    max_runs: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    run: int
+    outcome: Outcome
+    reason: str | None  # a code from docs/reasons.md
+    message: str | None
+    level: Level | None
+    metrics: dict[str, float]
+    bundle: Path
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"bundle": str(self.bundle)}
+
+
+def check_output(path: Path) -> None:
+    """Before the work, so that a wrong path costs nothing."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(
+            f"cannot write {path}: its folder is missing or read-only. Check the path."
+        )
+
+
+def seal(
+    home: Home,
+    path: Path,
+    output: Path,
+    report: Reporter,
+    *,
+    max_runs: int | None = None,
+    min_level: Level | None = None,
+    allow: Sequence[Allowance] = (),
+    site_kinds: Sequence[SiteKind] = (),
+) -> Dataset:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name the file or folder to seal.")
+    check_output(output)
+    if output.resolve().is_relative_to(path.resolve()):
+        raise InputError(f"{output} would overwrite the data, or lie inside it. Choose another -o.")
+    if output.exists():
+        raise InputError(
+            f"{output} exists, and runs may depend on it. Choose another -o, or remove it."
+        )
+    evaluator, kind = home.key("evaluator"), home.site.kind
+    with files.replacing(output) as file:
+        sealed = sealing.seal(path, file, lambda done, size: report("sealing", done / size))
+        fields = {
+            "name": printable(output.stem, 200) or "dataset",
+            "ciphertext": sealed.digest,
+            "data": sealed.extent,
+            "signers": [evaluator.public.id],
+            "min_level": min_level or HIGHEST_LEVEL[kind],
+            # Data sealed for a real centre does not go to a lab unless its owner says so.
+            "site_kinds": list(
+                site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))
+            ),
+            "max_runs": max_runs,
+            "allow": sorted(set(allow)),
+            "broker": home.key("broker").public.id,
+            "key_holder": "operator",
+            "salt": secrets.token_hex(16),
+        }
+        terms = typed_files.validate(Terms, fields, "the dataset's terms")
+        envelope = statements.sign(evaluator, terms)
+        home.plane.broker.hold(envelope, sealed.key)
+        home.plane.register(envelope)
+    return Dataset(
+        path=output,
+        sha256=sealed.digest,
+        size=sealed.extent.size,
+        min_level=terms.min_level,
+        max_runs=max_runs,
+    )
+
+
+def submit(home: Home, plan: Path, report: Reporter) -> int:
+    resolved = resolve.resolve(home, planfile.read(plan), plan.parent, report)
+    blobs.stage(home, resolved.sources, report)
+    return home.plane.admit(resolved.signed(home))
+
+
+def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResult:
+    """Follow a run to its record, and write its bundle. The result is what the bundle proves."""
+    home.courier(number).follow(lambda words: report(f"run {number}: {words}", None))
+    members = home.plane.bundle(number)
+    try:
+        bundle.write(output, members)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {output}: {error.strerror}. The run is recorded; "
+            f"get its bundle with `heldout wait {number} --bundle FILE`."
+        ) from None
+    verdict, _ = _verified(home, output)
+    assert verdict.outcome
+    return RunResult(
+        run=number,
+        outcome=verdict.outcome,
+        reason=verdict.reason,
+        message=verdict.message,
+        level=verdict.level,
+        metrics=verdict.metrics,
+        bundle=output,
+    )
+
+
+def open_results(home: Home, path: Path, folder: Path) -> None:
+    # Anyone can encrypt to the evaluator, so results count only inside a verified bundle.
+    verdict, read = _verified(home, path)
+    if Member.RESULTS not in read.digests:
+        raise InputError(f"run {verdict.run} has no sealed results: {verdict.message}.")
+    with bundle.results(path) as sealed:
+        try:
+            sealing.open_results(home.results_identity, sealed, folder)
+        except EvidenceError as error:
+            raise InputError(
+                f"cannot open the results: {error}. Use the home of the evaluator who ran the plan."
+            ) from None
+
+
+def _verified(home: Home, path: Path) -> tuple[verifier.Verdict, bundle.Bundle]:
+    read = bundle.read(path)
+    verdict = verifier.verify(read.content, read.digests, home.trust)
+    if failed := [check for check in verdict.checks if check.status == "failed"]:
+        raise EvidenceError(
+            f"{path} does not verify against this home's trust.toml "
+            f"({failed[0].id}: {failed[0].detail})"
+        )
+    return verdict, read

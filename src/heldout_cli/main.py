@@ -1,0 +1,70 @@
+"""The `heldout` command. Only this module exits, and each command is imported when it is used."""
+
+import importlib
+import sqlite3
+import sys
+
+import click
+
+from heldout.errors import EvidenceError, HeldoutError, ReasonError
+
+_COMMANDS = {
+    "init": "operator",
+    "seal": "evaluator",
+    "build": "evaluator",
+    "run": "evaluator",
+    "wait": "evaluator",
+    "cancel": "evaluator",
+    "open": "evaluator",
+    "verify": "auditor",
+    "demo": "trying",
+    "lab": "trying",
+}
+
+
+class _Lazy(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f"heldout_cli.commands.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        return command
+
+
+@click.group(cls=_Lazy, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="heldout")
+def cli() -> None:
+    """Test somebody else's model on held-out data, and prove how it was done.
+
+    State lives in $HELDOUT_HOME (default ~/.heldout). Exit status: 0 success, 1 a bug in heldout,
+    2 bad usage or input, 3 the run was refused or failed, 4 the evidence does not verify.
+    """
+
+
+def _status() -> int:
+    try:
+        return int(cli.main(prog_name="heldout", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return 2
+    except click.Abort:
+        return 130
+    except HeldoutError as error:
+        click.echo(f"heldout: {error}", err=True)
+        return 4 if isinstance(error, EvidenceError) else 3 if isinstance(error, ReasonError) else 2
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        click.echo(f"heldout: {where}{error.strerror or error}. Mend that and try again.", err=True)
+        return 2
+    except sqlite3.DatabaseError as error:
+        if type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError):
+            raise
+        click.echo(f"heldout: cannot use the home's database: {error}. Check its disk.", err=True)
+        return 2
+
+
+def main() -> None:
+    sys.exit(_status())

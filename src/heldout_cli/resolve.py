@@ -1,0 +1,126 @@
+"""Turns a typed plan into the one that is signed: every file pinned, every default explicit."""
+
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+import heldout_node
+from heldout import age, planfile, statements
+from heldout.errors import InputError
+from heldout.formats import plan as formats
+from heldout.statements import Signed
+from heldout_cli import blobs
+from heldout_cli.home import Home
+from heldout_cli.progress import Reporter
+from heldout_control import images
+
+_RELAY = Path(heldout_node.__file__).with_name("relay")
+_AGE_MAGIC = b"age-encryption.org/v1\n"
+
+
+@dataclass(frozen=True)
+class Resolved:
+    plan: formats.Plan  # its sequence number is given when it is signed
+    terms: formats.Terms
+    sources: list[blobs.Source]
+
+    def signed(self, home: Home) -> bytes:
+        fresh = {"nonce": secrets.token_hex(16), "sequence": home.next_sequence(self.plan.terms)}
+        return statements.sign(home.key("evaluator"), self.plan.model_copy(update=fresh))
+
+
+def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
+    pins = _Pins(home, folder, report)
+    model, harness = typed.model, typed.harness
+    model_part = pins.part("model", model, folder / model.image)
+    harness_part = pins.part("harness", harness, folder / harness.image)
+    relay_part = pins.part("relay", planfile.Part(), pins.own_image(_RELAY))
+    terms = pins.dataset(folder / typed.dataset.sealed)
+    plan = formats.Plan(
+        name=typed.name,
+        nonce="0" * 32,
+        sequence=1,
+        site=home.site.name,
+        terms=terms.digest,
+        ciphertext=terms.body.ciphertext,
+        data=terms.body.data,
+        recipient=age.recipient_of(home.results_identity),
+        model=formats.Model(
+            **dict(model_part),
+            routes=model.routes,
+            ready=[model.ready] if model.ready else None,
+            port=model.port,
+            startup_seconds=model.startup_seconds,
+        ),
+        relay=relay_part,
+        harness=formats.Harness(**dict(harness_part), network=harness.network),
+        metrics=typed.metrics,
+        limits=typed.limits,
+        resources=typed.resources,
+    )
+    _check_fit(home, plan, sum(source.memory for source in pins.sources))
+    return Resolved(plan, terms.body, pins.sources)
+
+
+class _Pins:
+    def __init__(self, home: Home, folder: Path, report: Reporter) -> None:
+        self._home, self._folder, self._report = home, folder, report
+        self._simulated = home.site.slurm is None
+        self.sources: list[blobs.Source] = []
+
+    def own_image(self, folder: Path) -> Path:
+        return folder if self._simulated else images.cached_build(folder)
+
+    def part(self, role: str, typed: planfile.Part, path: Path) -> formats.Part:
+        image = blobs.image(
+            path,
+            f"the {role}'s image",
+            self._report,
+            folders=self._simulated,
+            needs_run=not typed.command,
+        )
+        inputs = {
+            name: blobs.packed(self._folder / given, f"the {role}'s input '{name}'", self._report)
+            for name, given in typed.inputs.items()
+        }
+        self.sources += [image, *inputs.values()]
+        pinned = {name: source.blob() for name, source in inputs.items()}
+        return formats.Part(image=image.blob(), command=typed.command, env=typed.env, inputs=pinned)
+
+    def dataset(self, path: Path) -> Signed[formats.Terms]:
+        source = blobs.file(path, "the sealed dataset", self._report)
+        envelope = self._home.plane.terms_for(source.digest)
+        if envelope is None:
+            with path.open("rb") as file:
+                if file.read(len(_AGE_MAGIC)) != _AGE_MAGIC:
+                    raise InputError(f"{path} is not sealed. Seal the data with `heldout seal`.")
+            raise InputError(
+                f"the ciphertext {path} has a digest that no registered dataset has: it was "
+                "changed after sealing, or sealed in another home. Restore it, or seal again."
+            )
+        self.sources.append(source)
+        return statements.verified(formats.Terms, envelope, self._home.trust.keys_of("evaluator"))
+
+
+def _check_fit(home: Home, plan: formats.Plan, needed: int) -> None:
+    needed += plan.data.files * os.sysconf("SC_PAGE_SIZE")
+    node = home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    asked = plan.resources.memory
+    if asked and asked > node:
+        raise InputError(
+            f"resources.memory is {_size(asked)}, and a node has {_size(node)}. Ask for less."
+        )
+    room = node * home.policy.memory_percent // 100
+    limit, what = (
+        (asked, "resources.memory is") if asked and asked < room else (room, "node memory holds")
+    )
+    if needed > limit:
+        raise InputError(
+            f"the images, inputs and data need {_size(needed)} of node memory, and {what} "
+            f"{_size(limit)}. Make them smaller, or ask for more."
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
