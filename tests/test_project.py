@@ -1,0 +1,53 @@
+"""The docs keep up with the code, and imports point one way."""
+
+import ast
+import re
+from pathlib import Path
+
+import click
+import pytest
+
+from heldout import reasons
+from heldout_cli.main import cli
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "src/heldout": set(),
+    "node/heldout_node": {"heldout"},
+    "node/heldout_node/relay": set(),
+    "controlplane/heldout_control": {"heldout"},
+    "simulate/heldout_simulate": {"heldout", "heldout_node", "heldout_control"},
+}
+
+
+def first_cells(page):
+    return re.findall(r"^\| `([^` ]+)", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+
+
+def test_every_reason_is_documented():
+    assert first_cells("reasons.md") == list(reasons.REASONS)
+
+
+def test_every_command_is_documented():
+    assert set(cli.list_commands(click.Context(cli))) <= set(first_cells("commands.md"))
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page, target)
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    imported = set()
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module)
+    own = package.partition("/")[2].replace("/", ".") + "."
+    ours = {name for name in imported if name.startswith("heldout")}
+    assert imported
+    assert {n.partition(".")[0] for n in ours if not f"{n}.".startswith(own)} <= MAY_IMPORT[package]
