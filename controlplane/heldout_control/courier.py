@@ -7,7 +7,7 @@ import math
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import PurePosixPath
 
 from heldout import bundle, files, slurm, spool, statements
@@ -72,7 +72,7 @@ class Courier:
             return self._advance(run) if "submitting" in run else self._submit(run)
         except OSError as error:
             self._status = None
-            self._keep_deadlines(run)
+            self._keep_deadlines()
             time.sleep(min(self._scheduler.poll_seconds, 1))
             return f"waiting for the site: {error}"
 
@@ -117,7 +117,7 @@ class Courier:
             self._note_start(status)
         elif "started" in run and Member.REQUEST in messages and not (run.stop or self._answered):
             self._carry_key_request()
-        self._keep_deadlines(run)
+        self._keep_deadlines()
         if status.state == "PENDING":
             return f"job {status.id} is queued ({status.reason})"
         stage = "evaluating" if "released" in run else "starting the containers"
@@ -156,11 +156,12 @@ class Courier:
             self._transport.put(self._mailbox / spool.ANSWER, lambda write: write(answer.encode()))
             self._answered = True
 
-    def _keep_deadlines(self, run: Run) -> None:
+    def _keep_deadlines(self) -> None:
+        run = self._plane.run(self._number)
         now, events = self._clock(), run.events
         if "stopping" in run:
             if now > events["stopping"].time + _ENDING_SECONDS:
-                self._close(run.job)
+                self._close(run.job, last_try=True)
         elif "started" in run:
             if now > events["started"].time + job_seconds(self._plan) + _ENDING_SECONDS:
                 self._plane.note(self._number, "stopping", stop=Stop(reason="job-timeout"))
@@ -182,8 +183,13 @@ class Courier:
         self._close(seen.model_copy(update=ending))
         return "recording"
 
-    def _close(self, job: Job | None) -> None:
-        messages = self._read((*(n for n in Member.FROM_NODE if n != Member.RESULTS), _JOB_LOG))
+    def _close(self, job: Job | None, last_try: bool = False) -> None:
+        """A record is final, so only the last try goes without what the spool fails to give."""
+        messages: dict[str, bytes] = {}
+        with suppress(OSError) if last_try else nullcontext():
+            small = (name for name in Member.FROM_NODE if name != Member.RESULTS)
+            messages = self._read((*small, _JOB_LOG))
+            self._fetch_results()
         log, stop = messages.pop(_JOB_LOG, b""), None
         if (
             log
@@ -194,7 +200,6 @@ class Courier:
         ):
             reason = "runner-died" if Member.PROLOG in messages else "no-node-evidence"
             stop = Stop(reason=reason, detail=printable(log[-500:].decode(errors="replace")))
-        self._fetch_results()
         self._plane.close(self._number, messages, job, stop)
         self._tidy()
 
@@ -204,20 +209,18 @@ class Courier:
         self._plane.note(
             self._number, "stopping", stop=Stop(reason=reason, detail=printable(detail))
         )
-        self._close(None)
+        self._close(None, last_try=True)
 
     def _read(self, names: tuple[str, ...]) -> dict[str, bytes]:
-        found = {}
-        for name in names:
-            with suppress(OSError), self._transport.get(self._mailbox / name) as file:
+        sizes, found = self._transport.sizes(self._mailbox), {}
+        for name in filter(sizes.get, names):
+            with self._transport.get(self._mailbox / name) as file:
                 if data := file.read(bundle.MAX_MEMBER_BYTES):
                     found[name] = data
         return found
 
     def _fetch_results(self) -> None:
-        size = 0
-        with suppress(OSError):
-            size = self._transport.sizes(self._mailbox).get(Member.RESULTS, 0)
+        size = self._transport.sizes(self._mailbox).get(Member.RESULTS, 0)
         if 0 < size <= bundle.MAX_RESULTS_BYTES:
             with (
                 self._transport.get(self._mailbox / Member.RESULTS) as source,

@@ -19,9 +19,15 @@ class Database:
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
         self._lock = threading.RLock()
         self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
-        self._db.execute("PRAGMA synchronous = EXTRA")
-        self._db.execute("PRAGMA secure_delete = ON")
-        if self.one("PRAGMA user_version") == 0:
+        try:
+            self._db.execute("PRAGMA synchronous = EXTRA")
+            self._db.execute("PRAGMA secure_delete = ON")
+            new = self.one("PRAGMA user_version") == 0
+        except sqlite3.DatabaseError as error:
+            raise InputError(
+                f"cannot open {path}: {error}. If it is damaged, restore it from a backup."
+            ) from None
+        if new:
             self._db.executescript(
                 f"BEGIN IMMEDIATE; {schema} PRAGMA user_version = {_VERSION}; COMMIT"
             )

@@ -115,12 +115,17 @@ class ControlPlane:
             return self.ledger.append(kind, run.terms, number, documents, job=job, stop=stop)
 
     def request_key(self, number: int, members: Mapping[str, bytes]) -> Answer:
-        """The same request gets the same answer. Any other raises ReasonError."""
+        """The same request gets the same answer. Any other, or a stop, raises ReasonError."""
         asked = {name: members[name] for name in Member.FOR_KEY if name in members}
-        self.note(number, "requested", asked)
+        with self.ledger.db.transaction():
+            if stop := self.run(number).stop:
+                raise ReasonError(stop.reason, stop.detail)
+            self.note(number, "requested", asked)
         run = self.run(number)
-        logged = run.events["requested"].documents if "requested" in run else {}
-        if logged.get(Member.REQUEST) != sha256(asked.get(Member.REQUEST, b"")):
+        if "requested" not in run:
+            raise ReasonError("key-refused", "the run has ended")
+        request = sha256(asked[Member.REQUEST]) if Member.REQUEST in asked else None
+        if run.events["requested"].documents.get(Member.REQUEST) != request:
             raise ReasonError("key-already-requested")
         name, statement = self._settle(run)
         wrapped = None
@@ -161,6 +166,8 @@ class ControlPlane:
             if "admitted" in run and (damaged := [n for n in faults if n in Member.FROM_NODE]):
                 stop = stop or Stop(reason="evidence-damaged", detail=printable(faults[damaged[0]]))
                 digests = {name: d for name, d in digests.items() if name not in damaged}
+            if e.run and e.run.body.start_log and Member.START_LOG not in digests:
+                stop = stop or Stop(reason="evidence-damaged", detail="the start log is missing")
             stop = run.stop or stop
             record = Record(
                 run=number,
