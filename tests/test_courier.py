@@ -1,0 +1,286 @@
+"""The courier, stopped at each step: a spool that lies, deadlines, takeovers and sbatch's line."""
+
+import base64
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+import pytest
+
+from heldout import spool
+from heldout.formats.plan import Resources
+from heldout.formats.record import Member, Stop
+from heldout_control.courier import Courier, job_seconds
+from heldout_control.scheduler import JobRequest, Rejected
+from heldout_control.site import SlurmSettings
+from heldout_control.slurm import SlurmCommands
+from heldout_control.transport import Local
+from heldout_simulate.scheduler import Simulator
+from rig import ECHO_MODEL, Desk, until
+from test_gate import Office, changed, keys_given
+
+
+class Crash(BaseException):
+    """The courier's process ends here."""
+
+
+@pytest.fixture(scope="module")
+def office(tmp_path_factory):
+    model = "print('loading', flush=True)\n" + ECHO_MODEL
+    return Office(Desk(tmp_path_factory.mktemp("courier")), model_program=model)
+
+
+class Trip(Simulator):
+    """One admitted run, and the simulator with a hook on each side of its submission."""
+
+    def __init__(self, office):
+        self.office, self.home, self.plane = office, office.home, office.plane
+        super().__init__(self.home.path / "simulator", Path(self.home.spool))
+        office.stage()
+        self.plan = office.fresh()
+        self.number = office.admit(self.plan)
+        self.mailbox = Path(spool.mailbox(self.home.spool, self.plan.nonce))
+        self.job = self.home.path / "simulator/jobs" / self.plan.nonce
+        self.before = self.after = lambda: None
+        self.transport, self.submissions, self.ahead = self.home.transport, 0, 0
+        self._keys = keys_given(self.home, self.plan.terms)
+
+    def submit(self, request):
+        self.before()
+        self.submissions += 1
+        super().submit(request)
+        self.after()
+
+    def courier(self):
+        parts = (self.plane, self, self.transport, self.home.spool, self.number)
+        return Courier(*parts, clock=lambda: time.time() + self.ahead)
+
+    def reach(self, event):
+        courier = self.courier()
+        until(lambda: event in self.plane.run(self.number) or not courier.step(), 30)
+        assert event in self.plane.run(self.number)
+
+    def await_request(self):
+        self.reach("started")
+        until((self.mailbox / Member.REQUEST).exists)
+
+    def await_end(self):
+        until((self.job / "ended.json").exists, 30)
+
+    def finish(self):
+        """Outcome, reason, and how many keys the run was given."""
+        self.reach("recorded")
+        ledger, broker = keys_given(self.home, self.plan.terms)
+        assert ledger - self._keys[0] == broker - self._keys[1]
+        return *self.office.ending(self.number), ledger - self._keys[0]
+
+
+@pytest.fixture
+def trip(office):
+    return Trip(office)
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+def raising(error):
+    def fail(*arguments):
+        raise error.with_traceback(None)
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        (Member.CERTIFICATE, flip),
+        (Member.PROLOG, cut),
+        (Member.POLICY, flip),
+        (Member.REQUEST, flip),
+        (Member.REQUEST, empty),
+    ],
+)
+def test_a_message_damaged_before_the_key_gets_no_key(trip, name, damage):
+    trip.await_request()
+    damage(trip.mailbox / name)
+    assert trip.finish() == ("refused", "bad-key-request", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "reason"),
+    [
+        (Member.RUN, flip, "evidence-damaged"),
+        (Member.RUN, Path.unlink, "evidence-damaged"),
+        (Member.RESULTS, cut, "evidence-damaged"),
+        (Member.RESULTS, Path.unlink, "evidence-damaged"),
+        (Member.START_LOG, flip, "evidence-damaged"),
+        (Member.START_LOG, empty, "evidence-damaged"),
+        (Member.RECEIPT, cut, "no-receipt"),
+        (Member.RECEIPT, Path.unlink, "no-receipt"),
+    ],
+)
+def test_a_message_damaged_after_the_key_gives_no_success(trip, name, damage, reason):
+    trip.reach("released")
+    trip.await_end()
+    damage(trip.mailbox / name)
+    assert trip.finish() == ("failed", reason, 1)
+
+
+def test_a_plan_cut_in_the_spool_gets_no_key(trip):
+    trip.before = lambda: cut(trip.mailbox / Member.PLAN)
+    assert trip.finish() == ("failed", "spool-error", 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"wrapped_key": base64.b64encode(b"another key").decode()}, "spool-error"),
+        ({"statement": "another release"}, "evidence-damaged"),
+    ],
+)
+def test_a_changed_answer_gives_no_success(trip, change, reason):
+    trip.await_request()
+    members = {name: (trip.mailbox / name).read_bytes() for name in Member.FOR_KEY}
+    answer = changed(trip.plane.request_key(trip.number, members), **change)
+    (trip.mailbox / spool.ANSWER).write_bytes(answer.encode())
+    trip.await_end()
+    assert trip.finish() == ("failed", reason, 1)
+
+
+def test_a_new_courier_at_every_step_submits_once_and_gets_one_key(trip):
+    until(lambda: trip.courier().step() is None)
+    assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
+    assert not trip.mailbox.exists()
+
+
+def test_a_courier_that_takes_over_finds_the_submitted_job(trip):
+    trip.after = raising(Crash())
+    with pytest.raises(Crash):
+        trip.courier().step()
+    assert list(trip.plane.run(trip.number).events) == ["admitted", "submitting"]
+    assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
+
+
+def test_a_courier_that_takes_over_never_submits_even_if_nobody_did(trip):
+    trip.before = raising(Crash())
+    with pytest.raises(Crash):
+        trip.courier().step()
+    trip.before = lambda: None
+    assert trip.courier().step() == "looking for the job"
+    trip.ahead = 200
+    assert (trip.finish(), trip.submissions) == (("failed", "submit-failed", 0), 0)
+
+
+def test_a_job_queued_despite_an_error_is_followed(trip):
+    trip.after = raising(Rejected("socket timed out"))
+    assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
+
+
+def test_a_run_cancelled_before_submission_submits_nothing(trip):
+    trip.plane.note(trip.number, "stopping", stop=Stop(reason="cancelled"))
+    assert (trip.finish(), trip.submissions) == (("failed", "cancelled", 0), 0)
+
+
+def test_a_job_forgotten_after_its_end_is_judged_on_the_nodes_evidence(trip):
+    trip.reach("released")
+    trip.await_end()
+    shutil.rmtree(trip.job)
+    assert trip.finish() == ("succeeded", None, 1)
+    job = trip.plane.record(trip.number).job
+    assert (job.state, job.exit_code) == ("UNKNOWN", None)
+
+
+def test_a_job_past_its_time_limit_is_ended_and_wiped(trip):
+    trip.reach("started")
+    until((trip.mailbox / Member.PROLOG).exists)
+    trip.observe = raising(OSError("the controller is down"))
+    trip.ahead = job_seconds(trip.plan) + 700
+    assert "the controller is down" in trip.courier().step()
+    del trip.observe
+    trip.ahead = 0
+    assert trip.finish() == ("failed", "job-timeout", 0)
+    assert trip.plane.record(trip.number).summary.wipe.clean
+
+
+def test_a_site_that_never_answers_gets_a_record_at_the_deadline(trip):
+    trip.submit = trip.observe = raising(TimeoutError("no answer"))
+    assert "no answer" in trip.courier().step()
+    trip.ahead = trip.plane.site.queue_seconds - 60
+    trip.courier().step()
+    assert trip.plane.run(trip.number).stop is None
+    trip.ahead += 120
+    assert trip.finish() == ("failed", "queue-timeout", 0)
+
+
+def test_a_job_found_running_is_not_past_its_queue_deadline(trip):
+    trip.plane = replace(trip.plane, site=changed(trip.plane.site, queue_seconds=60))
+    trip.reach("submitted")
+    trip.ahead = 120
+    assert trip.finish() == ("succeeded", None, 1)
+
+
+def test_a_spool_that_fails_for_a_moment_costs_no_evidence(trip):
+    trip.await_request()
+    failing = Local()
+    failing.get = raising(OSError("stale file handle"))
+    for event in ("released", "recorded"):
+        trip.transport = failing
+        assert "stale file handle" in trip.courier().step()
+        trip.transport = Local()
+        trip.reach(event)
+        trip.await_end()
+    assert trip.finish() == ("succeeded", None, 1)
+
+
+def test_a_spool_that_fails_for_good_still_gives_a_record(trip):
+    trip.reach("released")
+    trip.await_end()
+    trip.transport = Local()
+    trip.transport.get = raising(OSError("stale file handle"))
+    trip.ahead = job_seconds(trip.plan) + 700
+    assert trip.finish() == ("failed", "no-receipt", 1)
+
+
+def sbatch(resources, **settings):
+    request = JobRequest("ab" * 16, 61, resources, PurePosixPath("/spool/100%j/job.log"), True)
+    return SlurmCommands(Local(), SlurmSettings(partition="heldout", **settings)).sbatch(request)
+
+
+def test_sbatch_asks_for_one_whole_node_once_and_for_nothing_else():
+    assert sbatch(Resources()) == [
+        "sbatch",
+        "--parsable",
+        "--exclusive",
+        "--nodes=1",
+        "--no-requeue",
+        "--export=NIL",
+        "--chdir=/",
+        "--partition=heldout",
+        f"--job-name=heldout-{'ab' * 16}",
+        f"--comment=heldout:{'ab' * 16}",
+        "--time=2",
+        "--output=/spool/100%%j/job.log",
+    ]
+
+
+def test_sbatch_gets_the_plans_resources_and_our_options_override_the_sites():
+    line = sbatch(Resources(cpus=4, memory=2**30 + 1, gpus=2), options=["--account=a", "--requeue"])
+    assert line[1:3] == ["--account=a", "--requeue"]
+    assert line[3:] == [
+        *sbatch(Resources())[1:],
+        "--cpus-per-task=4",
+        "--mem=1025M",
+        "--gres=gpu:2",
+    ]
