@@ -30,7 +30,7 @@ def _size(value: Any) -> Any:
     """`"8G"`, `"8 GiB"` and `"8GB"` all mean 8 * 2**30, as they do to Slurm."""
     if not isinstance(value, str):
         return value
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", value.strip().upper()):
+    if match := re.fullmatch(r"(\d{1,16}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", value.strip().upper()):
         return int(float(match[1]) * 2 ** _UNITS[match[2]])
     raise ValueError(f'{value!r} is not a size; write it like "512M" or "8G"')
 

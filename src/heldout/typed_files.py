@@ -64,9 +64,24 @@ def _describe(kind: type[BaseModel], problem: ErrorDetails) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] in ("model_type", "dict_type"):
         message = f"should be a table, written [{where}]"
+    if problem["type"] == "string_pattern_mismatch":
+        message = _in_words(problem["input"], problem["ctx"]["pattern"]) or message
+    if problem["type"] in ("int_type", "float_type") and isinstance(problem["input"], str):
+        message = "should be a number, written without quotes"
     if not isinstance(problem["input"], dict):
         message += f" (found {repr(problem['input'])[:80]})"
     return f"{where}: {message}" if where else message
+
+
+def _in_words(text: str, pattern: str) -> str | None:
+    """The commonest reasons why text misses a pattern, which few people read at a glance."""
+    if not text:
+        return "should not be empty"
+    if not text.isprintable():
+        return 'holds a control character; within "quotes", write a backslash twice'
+    if not text.isascii() and "[^" not in pattern:
+        return "should be plain ASCII"
+    return None
 
 
 def _keys_at(kind: type[BaseModel], steps: list[str]) -> list[str]:

@@ -2,7 +2,9 @@
 
 import os
 import secrets
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -49,6 +51,19 @@ def check_output(path: Path) -> None:
         raise InputError(
             f"cannot write {path}: its folder is missing or read-only. Check the path."
         )
+
+
+def check_bundle_output(path: Path) -> None:
+    """A bundle may replace another, which `heldout wait` can write again, but no other file."""
+    check_output(path)
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_bundle(path))):
+        raise InputError(f"{path} exists and is not a bundle. Choose another --bundle.")
+
+
+def _is_bundle(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return Member.RECORD in archive.namelist()
+    return False
 
 
 def seal(

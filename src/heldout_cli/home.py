@@ -29,6 +29,7 @@ from heldout_control.transport import Local, Transport
 from heldout_simulate import site as simulator
 
 _ROLES: tuple[KeyRole, ...] = ("operator", "evaluator", "ledger", "broker")
+_LONGEST_PATH = 480  # SQLite opens no path over 512 bytes, its own file names included
 
 
 class Settings(Format):
@@ -46,6 +47,11 @@ def exists(path: Path) -> bool:
 
 def create(path: Path) -> bool:
     """Make an embedded control plane with the simulator as its site. False if there is one."""
+    if len(os.fsencode(os.path.realpath(path))) > _LONGEST_PATH:
+        raise InputError(
+            f"the home's path is over {_LONGEST_PATH} bytes, which its database cannot use. "
+            "Point $HELDOUT_HOME at a shorter one."
+        )
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _locked(path):
         if exists(path):

@@ -1,6 +1,7 @@
 """The `heldout` command. Only this module exits, and each command is imported when it is used."""
 
 import importlib
+import io
 import sqlite3
 import sys
 
@@ -67,4 +68,6 @@ def _status() -> int:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     sys.exit(_status())

@@ -71,7 +71,7 @@ def build_command(folder: Path, output: Path) -> None:
 def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
     """Run a plan, wait for its record, and write its bundle."""
     home = Home()
-    evaluator.check_output(output or Path("run.zip"))
+    evaluator.check_bundle_output(output or Path("run.zip"))
     with progress.shown() as report:
         number = evaluator.submit(home, plan, report)
     return report_run(follow(home, number, output), as_json)
@@ -83,7 +83,7 @@ def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
 @json_option
 def wait_command(run: int, output: Path | None, as_json: bool) -> int:
     """Pick up a run, wait for its record, and write its bundle."""
-    evaluator.check_output(output or Path("run.zip"))
+    evaluator.check_bundle_output(output or Path("run.zip"))
     return report_run(follow(Home(), run, output), as_json)
 
 
@@ -94,7 +94,7 @@ def wait_command(run: int, output: Path | None, as_json: bool) -> int:
 def cancel_command(run: int, output: Path | None, as_json: bool) -> None:
     """End a run. It is wiped and recorded like any other."""
     home = Home()
-    evaluator.check_output(output or Path("run.zip"))
+    evaluator.check_bundle_output(output or Path("run.zip"))
     home.plane.note(run, "stopping", stop=Stop(reason="cancelled"))
     report_run(follow(home, run, output), as_json)
 

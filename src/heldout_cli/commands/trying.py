@@ -23,7 +23,7 @@ def _home() -> Home:
 def demo_command(output: Path | None, as_json: bool) -> int:
     """Seal, run and verify the handwritten digits example."""
     if output:
-        evaluator.check_output(output)
+        evaluator.check_bundle_output(output)
     home = _home()
     with progress.shown() as report:
         number = demo.submit(home, report)
