@@ -272,15 +272,22 @@ def test_sbatch_asks_for_one_whole_node_once_and_for_nothing_else():
         f"--comment=heldout:{'ab' * 16}",
         "--time=2",
         "--output=/spool/100%%j/job.log",
+        "--mem=0",
     ]
+    assert "--mem=0" not in sbatch(Resources(), whole_memory=False)
 
 
 def test_sbatch_gets_the_plans_resources_and_our_options_override_the_sites():
     line = sbatch(Resources(cpus=4, memory=2**30 + 1, gpus=2), options=["--account=a", "--requeue"])
     assert line[1:3] == ["--account=a", "--requeue"]
     assert line[3:] == [
-        *sbatch(Resources())[1:],
+        *sbatch(Resources())[1:-1],
         "--cpus-per-task=4",
         "--mem=1025M",
         "--gres=gpu:2",
     ]
+
+
+def test_results_that_cannot_be_stored_still_leave_a_signed_statement(trip):
+    trip.before = (trip.mailbox / Member.RESULTS).mkdir
+    assert trip.finish() == ("failed", "spool-error", 1)

@@ -113,9 +113,10 @@ class Courier:
             return "submitted"
         if status is None or slurm.is_finished(status.state):
             return self._finish(run, status, messages)
+        answered = self._answered and spool.ANSWER in messages
         if status.state != "PENDING" and "started" not in run:
             self._note_start(status)
-        elif "started" in run and Member.REQUEST in messages and not (run.stop or self._answered):
+        elif "started" in run and Member.REQUEST in messages and not (run.stop or answered):
             self._carry_key_request()
         self._keep_deadlines()
         if status.state == "PENDING":

@@ -9,6 +9,7 @@ class SlurmSettings(Format):
     partition: Word
     submit_as: str | None = None  # for a courier that runs as root, as in the lab
     options: list[str] = []  # more arguments for sbatch, such as --account
+    whole_memory: bool = True  # --mem=0 where a plan names no memory; some sites reject --mem
     poll_seconds: float = Field(default=15, gt=0)  # between two questions to the controller
 
 

@@ -45,6 +45,8 @@ class SlurmCommands:
             f"--output={str(request.output).replace('%', '%%')}",
             *([f"--cpus-per-task={wanted.cpus}"] if wanted.cpus else []),
             *([f"--mem={math.ceil(wanted.memory / 2**20)}M"] if wanted.memory else []),
+            # --exclusive gives every core, but only the site's default of memory.
+            *(["--mem=0"] if self._settings.whole_memory and not wanted.memory else []),
             *([f"--gres=gpu:{wanted.gpus}"] if wanted.gpus else []),
         ]
 

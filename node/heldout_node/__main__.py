@@ -9,19 +9,23 @@ import sys
 
 from heldout import spool
 from heldout.errors import HeldoutError, InputError
-from heldout_node.settings import CONFIG, Node, read_policy
+from heldout_node.settings import CONFIG, STATE, JobFolder, Node, read_policy
 
 
 def _prolog() -> int:
     from heldout_node.root.prolog import prolog
 
-    job, policy = os.environ, read_policy(CONFIG)[1]
+    job = os.environ
     nonce = job.get("SLURM_JOB_COMMENT", "").removeprefix(spool.COMMENT_PREFIX)
-    if (
-        re.fullmatch(r"[0-9a-f]{32}", nonce)
-        and job["SLURM_JOB_USER"] in policy["accounts"]
-        and job["SLURM_JOB_PARTITION"] in policy["partitions"]
-    ):
+    try:
+        policy = read_policy(CONFIG)[1]
+        ours = job["SLURM_JOB_USER"] in policy["accounts"]
+        ours &= job["SLURM_JOB_PARTITION"] in policy["partitions"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        # Anyone can write our comment, and a failed prolog would drain the node.
+        print(f"heldout: cannot read {CONFIG}/policy.toml: {error!r}", file=sys.stderr)
+        return 0
+    if ours and re.fullmatch(r"[0-9a-f]{32}", nonce):
         uid, gid = int(job["SLURM_JOB_UID"]), int(job["SLURM_JOB_GID"])
         prolog(Node.installed(), job["SLURM_JOB_ID"], nonce, uid, gid)
     return 0
@@ -30,7 +34,7 @@ def _prolog() -> int:
 def _epilog() -> int:
     from heldout_node.root.epilog import epilog
 
-    if not epilog(Node.installed(), os.environ["SLURM_JOB_ID"]):
+    if not epilog(JobFolder(STATE, os.environ["SLURM_JOB_ID"]), CONFIG):
         raise InputError("node memory is not wiped; see 'A drained node' in the centre's guide")
     return 0
 

@@ -62,9 +62,7 @@ class Node:
         return cls(CONFIG, STATE, "centre", accounts)
 
     def job(self, job_id: str) -> "JobFolder":
-        if not re.fullmatch(r"[0-9]{1,20}", job_id):
-            raise InputError("not a job id")
-        return JobFolder(self.state / "runs" / job_id)
+        return JobFolder(self.state, job_id)
 
 
 def read_policy(config: Path) -> tuple[bytes, dict[str, Any]]:
@@ -75,11 +73,13 @@ def read_policy(config: Path) -> tuple[bytes, dict[str, Any]]:
 class JobFolder:
     """Root's notes on one of our jobs. The runner can write only inside `memory`."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.id = path.name
+    def __init__(self, state: Path, job_id: str) -> None:
+        if not re.fullmatch(r"[0-9]{1,20}", job_id):
+            raise InputError("not a job id")
+        self.id = job_id
+        self.path = path = state / "runs" / job_id
         self.prolog = path / "prolog.json"
-        self.reply_to = path / "reply-to.json"
+        self.notes = path / "notes.json"
         self.memory = path / "memory"
         self.key = self.memory / "job.key"
         self.run_digest = self.memory / "run.sha256"

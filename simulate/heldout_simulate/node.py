@@ -53,7 +53,7 @@ def main(job: Path) -> None:
         prolog(node, order["id"], job.name, 0, 0)
         batch = _fork(lambda: _batch(node, runtime, order["id"], job.name, Path(policy.spool)))
         ending = _supervise(batch, order["seconds"])
-        epilog(node, order["id"])
+        epilog(node.job(order["id"]), node.config)
         files.write(_JOB / "ended.json", json.dumps(ending).encode())
         return 0
 

@@ -53,7 +53,16 @@ class Namespaces:
         packed = path.rename(path.with_name("image.sif"))
         path.mkdir()
         os.chown(path, user.uid, user.gid)
-        unpack = [str(self._unsquashfs[0]), "-quiet", "-no-progress", "-no-xattrs", "-force"]
+        unpack = [
+            "/usr/bin/timeout",
+            "-sKILL",
+            "1800",
+            str(self._unsquashfs[0]),
+            "-quiet",
+            "-no-progress",
+            "-no-xattrs",
+            "-force",
+        ]
         unpack += ["-no-exit-code", "-offset", str(_root_offset(packed)), "-dest", "/out", "/sif"]
         sandbox = Sandbox(
             role="model",

@@ -1,22 +1,25 @@
 """After one of our jobs: wipes node memory and signs a receipt that says what was found."""
 
+import json
 import re
 import shutil
+from pathlib import Path
 
 from heldout import dsse, files
 from heldout.encoding import sha256
 from heldout.keys import PrivateKey
 from heldout_node.root import wipe
 from heldout_node.root.deliver import deliver
-from heldout_node.settings import JobFolder, Node
+from heldout_node.settings import JobFolder
 
 
-def epilog(node: Node, job_id: str) -> bool:
+def epilog(job: JobFolder, config: Path) -> bool:
     """Returns whether the node is clean. If not, the job's folder stays for another attempt."""
-    job = node.job(job_id)
     if not job.path.exists():
         return True
-    found = {"processes_ended": wipe.end_processes(node.accounts.uids)}
+    # With no notes, the prolog failed before it mounted anything.
+    uids = set(json.loads(job.notes.read_text())["uids"]) if job.notes.exists() else set()
+    found = {"processes_ended": wipe.end_processes(uids)}
     run = _run_digest(job)
     found["files_overwritten"] = wipe.overwrite(job.memory)
     # Files that could not be overwritten stay within reach of the next attempt.
@@ -25,10 +28,10 @@ def epilog(node: Node, job_id: str) -> bool:
     )
     if job.prolog.exists():
         prolog = sha256(job.prolog.read_bytes())
-        job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
         facts = {"prolog": prolog, "run": run, "other_jobs": job.other_jobs(), **found}
-        node_key = PrivateKey.from_pem((node.config / "node.key").read_bytes())
+        node_key = PrivateKey.from_pem((config / "node.key").read_bytes())
         receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts))
+        job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
         deliver(job, {"receipt.json": receipt})
     if all(found.values()):
         shutil.rmtree(job.path)

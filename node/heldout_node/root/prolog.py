@@ -4,12 +4,13 @@ import errno
 import hashlib
 import json
 import os
+import pwd
 import time
 from pathlib import Path
 
 import heldout
 import heldout_node
-from heldout import dsse, spool
+from heldout import dsse, files, spool
 from heldout.encoding import sha256
 from heldout.keys import PrivateKey
 from heldout_node import linux, procfs
@@ -27,7 +28,10 @@ def prolog(node: Node, job_id: str, nonce: str, uid: int, gid: int) -> None:
     for other in {marker.name for marker in node.state.glob("jobs/*")} - {job_id}:
         (job.path / f"overlap.{other}").touch()
     mailbox = spool.mailbox(Path(policy["spool"]), nonce)
-    job.reply_to.write_text(json.dumps([str(mailbox), uid, gid]))
+    groups = [gid] if uid == os.geteuid() else os.getgrouplist(pwd.getpwuid(uid).pw_name, gid)
+    # The wipe must not depend on the policy or the directory service, which can change or fail.
+    notes = {"uids": sorted(node.accounts.uids), "mailbox": str(mailbox), "as": [uid, gid, groups]}
+    files.write(job.notes, json.dumps(notes).encode())
 
     noswap = _mount_memory(node, job, policy["memory_percent"])
     job_key = PrivateKey.generate()

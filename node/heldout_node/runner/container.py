@@ -6,10 +6,12 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from heldout.errors import ReasonError
 from heldout_node import procfs
 from heldout_node.runner.network import Network
 from heldout_node.runner.sandbox import Runtime, Sandbox
@@ -17,6 +19,7 @@ from heldout_node.runner.sandbox import Runtime, Sandbox
 # A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
 _RUN = '"$@"; exit $?'
 _HOLD = f"echo >&0; read -r go || exit 1; exec </dev/null; {_RUN}"
+_ENDING_SECONDS = 60
 _CUT = b"\n[... cut to the plan's limits.log_bytes ...]\n"
 
 
@@ -114,13 +117,15 @@ def descendants(pid: int) -> dict[int, dict[str, list[str]]]:
 
 def end_all() -> None:
     """Returns once every process that we started has gone. Orphans come to us: we are a reaper."""
-    while True:
+    deadline = time.monotonic() + _ENDING_SECONDS
+    while time.monotonic() < deadline:
         for pid in descendants(os.getpid()):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+        time.sleep(0.002)
         try:
-            os.wait()
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         except ChildProcessError:
             return
+    raise ReasonError("runner-error", "a process cannot be ended")

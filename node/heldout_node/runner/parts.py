@@ -84,7 +84,9 @@ class Parts:
                 raise ReasonError("model-exited", f"status {model.process.returncode}")
             return relay.message()
 
-        if not self._watch.until(ready, plan.model.startup_seconds, "model-never-listened"):
+        seconds = plan.model.startup_seconds
+        hint = f"$HELDOUT_PORT was {plan.model.port}, and model.startup_seconds {seconds}"
+        if not self._watch.until(ready, seconds, "model-never-listened", hint):
             raise self._broken(relay, "relay-failed")
         self._relaying = True
 
@@ -125,7 +127,7 @@ class Parts:
             binds=[
                 (Path(f"{root}{b.source}"), b.target, b.writable) for b in layout.binds(role, part)
             ],
-            env={"LANG": "C.UTF-8", **part.env, **env},
+            env={"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **part.env, **env},
             command=part.command,
             arguments=arguments or [],
             limits={

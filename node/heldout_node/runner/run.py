@@ -88,13 +88,16 @@ class _Run:
             parts = self._start(plan, policy)
             self._memory.open_data(self._ask_for_key(plan), plan)
             parts.run_harness()
-        except ReasonError as error:
-            return self._watch.blame(error)
         except Exception as error:
+            return self._as_reason(error)
+        return None
+
+    def _as_reason(self, error: Exception) -> ReasonError:
+        if not isinstance(error, ReasonError):
             full = isinstance(error, OSError) and error.errno == errno.ENOSPC
             code = "node-memory-full" if full else "runner-error"
-            return self._watch.blame(ReasonError(code, traceback.format_exc()[-1000:]))
-        return None
+            error = ReasonError(code, traceback.format_exc()[-1000:])
+        return self._watch.blame(error)
 
     def _read_plan(self) -> Plan:
         """Nothing here trusts the plan: the broker checks its digest against the admitted one."""
@@ -173,13 +176,16 @@ class _Run:
         return key
 
     def finish(self, error: ReasonError | None) -> int:
-        counts = self._parts.counts() if self._parts else None
-        container.end_all()
-        if error is None and counts is None:
-            error = ReasonError("relay-failed")
-        metrics: dict[str, float] = {}
-        if self._plan:
-            metrics, error = self._send_outputs(self._plan, error)
+        counts, metrics = None, dict[str, float]()
+        try:
+            counts = self._parts.counts() if self._parts else None
+            if error is None and counts is None:
+                error = ReasonError("relay-failed")
+            container.end_all()
+            if self._plan:
+                metrics, error = self._send_outputs(self._plan, error)
+        except Exception as found:
+            error = error or self._as_reason(found)
         statement = self._sign(self._statement(error, metrics, counts))
         with self._job.run_digest.open("r+b") as file:
             file.write(sha256(statement).encode())

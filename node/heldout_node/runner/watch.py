@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -30,14 +30,16 @@ class Watch:
     def _note_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def until(self, ready: Callable[[], T | None], seconds: float, code: str) -> T:
+    def until(
+        self, ready: Callable[[], T | None], seconds: float, code: str, detail: str = ""
+    ) -> T:
         """Poll until `ready` gives a value. At the deadline the run fails with `code`."""
         started = time.monotonic()
         while (value := ready()) is None:
             self.check()
             waited = time.monotonic() - started
             if waited > seconds:
-                raise ReasonError(code)
+                raise ReasonError(code, detail)
             time.sleep(min(0.05, 0.002 + waited / 50))
         return value
 
@@ -62,19 +64,22 @@ class Watch:
         if self.memory_limit is None:
             return False
         space = os.statvfs(self._memory)
-        left = self.memory_limit - (space.f_blocks - space.f_bfree) * space.f_frsize
+        files = (space.f_blocks - space.f_bfree) * space.f_frsize
         processes = descendants(os.getpid())
-        if sum(_bytes(s, "RssAnon", "RssShmem") for s in processes.values()) <= left:
+        if _total(processes.values(), "RssAnon", "RssShmem", files) <= self.memory_limit:
             return False
         # The quick sum counts a forked server's shared pages once for each worker.
         for pid, status in processes.items():
-            used = _bytes(status, "RssAnon", "RssShmem")
+            quick = {"Pss_Anon": status.get("RssAnon", []), "Pss_Shmem": status.get("RssShmem", [])}
+            processes[pid] = quick
             with suppress(OSError):
-                shares = procfs.fields(f"/proc/{pid}/smaps_rollup")
-                used = _bytes(shares, "Pss_Anon", "Pss_Shmem") or used
-            left -= used
-        return left < 0
+                processes[pid] = quick | procfs.fields(f"/proc/{pid}/smaps_rollup")
+        return _total(processes.values(), "Pss_Anon", "Pss_Shmem", files) > self.memory_limit
 
 
-def _bytes(fields: dict[str, list[str]], *names: str) -> int:
-    return sum(int(fields.get(name, ["0"])[0]) for name in names) * 1024
+def _total(processes: Collection[dict[str, list[str]]], own: str, shared: str, files: int) -> int:
+    def of(name: str) -> int:
+        return sum(int(words[0]) * 1024 for fields in processes if (words := fields.get(name)))
+
+    # Weights that are mapped from node memory show as both shared memory and files.
+    return of(own) + max(of(shared), files)
