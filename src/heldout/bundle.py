@@ -1,6 +1,7 @@
 """A bundle is a zip. This reads one without unpacking it to disk, and writes one."""
 
 import hashlib
+import os
 import shutil
 import struct
 import zipfile
@@ -12,7 +13,6 @@ from pathlib import Path
 from typing import IO
 
 from heldout import files
-from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
 
@@ -46,17 +46,10 @@ def read(path: Path) -> Bundle:
 def read_from(file: IO[bytes]) -> Bundle:
     bundle = Bundle({}, {})
     try:
+        size = file.seek(0, os.SEEK_END)
         with zipfile.ZipFile(file) as archive:
-            for member in _members(archive):
-                with archive.open(member) as source:
-                    if member.filename == Member.RESULTS:
-                        digest = hashlib.sha256()
-                        while chunk := source.read(1 << 20):
-                            digest.update(chunk)
-                        bundle.digests[member.filename] = digest.hexdigest()
-                    else:
-                        data = bundle.content[member.filename] = source.read(MAX_MEMBER_BYTES + 1)
-                        bundle.digests[member.filename] = sha256(data)
+            for member in _members(archive, size):
+                _take(archive, member, bundle)
     except _BROKEN as error:
         raise EvidenceError(f"not a readable zip ({error}); fetch the bundle again") from None
     return bundle
@@ -95,7 +88,20 @@ def _opened(path: Path) -> IO[bytes]:
         ) from None
 
 
-def _members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+def _take(archive: zipfile.ZipFile, member: zipfile.ZipInfo, bundle: Bundle) -> None:
+    name, digest, size = member.filename, hashlib.sha256(), 0
+    with archive.open(member) as source:
+        while chunk := source.read(1 << 20):  # zipfile stops at the size that the member declares
+            digest.update(chunk)
+            size += len(chunk)
+            if name != Member.RESULTS:
+                bundle.content[name] = bundle.content.get(name, b"") + chunk
+    if size != member.file_size:
+        raise EvidenceError(f"member {name!r} is shorter than it declares")
+    bundle.digests[name] = digest.hexdigest()
+
+
+def _members(archive: zipfile.ZipFile, zip_size: int) -> list[zipfile.ZipInfo]:
     members = archive.infolist()
     names = [member.orig_filename for member in members]
     if len(members) > MAX_MEMBERS:
@@ -111,6 +117,8 @@ def _members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
             "is repeated": names.count(name) > 1,
             "is empty": member.file_size == 0,
             f"is larger than {limit} bytes": member.file_size > limit,
+            "misstates its size": member.compress_size > zip_size
+            or (member.compress_type == 0 and member.compress_size != member.file_size),
             # Ciphertext does not compress, so this bounds the work by the file's own size.
             "inflates too far": member.file_size > max(MAX_MEMBER_BYTES, 2 * member.compress_size),
             "is encrypted": member.flag_bits & 1,

@@ -32,6 +32,10 @@ class Trust(Format):
         listed = [k.key for k in self.keys] + [s.key for s in self.sites]
         if len(set(listed)) != len(listed):
             raise ValueError("a key is listed twice; each key has one role")
+        ledgers = [k.name for k in self.keys if k.role == "ledger"]
+        for names in (ledgers, [s.name for s in self.sites]):
+            if len(set(names)) != len(names):
+                raise ValueError("two sites or two ledgers have one name; keep one of them")
         return self
 
     def keys_of(self, role: KeyRole) -> list[PublicKey]:

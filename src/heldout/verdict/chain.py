@@ -84,6 +84,7 @@ def _plan(e: Evidence, data: bytes) -> str:
     plan = verified(Plan, data, signers)
     require(plan.body.terms == terms.digest, "the plan names other terms")
     require(plan.body.ciphertext == terms.body.ciphertext, "the plan names another ciphertext")
+    require(plan.body.data == terms.body.data, "the plan gives the data another size")
     e.plan = plan
     return "an evaluator whom the terms name signed the plan"
 

@@ -165,6 +165,10 @@ def _containers(c: Case) -> str:
     for role in ROLES:
         fault = next(containment.faults(role, c.plan, c.observed, c.level), None)
         _unless(fault is None, "sandbox-mismatch", f"the {role} {fault}")
+    # Whoever shares a uid with the run can read the data and sign with the job's key.
+    uids = {u for views in c.observed.processes.values() for view in views for u in view.uids}
+    apart = c.prolog.job_uid not in {c.observed.runner_uid, *uids}
+    _unless(apart or c.level != "centre", "sandbox-mismatch", "the run has the submitter's uid")
     return "users, namespaces, mounts and privileges are as the plan says"
 
 

@@ -36,7 +36,7 @@ def shared_user(observed: Observed) -> bool:
 
 def faults(role: Role, plan: Plan, observed: Observed, level: Level) -> Iterator[str]:
     processes = observed.processes.get(role)
-    if not processes:
+    if not (processes and all(process.uids for process in processes)):
         yield "was not observed"
     for process in processes or ():
         if level == "centre" and (shared_user(observed) or 0 in process.uids):
@@ -84,6 +84,8 @@ def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -
     for bind in expected:
         if bind not in given:
             yield f"lacks its {bind.target} from node memory"
+    if not any(mount.target == "/" for mount in mounts):
+        yield "has a root that was not observed"
     gpus = role == "model" and plan.resources.gpus > 0
     for mount in mounts:
         if mount.target == "/" and mount.writable:

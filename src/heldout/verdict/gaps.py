@@ -35,6 +35,10 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
     if e.terms and e.terms.body.key_holder == "operator":
         yield "The operator held the data key, and could have used it outside the ledger."
     yield "That no other run used this dataset: one bundle shows one run."
+    if record.stop:
+        yield "Why the run was stopped: the reason is the operator's word."
+    if e.prolog and not (e.release or e.denial or e.run):
+        yield "That no key was released: neither the broker nor the job says so here."
     if record.job and record.job.state == "UNKNOWN":
         yield "How the scheduler saw the job end: it had forgotten the job."
     if e.prolog and not e.receipt:

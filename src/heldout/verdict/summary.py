@@ -1,7 +1,7 @@
 """Works out how a run ended from its checked evidence. Courier and verifier must agree on it."""
 
-from heldout.formats.base import Outcome
-from heldout.formats.record import ImageUse, Job, Stop, Summary, Wipe
+from heldout.formats.base import Outcome, printable
+from heldout.formats.record import ImageUse, Job, Member, Stop, Summary, Wipe
 from heldout.reasons import REFUSALS
 from heldout.verdict.chain import Evidence
 
@@ -45,7 +45,8 @@ def _ending(e: Evidence, job: Job | None, stop: Stop | None) -> Stop | None:
     if e.receipt and not e.receipt.body.clean:
         return Stop(reason="wipe-failed")
     if e.release and not e.receipt:
-        return Stop(reason="no-receipt", detail=f"the job's state is {job.state}" if job else "")
+        state = f"the job's state is {job.state}" if job else ""
+        return Stop(reason="no-receipt", detail=printable(state))
     if e.denial:
         return Stop(reason=e.denial.body.reason, detail=e.denial.body.detail)
     if stop:
@@ -63,6 +64,8 @@ def _ending(e: Evidence, job: Job | None, stop: Stop | None) -> Stop | None:
         return Stop(reason="node-shared", detail=f"the node saw job {others}")
     if not e.has_results:
         return Stop(reason="evidence-damaged", detail="the sealed results are missing")
+    if e.run.body.start_log and Member.START_LOG not in e.digests:
+        return Stop(reason="evidence-damaged", detail="the model's start-up log is missing")
     if (job.state, job.exit_code) not in (("COMPLETED", "0:0"), ("UNKNOWN", None)):
         return Stop(reason=by_scheduler or "job-failed")
     return None

@@ -73,12 +73,13 @@ def verify(content: Mapping[str, bytes], digests: Mapping[str, str], trust: Trus
     if any(check.status == "failed" for check in checks):
         return Verdict(verified=False, checks=checks)
     summary = summarise(e, record.job, record.stop)
+    message = explain(summary.reason, printable(summary.detail)) if summary.reason else None
     return Verdict(
         verified=True,
         run=record.run,
         outcome=summary.outcome,
         reason=summary.reason,
-        message=explain(summary.reason, summary.detail) if summary.reason else None,
+        message=message,
         level=summary.level,
         site=Site(e.site.name, e.site.kind, PublicKey.from_text(e.site.key).id) if e.site else None,
         key_holder=e.terms.body.key_holder if e.terms else None,
@@ -98,7 +99,7 @@ def _attempt(name: str, check: Callable[[], str | None]) -> Check:
         return Check(name, "failed", printable(fault))
     if detail is None:
         return Check(name, "not-checked", "the run ended before this step")
-    return Check(name, "passed", detail)
+    return Check(name, "passed", printable(detail))
 
 
 def _members(e: Evidence, record: Record) -> str:
@@ -127,6 +128,7 @@ def _ledger(e: Evidence, record: Record) -> str:
         require(
             event.documents.get(member) == e.digests.get(member), f"the ledger has another {member}"
         )
+    require(record.admitted or events[0].stop == record.stop, "the ledger has another refusal")
     return f"{kinds}: in that order, under a trusted ledger's checkpoint"
 
 
