@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import subprocess
 import tempfile
@@ -93,7 +94,11 @@ class Relay:
         assert counts.pop("event") == "counts"
         assert set(counts) == {"sent", "answered", "refused", "too_large", "over_budget", "failed"}
         assert counts["sent"] == counts["answered"] + counts["failed"] == len(self.calls())
-        assert self.process.communicate(timeout=PATIENCE)[0] == b""
+        self.notes = self.process.communicate(timeout=PATIENCE)[0].decode("ascii").splitlines()
+        assert all(re.match(r"relay: (\d{3}|cut off) ", note) for note in self.notes)
+        assert "canary" not in str(self.notes)
+        if sum(counts.values()) == 2 * counts["answered"]:
+            assert self.notes == []
         assert self.process.returncode == 0
         return {name: count for name, count in counts.items() if count}
 

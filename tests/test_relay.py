@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from heldout_node.relay.notes import LINES_OF_A_KIND
 from heldout_node.relay.server import CONNECTIONS
 from heldout_node.relay.tally import LINE_BYTES
 from relay_rig import OK, PATIENCE, RUN, SETTINGS, Model, Relay, read_to_end, read_until, start
@@ -384,6 +385,7 @@ def test_a_stream_that_goes_wrong_is_visibly_cut_off(rig, reply, counts):
         relay.client().call()
     assert len(cut.value.partial) <= 100_000 and b"HTTP" not in cut.value.partial
     assert relay.stop() == counts
+    assert [note.split(":")[1] for note in relay.notes] == [' cut off "POST /predict"']
 
 
 @pytest.mark.parametrize(
@@ -501,6 +503,52 @@ def test_ready_waits_for_200_from_every_path_and_counts_nothing(rig):
     assert relay.stop() == {}
 
 
+@pytest.mark.parametrize("status", [200, 404, 405, 501])
+def test_an_optional_path_is_ready_if_it_answers_or_does_not_exist(rig, status):
+    model, _ = rig(OK.replace(b"200", b"%d" % status), ready=["?/health"])
+    assert [request.target for request, *_ in model.requests] == [b"/health"]
+
+
+@pytest.mark.parametrize(
+    ("path", "status"), [("?/health", 503), ("?/health", 500), ("?/health", 401), ("/health", 404)]
+)
+def test_other_answers_are_not_ready(rig, path, status):
+    model, relay = rig(OK.replace(b"200", b"%d" % status), listening=False, ready=[path])
+    model.listen()
+    assert stays_silent(relay.control)
+    model.script = OK
+    assert relay.event() == {"event": "ready"}
+
+
+def test_the_first_distinct_refused_routes_are_noted_escaped_and_cut_short(rig):
+    _, relay = rig(calls=0)
+    client = relay.client()
+    others = [f"/{number}" for number in range(20)]
+    for target in ["/predcit", "/predcit", '/"\\', "/" + "x" * 5000, *others, "/predict"]:
+        client.call("POST", target, b"canary", Authorization="canary")
+    relay.exchange(b"GET /canary\x1b[2J HTTP/1.1\r\n\r\n")
+    relay.stop()
+    *routes, budget, malformed = relay.notes
+    assert len(routes) == LINES_OF_A_KIND
+    assert routes[0].startswith('relay: 404 "POST /predcit": ') and "model.routes" in routes[0]
+    assert routes[1].startswith(r'relay: 404 "POST /\"\\": ')
+    assert routes[2].startswith(f'relay: 404 "POST /{"x" * 94}"...: ')
+    assert budget.startswith("relay: 429 ") and malformed.startswith("relay: 400 (no request line)")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "status"),
+    [("body_bytes", 1, 413), ("calls", 0, 429), ("call_seconds", 0.5, 504)],
+)
+def test_a_limit_that_is_reached_is_noted_with_its_plan_key(rig, key, value, status):
+    _, relay = rig(b"", **{key: value})
+    answered, body = relay.client().call()
+    relay.stop()
+    message = json.loads(body)["error"]["message"]
+    assert answered == status and message.endswith(f"Raise limits.{key}.")
+    assert relay.notes == [f'relay: {status} "POST /predict": {message}']
+
+
 def test_the_relay_does_not_mistake_itself_for_the_model():
     # In a namespace with two source ports, connecting to one of them soon meets itself.
     set_up = (
@@ -546,6 +594,7 @@ def test_no_counts_are_given_if_the_log_cannot_be_written(rig):
         ({"port": 1}, 0, b"must be exactly"),
         ({**SETTINGS, "port": 0}, 0, b"port must be"),
         ({**SETTINGS, "port": 1, "ready": ["/a\r\nb"]}, 0, b"ready holds"),
+        ({**SETTINGS, "port": 1, "ready": ["??/a"]}, 0, b"ready holds"),
         ({**SETTINGS, "port": 1, "routes": ["/predict"]}, 0, b"routes holds"),
         ({**SETTINGS, "port": 1}, 1, b"must come with"),
         ({**SETTINGS, "port": 1}, 2, b"must be a listening socket"),

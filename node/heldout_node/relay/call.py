@@ -6,6 +6,7 @@ from time import monotonic
 from . import framing
 from .framing import Body, Reply, Request
 from .link import ModelLink
+from .notes import Notes
 from .peer import Fault, Peer, Side
 from .refusals import counted_as, write_refusal
 from .settings import Settings
@@ -18,8 +19,11 @@ _REFUSAL_SECONDS = 5.0
 
 
 class Call:
-    def __init__(self, settings: Settings, tally: Tally, harness: Peer, link: ModelLink) -> None:
-        self._settings, self._tally, self._harness, self._link = settings, tally, harness, link
+    def __init__(
+        self, settings: Settings, tally: Tally, notes: Notes, harness: Peer, link: ModelLink
+    ) -> None:
+        self._settings, self._tally, self._notes = settings, tally, notes
+        self._harness, self._link = harness, link
         self._deadline = monotonic() + settings.call_seconds
         self._request: Request | None = None
         self._body: Body = framing.OpenBody()  # The request's; never done while it is unknown.
@@ -128,6 +132,7 @@ class Call:
             self._tally.end(self._entry)
         if refusal := counted_as(fault, forwarded=self._entry is not None):
             self._tally.count(refusal)
+        self._notes.add(fault, self._request, self._replying)
 
     def _refuse(self, fault: Fault) -> bool:
         keep_alive = self._keep_alive and (self._body.done or self._can_skip_body(fault))

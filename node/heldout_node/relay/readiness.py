@@ -1,4 +1,8 @@
-"""Waiting for the model. The runner holds the start-up deadline, so this waits without end."""
+"""Waiting for the model. The runner holds the start-up deadline, so this waits without end.
+
+Every path must answer GET with 200. For one written after a "?", it is also enough that the
+server has no such route. With no paths, the port must accept a connection.
+"""
 
 import contextlib
 import time
@@ -8,6 +12,7 @@ from .peer import Fault, connect_to_model
 from .settings import Settings
 
 _ATTEMPT_SECONDS = 10.0
+_NO_SUCH_ROUTE = (404, 405, 501)
 _REQUEST = b"GET %b HTTP/1.1\r\nHost: 127.0.0.1:%d\r\nConnection: close\r\n\r\n"
 
 
@@ -22,9 +27,14 @@ def _is_ready(settings: Settings) -> bool:
     try:
         if not settings.ready:
             connect_to_model(settings.port, time.monotonic() + _ATTEMPT_SECONDS).close()
-        return all(_status(settings.port, path) == 200 for path in settings.ready)
+        return all(_passes(settings.port, path) for path in settings.ready)
     except Fault:
         return False
+
+
+def _passes(port: int, path: bytes) -> bool:
+    status = _status(port, path.removeprefix(b"?"))
+    return status == 200 or (path.startswith(b"?") and status in _NO_SUCH_ROUTE)
 
 
 def _status(port: int, path: bytes) -> int:

@@ -19,6 +19,12 @@ _ANSWERS: dict[tuple[Side, Cause], tuple[int, Refusal | None, str]] = {
     ("model", "too_large"): (502, "too_large", "the model's reply is over the plan's body limit"),
     ("model", "timeout"): (504, None, "the model took longer than the plan allows"),
 }
+_NEXT_STEPS: dict[Cause, str] = {
+    "route": "Check model.routes or model.protocol",
+    "timeout": "Raise limits.call_seconds",
+    "too_large": "Raise limits.body_bytes",
+    "budget": "Raise limits.calls",
+}
 
 
 def counted_as(fault: Fault, forwarded: bool) -> Refusal | None:
@@ -27,13 +33,23 @@ def counted_as(fault: Fault, forwarded: bool) -> Refusal | None:
     return None if forwarded and refusal == "refused" else refusal
 
 
-def write_refusal(fault: Fault, with_body: bool, keep_alive: bool) -> bytes:
-    """A whole reply with a JSON error; empty if the harness is gone."""
+def explain(fault: Fault) -> tuple[int, str] | None:
+    """The status, and the cause with the plan key that would mend it; None if nobody is told."""
     if (fault.side, fault.cause) not in _ANSWERS:
-        return b""
+        return None
     status, _, message = _ANSWERS[fault.side, fault.cause]
     if fault.detail:
         message += f": {fault.detail}"
+    if step := _NEXT_STEPS.get(fault.cause):
+        message += f". {step}."
+    return status, message
+
+
+def write_refusal(fault: Fault, with_body: bool, keep_alive: bool) -> bytes:
+    """A whole reply with a JSON error; empty if the harness is gone."""
+    if (answer := explain(fault)) is None:
+        return b""
+    status, message = answer
     error = {"type": "heldout_relay", "code": f"{fault.side}_{fault.cause}", "message": message}
     body = json.dumps({"error": error}).encode()
     reply = Reply(

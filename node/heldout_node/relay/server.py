@@ -16,6 +16,7 @@ from time import monotonic
 from .call import Call
 from .control import Control, ControlError
 from .link import IDLE_SECONDS, ModelLink
+from .notes import Notes
 from .peer import Peer
 from .readiness import wait_until_ready
 from .settings import Settings, parse_settings
@@ -28,6 +29,7 @@ _STACK_BYTES = 512 * 1024
 class Server:
     def __init__(self, settings: Settings, tally: Tally) -> None:
         self._settings, self._tally = settings, tally
+        self._notes = Notes()
         self._slots = threading.Semaphore(CONNECTIONS)
         self._waiting: set[socket.socket] = set()
 
@@ -47,7 +49,7 @@ class Server:
         link = ModelLink(self._settings.port)
         # While others wait for a slot, connections are not kept alive, so all get their turn.
         while self._await_request(harness, link):
-            call = Call(self._settings, self._tally, harness, link)
+            call = Call(self._settings, self._tally, self._notes, harness, link)
             if not call.serve(may_keep_alive=not self._waiting):
                 link.drop()
                 harness.close_gently(monotonic() + self._settings.call_seconds)

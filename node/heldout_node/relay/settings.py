@@ -10,7 +10,7 @@ from .framing import TARGET, TOKEN
 class Settings(NamedTuple):
     port: int
     routes: frozenset[bytes]  # b"POST /predict"
-    ready: tuple[bytes, ...]  # Paths that must answer 200; with none, the port must accept.
+    ready: tuple[bytes, ...]  # Paths, each with or without a leading "?": see `readiness`.
     calls: int
     body_bytes: int
     call_seconds: float
@@ -22,7 +22,7 @@ def parse_settings(orders: dict[str, Any]) -> Settings:
     return Settings(
         port=int(_number(orders, "port", 1, 65535)),
         routes=frozenset(_texts(orders, "routes", TOKEN + b" " + TARGET)),
-        ready=() if orders["ready"] is None else _texts(orders, "ready", TARGET),
+        ready=() if orders["ready"] is None else _texts(orders, "ready", rb"\??" + TARGET),
         calls=int(_number(orders, "calls", 0, 2**53)),
         body_bytes=int(_number(orders, "body_bytes", 0, 2**53)),
         call_seconds=_number(orders, "call_seconds", 0.001, 2**31),
