@@ -1,0 +1,48 @@
+"""Calls the model through the relay: once for each item, with no retry and no redirect."""
+
+import http.client
+import socket
+
+from .answers import Unanswered
+from .settings import Mistake, Settings
+
+# Parsed JSON can take thirty times its size in memory.
+REPLY_BYTES = 4 << 20
+_HINTS = {413: " (see limits.body_bytes)", 429: " (see limits.calls)"}
+
+
+class Client(http.client.HTTPConnection):
+    """The relay enforces the plan's time limits, so there are none here."""
+
+    def __init__(self, relay: str, settings: Settings) -> None:
+        super().__init__("localhost")
+        self._relay, self._settings = relay, settings
+
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        try:
+            self.sock.connect(self._relay)
+        except OSError as error:
+            raise Mistake(f"cannot reach the relay: {error.strerror}. Run again.") from None
+
+    def call(self, body: bytes) -> tuple[int, bytes]:
+        method, path = self._settings.route.split(" ")
+        try:
+            self.request(method, path, body, {"Content-Type": self._settings.content_type})
+            with self.getresponse() as reply:
+                content = reply.read(REPLY_BYTES + 1)
+                if len(content) <= REPLY_BYTES and not reply.length:
+                    return reply.status, content
+        except Mistake:
+            raise
+        except (OSError, ValueError, http.client.HTTPException):
+            content = b""
+        self.close()
+        if len(content) > REPLY_BYTES:
+            raise Unanswered(f"the reply is over {REPLY_BYTES >> 20} MiB")
+        raise Unanswered("the call was cut short, or the reply is not HTTP")
+
+
+def require_success(status: int) -> None:
+    if not 200 <= status < 300:
+        raise Unanswered(f"the reply has status {status}{_HINTS.get(status, '')}")

@@ -1,0 +1,40 @@
+"""What the plan tells the harness. `heldout.builtin` checks it and fills in the defaults."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+class Mistake(ValueError):
+    """Ends the evaluation. Its message names the cause and the fix, and quotes no item."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    inputs: list[str]
+    label: str | None  # None: each subfolder is a label
+    file: str | None
+    files: str | None
+    columns: list[str] | None
+    delimiter: str | None
+    quotes: bool | None
+    encoding: str | None
+    decimal: str | None
+    route: str
+    request: list[Any] | None  # see `template`; None sends a file's bytes
+    content_type: str
+    answer: str
+    answers: dict[str, str]
+    ignore_case: bool | None
+    range: list[float] | None
+    unanswered: str
+    concurrency: int
+    metrics: list[str]
+
+    @property
+    def wanted(self) -> list[str]:
+        """The columns that are read: the inputs, then the label."""
+        return [*self.inputs, self.label or ""]
+
+    @property
+    def classifies(self) -> bool:
+        return "accuracy" in self.metrics or "macro_f1" in self.metrics

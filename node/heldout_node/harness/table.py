@@ -1,0 +1,250 @@
+"""A table's bytes as rows of the wanted columns, however it was saved. Ambiguity is refused."""
+
+import codecs
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import values
+from .settings import Mistake, Settings
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
+_DELIMITERS = ",\t;|"
+_TITLE_ROWS = 50
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, which it starts with.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[Any]
+
+
+class _NoHeader(Mistake):
+    """The first rows do not fit this delimiter. `found` says how near they came."""
+
+    def __init__(self, message: str, found: int) -> None:
+        super().__init__(message)
+        self.found = found
+
+
+def read(name: str, data: bytes, settings: Settings) -> list[Row]:
+    """Each row's cells are those of `settings.wanted`."""
+    text, name = _decode(data, settings.encoding), name.lower()
+    if not text.strip():
+        raise Mistake("it is empty. Check that the right file was sealed.")
+    if name.endswith((".jsonl", ".ndjson", ".json")) or re.match(r'\s*\{\s*"', text):
+        rows = list(_json_rows(text, settings))
+    else:
+        rows = _delimited(text, name.endswith((".tsv", ".tab")), settings)
+    if not rows:
+        raise Mistake("it has a header and no items. Check that the right file was sealed.")
+    return rows
+
+
+def _decode(data: bytes, encoding: str | None) -> str:
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
+        raise Mistake("it is a workbook, or compressed. Save it as CSV, TSV or JSONL.")
+    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
+    encoding = marked or encoding or _unmarked(data[:200])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise Mistake(
+            f"line {line} is not {encoding.upper()} text. Save the table as UTF-8, or name its "
+            'encoding, like encoding = "cp1252".'
+        ) from None
+    if "\0" in text:
+        raise Mistake("it holds zero bytes, so it is not text. Save the table as UTF-8.")
+    # Files that were joined have a mark at the start of each.
+    return re.sub("(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).removesuffix("\x1a")
+
+
+def _unmarked(start: bytes) -> str:
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) * 4 <= len(start):
+        return "utf-8"
+    return "utf-16-le" if odd > even else "utf-16-be"
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
+
+
+def _positions(names: list[str], line: int, settings: Settings) -> list[int]:
+    folded = [_fold(name) for name in names]
+    for name in settings.wanted:
+        if folded.count(_fold(name)) > 1:
+            raise Mistake(f"line {line} has the column {name!r} twice. Rename one.")
+        if _fold(name) not in folded:
+            raise Mistake(f"line {line} has no {name!r}. Correct that line, or the plan.")
+    return [folded.index(_fold(name)) for name in settings.wanted]
+
+
+def _json_rows(text: str, settings: Settings) -> Iterator[Row]:
+    for line, written in enumerate(text.split("\n"), 1):
+        if not written.strip():
+            continue
+        try:
+            record = values.strict_json(written)
+        except ValueError:
+            record = None
+        if not isinstance(record, dict):
+            raise Mistake(
+                f"line {line} is not one JSON object. Write one a line, with no NaN, no repeated "
+                "key and no comma after it."
+            )
+        cells = list(record.values())
+        yield Row(line, [cells[at] for at in _positions(list(record), line, settings)])
+
+
+def _delimited(text: str, tabs: bool, settings: Settings) -> list[Row]:
+    csv.field_size_limit(2**31 - 1)
+    readings: dict[str, list[Row]] = {}
+    mistakes: list[Mistake] = []
+    for delimiter in settings.delimiter or sorted(_DELIMITERS, key=lambda d: (d == "\t") != tabs):
+        try:
+            readings[delimiter] = _with_delimiter(text, delimiter, settings)
+        except Mistake as mistake:
+            # Without a header, a broken TSV could pass for a table cut at its commas.
+            if settings.columns and not readings and not isinstance(mistake, _NoHeader):
+                raise
+            mistakes.append(mistake)
+        if tabs and "\t" in readings:
+            break
+    if not readings:
+        raise max(mistakes, key=_nearness)
+    if len(readings) > 1:
+        choices = " or ".join(map(repr, readings)).replace("'", '"')
+        raise Mistake(f"its cells could be separated in two ways. Set delimiter = {choices}.")
+    return next(iter(readings.values()))
+
+
+def _nearness(mistake: Mistake) -> float:
+    return mistake.found if isinstance(mistake, _NoHeader) else float("inf")
+
+
+def _with_delimiter(text: str, delimiter: str, settings: Settings) -> list[Row]:
+    """In CSV, quotes wrap cells. In TSV they do if a spreadsheet saved it, and else are text."""
+    if settings.quotes is not None or delimiter != "\t" or '"' not in text:
+        return _select(text, delimiter, settings.quotes is not False, settings)
+    readings, mistakes = [], []
+    for quotes in (True, False):
+        try:
+            readings.append(_select(text, delimiter, quotes, settings))
+        except Mistake as mistake:
+            mistakes.append(mistake)
+    if not readings:
+        raise max(reversed(mistakes), key=_nearness)
+    wrapped, plain = readings[0], readings[-1]
+    differing = [b for a, b in zip(wrapped, plain, strict=False) if a != b]
+    doubled = any('""' in cell[1:-1] for row in differing for cell in row.cells)
+    if differing and not (doubled and len(wrapped) == len(plain)):
+        raise Mistake(
+            f"line {differing[0].line} has quotes that may wrap a cell or be part of its text. "
+            "Set quotes = true if a spreadsheet or a CSV library saved it, or else quotes = false."
+        )
+    return wrapped
+
+
+def _split(text: str, delimiter: str, quotes: bool, spaced: bool = False) -> Iterator[Row]:
+    """The rows that are not blank."""
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=spaced,
+        strict=True,
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if _width(cells):
+                yield Row(line, cells)
+            line = reader.line_num + 1
+    except csv.Error:
+        raise Mistake(
+            f"line {line} has a quote that does not close at the end of its cell. Double the "
+            "quotes within a quoted cell, or set quotes = false if quotes never wrap cells."
+        ) from None
+
+
+def _width(cells: list[str]) -> int:
+    """How many cells there are, without blank ones at the end."""
+    return next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)
+
+
+def _first_rows(text: str, delimiter: str, quotes: bool) -> Iterator[Row]:
+    """Read leniently: this may be the wrong delimiter, and a title may hold anything."""
+    for line, written in enumerate(itertools.islice(io.StringIO(text), _TITLE_ROWS), 1):
+        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        reader = csv.reader([written], delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+        yield Row(line, next(reader))
+
+
+def _header(text: str, delimiter: str, quotes: bool, settings: Settings) -> Row:
+    nearest, missing = 0, settings.wanted
+    for row in _first_rows(text, delimiter, quotes):
+        names = {_fold(cell) for cell in row.cells}
+        lacks = [name for name in settings.wanted if _fold(name) not in names]
+        if not lacks:
+            return Row(row.line, row.cells[: _width(row.cells)])
+        if len(lacks) < len(missing):
+            nearest, missing = row.line, lacks
+    listed = ", ".join(map(repr, missing))
+    raise _NoHeader(
+        f"the header on line {nearest} has no column {listed}. Correct the name in the plan."
+        if nearest
+        else f"no header row names the columns {listed}. Correct the names in the plan; if the "
+        'table has no header, name all its columns in order, like columns = ["text", "label"].',
+        len(settings.wanted) - len(missing),
+    )
+
+
+def _no_header(text: str, delimiter: str, quotes: bool, columns: list[str]) -> Row:
+    try:
+        first = next(_split(text, delimiter, quotes), Row(1, []))
+    except Mistake as mistake:
+        raise _NoHeader(str(mistake), 0) from None
+    if not _width(first.cells) <= len(columns) <= len(first.cells):
+        raise _NoHeader(_misfit(first, len(columns), "`columns` names"), len(first.cells))
+    return Row(0, columns)
+
+
+def _misfit(row: Row, width: int, source: str) -> str:
+    return (
+        f"line {row.line} has {len(row.cells)} cell{'s' * (len(row.cells) != 1)}, and {source} "
+        f"{width}. Put quotes around a cell that holds the delimiter, and remove titles and notes."
+    )
+
+
+def _select(text: str, delimiter: str, quotes: bool, settings: Settings) -> list[Row]:
+    if settings.columns:
+        header, source = _no_header(text, delimiter, quotes, settings.columns), "`columns` names"
+    else:
+        header, source = _header(text, delimiter, quotes, settings), "the header has"
+    positions = _positions(header.cells, header.line, settings)
+    names, width = [_fold(cell) for cell in header.cells], len(header.cells)
+    *above, body = text.split("\n", header.line) if text.count("\n") >= header.line else ("", "")
+    spaced = bool(above) and f"{delimiter} " in above[-1]
+    rows = []
+    for row in _split("\n" * header.line + body, delimiter, quotes, spaced):
+        if not _width(row.cells) <= width <= len(row.cells):
+            raise Mistake(_misfit(row, width, source))
+        # Files that were joined repeat the header.
+        if any(_fold(row.cells[at]) != names[at] for at in reversed(positions)):
+            rows.append(Row(row.line, [row.cells[at] for at in positions]))
+    labels = {row.cells[-1] for row in rows}
+    for title in _first_rows("\n".join(above[:-1]), delimiter, quotes):
+        if _width(title.cells) == width and title.cells[positions[-1]] in labels:
+            raise Mistake(f"line {title.line} is an item above the header. Move the header up.")
+    return rows
