@@ -8,9 +8,11 @@ import socket
 import subprocess
 import tempfile
 import threading
+import tomllib
 from pathlib import Path
 
 import h11
+import tomli_w
 
 import heldout_node.relay
 
@@ -37,6 +39,14 @@ def start(command, orders, descriptors=(), wrapper=(), run=RUN):
             [*wrapper, run, command], stdin=theirs, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         )
     return process, ours
+
+
+def without_routes(plan):
+    """Take the routes out of a plan file that names a protocol instead."""
+    tables = tomllib.loads(plan.read_text())
+    tables["model"].pop("routes", None)
+    plan.write_text(tomli_w.dumps(tables))
+    return plan
 
 
 class Client(http.client.HTTPConnection):
