@@ -166,8 +166,6 @@ class ControlPlane:
             if "admitted" in run and (damaged := [n for n in faults if n in Member.FROM_NODE]):
                 stop = stop or Stop(reason="evidence-damaged", detail=printable(faults[damaged[0]]))
                 digests = {name: d for name, d in digests.items() if name not in damaged}
-            if e.run and e.run.body.start_log and Member.START_LOG not in digests:
-                stop = stop or Stop(reason="evidence-damaged", detail="the start log is missing")
             stop = run.stop or stop
             record = Record(
                 run=number,

@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from heldout import typed_files
+from heldout import protocols, typed_files
+from heldout.builtin import Builtin
 from heldout.formats.base import Format, Label, Version, Word
 from heldout.formats.plan import (
     Argument,
@@ -62,23 +63,49 @@ class Part(Format):
     @field_validator("env")
     @classmethod
     def _not_ours(cls, env: dict[str, str]) -> dict[str, str]:
-        taken = env.keys() & {"HOME", "HELDOUT_PORT", "HELDOUT_RELAY_SOCKET", "HELDOUT_MODEL_URL"}
+        taken = {name for name in env if name == "HOME" or name.startswith("HELDOUT_")}
         if taken:
-            raise ValueError(f"heldout sets {min(taken)} itself; remove it")
+            raise ValueError(f"{min(taken)} is a name that heldout keeps for itself; remove it")
         return env
 
 
 class Model(Part):
     image: FilePath
-    routes: list[Annotated[Route, BeforeValidator(_route)]] = Field(min_length=1, max_length=100)
+    protocol: protocols.Protocol | None = None
+    name: Label | None = None  # what the server calls the model
+    routes: list[Annotated[Route, BeforeValidator(_route)]] = Field(default=[], max_length=80)
     ready: UrlPath | None = None
     port: Port = 8000
     startup_seconds: Seconds = 120
 
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if not self.admitted():
+            raise ValueError('give routes, like routes = ["POST /predict"], or a protocol')
+        return self
+
+    def admitted(self) -> list[str]:
+        named = protocols.routes(self.protocol, self.name) if self.protocol else []
+        return list(dict.fromkeys([*named, *self.routes]))
+
+    def readiness(self) -> list[str] | None:
+        if self.ready:
+            return [self.ready]
+        return protocols.ready(self.protocol, self.name) if self.protocol else None
+
 
 class Harness(Part):
-    image: FilePath
+    image: FilePath | None = None
+    builtin: Builtin | None = None
     network: HarnessNetwork = "none"
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.image is None) == (self.builtin is None):
+            raise ValueError("give either an image or a [harness.builtin] table")
+        if self.builtin and (self.command or self.inputs or self.network != "none"):
+            raise ValueError("the built-in harness takes no command, inputs or network")
+        return self
 
 
 class PlanFile(Format):
@@ -87,9 +114,32 @@ class PlanFile(Format):
     dataset: Dataset
     model: Model
     harness: Harness
-    metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=100)
+    metrics: dict[MetricName, Metric] = Field(default={}, max_length=100, validate_default=True)
     limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Limits()
     resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Resources()
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _declared(cls, metrics: Any, info: ValidationInfo) -> Any:
+        harness = info.data.get("harness")
+        if harness is None:  # its own mistake is the one to report
+            return {}
+        if not harness.builtin and not metrics:
+            raise ValueError("declare each metric, like [metrics.accuracy] with min and max")
+        tables = isinstance(metrics, dict) and all(isinstance(m, dict) for m in metrics.values())
+        return harness.builtin.metrics(metrics) if harness.builtin and tables else metrics
+
+    @model_validator(mode="after")
+    def _builtin_fits(self) -> Self:
+        self.builtin_settings()
+        return self
+
+    def builtin_settings(self) -> dict[str, Any] | None:
+        model, builtin = self.model, self.harness.builtin
+        if builtin is None:
+            return None
+        chosen = [name for name in self.metrics if not name.endswith(("_low", "_high"))]
+        return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
 
     @model_validator(mode="after")
     def _enough_memory(self) -> Self:

@@ -10,7 +10,7 @@ from typing import IO
 
 from heldout import age, archive
 from heldout.bundle import MAX_RESULTS_BYTES
-from heldout.errors import InputError
+from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Extent
 
 Progress = Callable[[int, int], None]  # bytes done, and in all
@@ -45,16 +45,21 @@ def seal(path: Path, output: IO[bytes], progress: Progress = lambda *_: None) ->
     return Sealed(key, digest.hexdigest(), Extent(size=done, files=len(entries)))
 
 
-def open_results(identity: str, sealed: IO[bytes], folder: Path) -> None:
-    """`folder` appears only once every byte has been authenticated."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not empty. Name a new folder with -o.")
+def open_results(identity: str, sealed: IO[bytes], digest: str, folder: Path) -> None:
+    """`folder` appears only once every byte has been authenticated, and has this digest."""
+    seen = hashlib.sha256()
+
+    def read(size: int) -> bytes:
+        piece = sealed.read(size)
+        seen.update(piece)
+        return piece
+
     folder.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(tempfile.mkdtemp(prefix=".opening-", dir=folder.parent))
     try:
-        archive.unpack(
-            age.Decryptor(identity, sealed.read).read, partial, _MOST_RESULTS, private=True
-        )
+        archive.unpack(age.Decryptor(identity, read).read, partial, _MOST_RESULTS, private=True)
+        if seen.hexdigest() != digest:
+            raise EvidenceError("they are not the results that were verified")
         partial.replace(folder)
     except BaseException:
         shutil.rmtree(partial)

@@ -4,10 +4,9 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-import tomli_w
-
 from heldout import shipped
 from heldout.formats.plan import Allowance
+from heldout.planfile import PlanFile
 from heldout_cli import evaluator
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
@@ -22,9 +21,8 @@ def submit(home: Home, report: Reporter) -> int:
         folder = _DIGITS / plan[role]["image"]
         plan[role]["image"] = str(images.cached_build(folder) if home.site.slurm else folder)
     with tempfile.TemporaryDirectory() as scratch:
-        sealed, typed = Path(scratch, plan["dataset"]["sealed"]), Path(scratch, "plan.toml")
+        sealed = Path(scratch, plan["dataset"]["sealed"])
         # These digits are public, so their terms admit any laptop.
         allow: tuple[Allowance, ...] = ("swap", "core-dumps", "visible-processes")
         evaluator.seal(home, _DIGITS / "data" / "heldout.csv", sealed, report, allow=allow)
-        typed.write_text(tomli_w.dumps(plan))
-        return evaluator.submit(home, typed, report)
+        return evaluator.submit_typed(home, PlanFile.model_validate(plan), Path(scratch), report)

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any, get_args
 
 from heldout import bundle, files, planfile, sealing, statements, typed_files
-from heldout.errors import EvidenceError, InputError
+from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL, Level, Outcome, SiteKind, printable
 from heldout.formats.plan import Allowance, Terms
 from heldout.formats.record import Member
+from heldout.reasons import explain
 from heldout.verdict import verifier
 from heldout_cli import blobs, resolve
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
+from heldout_control import gate
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +39,7 @@ class RunResult:
     message: str | None
     level: Level | None
     metrics: dict[str, float]
+    calls: dict[str, int] | None  # the relay's counts
     bundle: Path
 
     def to_json(self) -> dict[str, Any]:
@@ -58,6 +61,11 @@ def check_bundle_output(path: Path) -> None:
     check_output(path)
     if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_bundle(path))):
         raise InputError(f"{path} exists and is not a bundle. Choose another --bundle.")
+
+
+def check_folder_output(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists and is not empty. Name a new folder with -o.")
 
 
 def _is_bundle(path: Path) -> bool:
@@ -118,8 +126,25 @@ def seal(
     )
 
 
-def submit(home: Home, plan: Path, report: Reporter) -> int:
+def check(home: Home, plan: Path, report: Reporter) -> tuple[resolve.Resolved, int]:
+    """All that `submit` would check, with nothing signed. Also gives the releases used so far."""
     resolved = resolve.resolve(home, planfile.read(plan), plan.parent, report)
+    used = home.plane.ledger.releases(resolved.plan.terms)
+    try:
+        gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, used)
+    except ReasonError as error:
+        raise InputError(
+            f"the gate would refuse this plan ({error.code}): {explain(error.code, error.detail)}."
+        ) from None
+    return resolved, used
+
+
+def submit(home: Home, plan: Path, report: Reporter) -> int:
+    return submit_typed(home, planfile.read(plan), plan.parent, report)
+
+
+def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> int:
+    resolved = resolve.resolve(home, typed, folder, report)
     blobs.stage(home, resolved.sources, report)
     return home.plane.admit(resolved.signed(home))
 
@@ -144,18 +169,22 @@ def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResul
         message=verdict.message,
         level=verdict.level,
         metrics=verdict.metrics,
+        calls=verdict.calls,
         bundle=output,
     )
 
 
 def open_results(home: Home, path: Path, folder: Path) -> None:
+    check_folder_output(folder)
     # Anyone can encrypt to the evaluator, so results count only inside a verified bundle.
     verdict, read = _verified(home, path)
     if Member.RESULTS not in read.digests:
         raise InputError(f"run {verdict.run} has no sealed results: {verdict.message}.")
     with bundle.results(path) as sealed:
         try:
-            sealing.open_results(home.results_identity, sealed, folder)
+            sealing.open_results(
+                home.results_identity, sealed, read.digests[Member.RESULTS], folder
+            )
         except EvidenceError as error:
             raise InputError(
                 f"cannot open the results: {error}. Use the home of the evaluator who ran the plan."

@@ -1,12 +1,14 @@
 """Turns a typed plan into the one that is signed: every file pinned, every default explicit."""
 
+import json
 import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import heldout_node
-from heldout import age, planfile, statements
+from heldout import age, archive, planfile, statements
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.statements import Signed
@@ -14,8 +16,10 @@ from heldout_cli import blobs
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
+from heldout_node import harness as builtin
 
 _RELAY = Path(heldout_node.__file__).with_name("relay")
+_BUILTIN = _RELAY.with_name("harness")
 _AGE_MAGIC = b"age-encryption.org/v1\n"
 
 
@@ -24,6 +28,7 @@ class Resolved:
     plan: formats.Plan  # its sequence number is given when it is signed
     terms: formats.Terms
     sources: list[blobs.Source]
+    items: str | None  # what the built-in harness will find, in words
 
     def signed(self, home: Home) -> bytes:
         fresh = {"nonce": secrets.token_hex(16), "sequence": home.next_sequence(self.plan.terms)}
@@ -31,12 +36,20 @@ class Resolved:
 
 
 def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
+    keep_home_out(home.path, typed, folder)
     pins = _Pins(home, folder, report)
     model, harness = typed.model, typed.harness
     model_part = pins.part("model", model, folder / model.image)
-    harness_part = pins.part("harness", harness, folder / harness.image)
+    harness_image = folder / harness.image if harness.image else pins.own_image(_BUILTIN)
+    harness_part = pins.part("harness", harness, harness_image)
     relay_part = pins.part("relay", planfile.Part(), pins.own_image(_RELAY))
-    terms = pins.dataset(folder / typed.dataset.sealed)
+    sealed = folder / typed.dataset.sealed
+    terms, items = pins.dataset(sealed), None
+    if settings := typed.builtin_settings():
+        env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
+        harness_part = harness_part.model_copy(update={"env": env})
+        report("checking the table", None)
+        items = _check_items(home, terms, sealed, settings)
     plan = formats.Plan(
         name=typed.name,
         nonce="0" * 32,
@@ -48,8 +61,8 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         recipient=age.recipient_of(home.results_identity),
         model=formats.Model(
             **dict(model_part),
-            routes=model.routes,
-            ready=[model.ready] if model.ready else None,
+            routes=model.admitted(),
+            ready=model.readiness(),
             port=model.port,
             startup_seconds=model.startup_seconds,
         ),
@@ -60,7 +73,34 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         resources=typed.resources,
     )
     _check_fit(home, plan, sum(source.memory for source in pins.sources))
-    return Resolved(plan, terms.body, pins.sources)
+    return Resolved(plan, terms.body, pins.sources, items)
+
+
+def keep_home_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
+    for role, part in (("model", typed.model), ("harness", typed.harness)):
+        for name in filter(None, (part.image, *part.inputs.values())):
+            if home.resolve().is_relative_to((folder / name).resolve()):
+                raise InputError(
+                    f"{folder / name} holds the heldout home, whose keys would go to the {role}. "
+                    "Name a folder of its own."
+                )
+
+
+def _check_items(
+    home: Home, terms: Signed[formats.Terms], sealed: Path, settings: dict[str, Any]
+) -> str:
+    """Read the data as the built-in harness will, here and in memory, before anything is queued."""
+    key = home.plane.broker.data_key(terms.digest)
+    if key is None:
+        raise InputError(f"this home's broker holds no key for {sealed}. Seal the data again.")
+    limits = archive.Limits(terms.body.data.size, terms.body.data.files)
+    with sealed.open("rb") as file:
+        try:
+            return builtin.check(
+                settings, archive.members(age.Decryptor(key, file.read).read, limits)
+            )
+        except ValueError as error:
+            raise InputError(f"the built-in harness cannot use {sealed}: {error}") from None
 
 
 class _Pins:

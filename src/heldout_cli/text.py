@@ -19,6 +19,17 @@ def metrics(values: dict[str, float]) -> list[str]:
     return [f"  {name} = {value:.15g}" for name, value in values.items()]
 
 
+def calls(counts: dict[str, int] | None) -> list[str]:
+    if counts is None:
+        return []
+    trouble = [
+        f", {counts[name]} {name.replace('_', ' ')}"
+        for name in ("failed", "refused", "too_large", "over_budget")
+        if counts[name]
+    ]
+    return [f"  calls: {counts['sent']} sent, {counts['answered']} answered{''.join(trouble)}"]
+
+
 def verdict_status(verdict: Verdict) -> int:
     return 4 if not verdict.verified else 0 if verdict.outcome == "succeeded" else 3
 
@@ -29,6 +40,7 @@ def verdict(found: Verdict, *, checks: bool = True) -> str:
     else:
         ended = "was refused" if found.outcome == "refused" else found.outcome
         lines = [f"VERIFIED: run {found.run} {ended}", *metrics(found.metrics)]
+        lines += calls(found.calls)
         if found.reason:
             lines.append(f"  reason: {found.reason}: {found.message}")
         lines.append(f"  level: {found.level or 'none (no site evidence)'}")

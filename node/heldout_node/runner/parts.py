@@ -60,6 +60,7 @@ class Parts:
         plan, model_network = self._plan, self.closed["model"]
         listeners = [model_network.call(self._unix_listener)]
         env = {"HELDOUT_RELAY_SOCKET": layout.RELAY_SOCKET}
+        env["HELDOUT_METRICS"] = json.dumps(list(plan.metrics))
         if network := self.closed.get("harness"):
             listeners.append(
                 network.call(lambda: socket.create_server(("127.0.0.1", 0), backlog=4096))

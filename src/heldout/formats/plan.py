@@ -27,6 +27,8 @@ Route = Annotated[
     str, Field(pattern=r"^(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /[!-~]*$", max_length=1000)
 ]
 UrlPath = Annotated[str, Field(pattern=r"^/[!-~]*$", max_length=1000)]
+# After "?", a path that the server may lack.
+ReadyPath = Annotated[str, Field(pattern=r"^\??/[!-~]*$", max_length=1000)]
 Port = Annotated[int, Field(ge=1024, le=65535)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32768)]
@@ -77,7 +79,7 @@ class Part(Format):
 
 class Model(Part):
     routes: list[Route] = Field(min_length=1, max_length=100)
-    ready: list[UrlPath] | None
+    ready: list[ReadyPath] | None
     port: Port
     startup_seconds: Seconds
 

@@ -91,7 +91,9 @@ def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -
         if mount.target == "/" and mount.writable:
             yield "has a writable root"
         if mount.origin == "node-memory":
-            image = mount.source == f"/{role}/image" and not mount.writable
+            # The simulator mounts an unpacked SIF piece by piece.
+            piece = seen.runtime.name == "namespaces" and mount.source.startswith(f"/{role}/image/")
+            image = (piece or mount.source == f"/{role}/image") and not mount.writable
             allowed = image or layout.Bind(mount.source, mount.target, mount.writable) in expected
         else:
             allowed = _allowed(mount, gpus, simulated=seen.runtime.name == "namespaces")

@@ -47,6 +47,7 @@ class Verdict:
     site: Site | None = None
     key_holder: KeyHolder | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    calls: dict[str, int] | None = None  # the relay's counts
     checks: list[Check]
     not_established: list[str] = field(default_factory=list)
 
@@ -84,6 +85,7 @@ def verify(content: Mapping[str, bytes], digests: Mapping[str, str], trust: Trus
         site=Site(e.site.name, e.site.kind, PublicKey.from_text(e.site.key).id) if e.site else None,
         key_holder=e.terms.body.key_holder if e.terms else None,
         metrics=summary.metrics,
+        calls=summary.counts.model_dump() if summary.counts else None,
         checks=checks,
         not_established=list(gaps.not_established(e, record)),
     )
@@ -168,7 +170,7 @@ def _metrics(e: Evidence, _: Record) -> str | None:
         m = declared[name]
         within = round(m.min, m.decimals) <= value <= round(m.max, m.decimals)
         require(within and value == round(value, m.decimals), f"{name} is not as declared")
-    return "the metrics are declared, within range and rounded"
+    return "the metrics are declared, and rounded from within their ranges"
 
 
 def _outcome(e: Evidence, record: Record) -> str:

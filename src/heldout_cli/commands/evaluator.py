@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 
 from heldout import bundle
-from heldout.formats.base import LEVELS, SiteKind, printable
+from heldout.formats.base import LEVELS, ROLES, SiteKind, printable
 from heldout.formats.plan import Allowance
 from heldout.formats.record import Member, Stop
 from heldout_cli import evaluator, progress, text
@@ -56,11 +56,12 @@ def seal_command(path: Path, output: Path, **terms: Any) -> None:
 @click.command("build")
 @click.argument("folder", type=PATH)
 @click.option("-o", "--output", required=True, type=PATH, help="The SIF to write.")
-def build_command(folder: Path, output: Path) -> None:
+@click.option("--requirements", type=PATH, help="A pip requirements file to install in the image.")
+def build_command(folder: Path, output: Path, requirements: Path | None) -> None:
     """Put a folder with an executable `run` on the base image."""
     with progress.shown() as report:
         report(f"building {output.name}", None)
-        images.build(folder, output)
+        images.build(folder, output, requirements=requirements)
     click.echo(f"Built {output}")
 
 
@@ -128,7 +129,7 @@ def report_run(result: evaluator.RunResult, as_json: bool) -> int:
     else:
         level = f", at level {result.level}" if result.level else ""
         lines = [f"Run {result.run}: {result.outcome}{level}", *text.metrics(result.metrics)]
-        click.echo("\n".join([*lines, f"  bundle: {result.bundle}"]))
+        click.echo("\n".join([*lines, *text.calls(result.calls), f"  bundle: {result.bundle}"]))
     if result.reason:
         click.echo(explain_failure(result), err=True)
     return 3 if result.reason else 0
@@ -142,5 +143,8 @@ def explain_failure(result: evaluator.RunResult) -> str:
         lines += ["The model's last words:", *(f"  {printable(line, 300)}" for line in log[-10:])]
     if result.outcome == "failed" and Member.RESULTS in members.digests:
         command = f"heldout open {shlex.quote(str(result.bundle))} -o FOLDER"
-        lines.append(f"The logs are sealed to you: run `{command}` and read FOLDER/logs.")
+        part = next((r for r in ROLES if str(result.reason).startswith(r)), "runner")
+        lines.append(
+            f"The logs are sealed to you: run `{command}` and read FOLDER/logs/{part}.log."
+        )
     return "\n".join(lines)

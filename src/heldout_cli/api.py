@@ -1,0 +1,90 @@
+"""The public Python interface. docs/python.md describes it.
+
+`home` is a heldout home, by default $HELDOUT_HOME. Bad input raises `InputError`, and a bundle that
+must verify and does not raises `EvidenceError`. A refused or failed run is a result, not an error.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from heldout.errors import EvidenceError, HeldoutError, InputError
+from heldout.formats.base import Level, SiteKind
+from heldout.formats.plan import Allowance
+from heldout.verdict.verifier import Check, Site, Verdict
+from heldout_cli import auditor as _auditor
+from heldout_cli import evaluator as _evaluator
+from heldout_cli import home as _home
+from heldout_cli.evaluator import Dataset, RunResult
+from heldout_cli.progress import silent as _silent
+
+__all__ = [
+    "Check",
+    "Dataset",
+    "EvidenceError",
+    "HeldoutError",
+    "InputError",
+    "RunResult",
+    "Site",
+    "Verdict",
+    "init",
+    "open_results",
+    "run",
+    "seal",
+    "verify",
+]
+
+_Path = str | os.PathLike[str]
+
+
+def init(home: _Path | None = None) -> Path:
+    """Make a home unless there is one, and return its folder."""
+    path = Path(home).absolute() if home else _home.default_path()
+    _home.create(path)
+    return path
+
+
+def seal(
+    path: _Path,
+    output: _Path,
+    *,
+    max_runs: int | None = None,
+    min_level: Level | None = None,
+    allow: Sequence[Allowance] = (),
+    site_kinds: Sequence[SiteKind] = (),
+    home: _Path | None = None,
+) -> Dataset:
+    """Encrypt a file or folder under a fresh key, and register its terms."""
+    return _evaluator.seal(
+        _opened(home),
+        Path(path),
+        Path(output),
+        _silent,
+        max_runs=max_runs,
+        min_level=min_level,
+        allow=allow,
+        site_kinds=site_kinds,
+    )
+
+
+def run(plan: _Path, bundle: _Path, *, home: _Path | None = None) -> RunResult:
+    """Run a plan, wait for its record, and write its bundle."""
+    opened = _opened(home)
+    _evaluator.check_bundle_output(Path(bundle))
+    number = _evaluator.submit(opened, Path(plan), _silent)
+    return _evaluator.collect(opened, number, Path(bundle), _silent)
+
+
+def verify(bundle: _Path, *, trust: _Path) -> Verdict:
+    """Check a bundle offline. Read `verified` and `outcome`: a failed run has a true record too."""
+    return _auditor.verify(Path(bundle), _auditor.read_trust(Path(trust)))
+
+
+def open_results(bundle: _Path, output: _Path, *, home: _Path | None = None) -> Path:
+    """Verify a bundle and open its results into a new folder. Returns the harness's /out there."""
+    _evaluator.open_results(_opened(home), Path(bundle), Path(output))
+    return Path(output, "out")
+
+
+def _opened(home: _Path | None) -> _home.Home:
+    return _home.Home(Path(home) if home else None)

@@ -1,0 +1,66 @@
+"""The evaluator's commands for getting a plan right before anything is spent."""
+
+import signal
+from importlib import resources
+from pathlib import Path
+
+import click
+
+from heldout import files
+from heldout.errors import InputError
+from heldout.formats.base import printable
+from heldout_cli import evaluator, progress, rehearsal, text
+from heldout_cli.commands import PATH
+from heldout_cli.home import Home
+
+
+@click.command("new")
+@click.argument("plan", type=PATH, default="plan.toml")
+def new_command(plan: Path) -> None:
+    """Write a commented plan to start from."""
+    evaluator.check_output(plan)
+    if plan.exists():
+        raise InputError(f"{plan} exists. Name another file.")
+    files.write(plan, resources.files("heldout_cli").joinpath("plan-template.toml").read_bytes())
+    click.echo(f"Wrote {plan}. Edit it, then try `heldout rehearse {plan} --data SAMPLE`.")
+
+
+@click.command("check")
+@click.argument("plan", type=PATH)
+def check_command(plan: Path) -> None:
+    """Find a plan's mistakes without queueing anything."""
+    with progress.shown() as report:
+        resolved, used = evaluator.check(Home(), plan, report)
+    terms, checked = resolved.terms, resolved.plan
+    lines = [f"{plan} can run at site {checked.site}."]
+    lines += [f"  data: {resolved.items}"] if resolved.items else []
+    lines.append(f"  routes: {', '.join(checked.model.routes)}")
+    lines.append(f"  metrics: {', '.join(checked.metrics)}")
+    lines.append(f"  key releases used: {used} of {terms.max_runs or 'any number'}")
+    click.echo("\n".join(lines))
+
+
+@click.command("rehearse")
+@click.argument("plan", type=PATH)
+@click.option("--data", required=True, type=PATH, help="Unsealed sample data that is no secret.")
+@click.option("-o", "--output", type=PATH, help="A new folder in which to keep /out and the logs.")
+def rehearse_command(plan: Path, data: Path, output: Path | None) -> int:
+    """Run a plan on sample data in the simulator and show every log. It spends no key release."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with progress.shown() as report:
+        done = rehearsal.rehearse(plan, data, output, report)
+    for part, log in done.logs.items():
+        if log.strip():
+            click.echo(f"--- {part}.log ---")
+            for (
+                line
+            ) in log.splitlines():  # the model words these, so no escape reaches the terminal
+                click.echo(line if line.isprintable() else printable(line, len(line)))
+    result = done.result
+    lines = [f"Rehearsal: {result.outcome}. Nothing was recorded."]
+    lines += [f"  reason: {result.reason}: {result.message}"] if result.reason else []
+    lines += [*text.metrics(result.metrics), *text.calls(result.calls)]
+    lines += [f"  /out: {printable(', '.join(done.artifacts), 300)}"] if done.artifacts else []
+    lines += ["  The simulator has no GPU, so the model ran without."] * done.without_gpus
+    click.echo("\n".join(lines))
+    return 3 if result.reason else 0

@@ -1,0 +1,58 @@
+"""A whole run on sample data, in a throw-away home, so that nothing is spent or recorded."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from heldout import planfile
+from heldout.formats.plan import Allowance
+from heldout.formats.record import Member, Stop
+from heldout_cli import evaluator, home, resolve
+from heldout_cli.progress import Reporter, silent
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    result: evaluator.RunResult
+    logs: dict[str, str]
+    artifacts: list[str]
+    without_gpus: bool
+
+
+def rehearse(plan: Path, sample: Path, keep: Path | None, report: Reporter) -> Rehearsal:
+    typed = planfile.read(plan)
+    resolve.keep_home_out(home.default_path(), typed, plan.parent)
+    if keep:
+        evaluator.check_folder_output(keep)
+    # Not /tmp, which is often too small for a copy of the weights.
+    with tempfile.TemporaryDirectory(prefix="heldout-rehearsal-", dir="/var/tmp") as name:
+        scratch = Path(name)
+        home.create(scratch / "home")
+        stage = home.Home(scratch / "home")
+        sealed = scratch / f"{sample.name or 'sample'}.sealed"
+        evaluator.seal(stage, sample, sealed, report, allow=get_args(Allowance))
+        changes = {
+            "dataset": planfile.Dataset(sealed=str(sealed)),
+            "resources": typed.resources.model_copy(update={"gpus": 0, "memory": None}),
+        }
+        number = evaluator.submit_typed(
+            stage, typed.model_copy(update=changes), plan.parent, report
+        )
+        try:
+            result = evaluator.collect(stage, number, scratch / "bundle.zip", report)
+        except KeyboardInterrupt:
+            stage.plane.note(number, "stopping", stop=Stop(reason="cancelled"))
+            evaluator.collect(stage, number, scratch / "bundle.zip", silent)
+            raise
+        opened = keep or scratch / "opened"
+        if Member.RESULTS in stage.plane.record(number).members:
+            evaluator.open_results(stage, result.bundle, opened)
+        logs = {
+            part: log.read_text(errors="replace")
+            for part in ("model", "relay", "harness", "runner")
+            if (log := opened / "logs" / f"{part}.log").exists()
+        }
+        out = opened / "out"
+        artifacts = sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file())
+    return Rehearsal(result, logs, artifacts, without_gpus=typed.resources.gpus > 0)
