@@ -3,6 +3,7 @@
 import codecs
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -156,9 +157,8 @@ def _check_labels(items: list[Item], settings: Settings) -> None:
         raise Mistake(f"{_place(items[0])} looks like a header. Remove it, or remove `columns`.")
     if settings.classifies:
         _check_spellings(words, settings)
-        if len(words) < len(firsts) and all(i.label.text.lower() in _MISSING for i in words):
-            for item in words:
-                raise Mistake(f"{_place(item)} marks its label as missing. Fill it in.")
+        if 0 < len(words) < len(firsts) and all(i.label.text.lower() in _MISSING for i in words):
+            raise Mistake(f"{_place(words[0])} marks its label as missing. Fill it in.")
         known = {item.label.key for item in firsts}
         meant = {values.value(text, settings.ignore_case).key for text in settings.answers.values()}
         if meant and not meant & known:
@@ -172,11 +172,13 @@ def _is_alone(items: list[Item]) -> bool:
 def _check_spellings(words: list[Item], settings: Settings) -> None:
     seen: dict[str, Item] = {}
     for item in words:
-        earlier = seen.setdefault(item.label.text.casefold(), item)
-        if earlier is not item and settings.ignore_case is None:
+        plain = unicodedata.normalize("NFKC", item.label.text).casefold().removesuffix(".")
+        earlier = seen.setdefault(plain, item)
+        if earlier is not item and settings.ignore_case is not False:
             raise Mistake(
-                f"the labels of {_place(earlier)} and {_place(item)} differ only in case. Set "
-                "ignore_case = true if they are one label, or false if they are two."
+                f"the labels of {_place(earlier)} and {_place(item)} differ only in case, letter "
+                "width or a full stop. Spell them alike (for case, ignore_case = true will do), "
+                "or set ignore_case = false if they are two labels."
             )
     commas = words and all(values.number(item.label.text, ",") is not None for item in words)
     if commas and settings.decimal is None:

@@ -44,7 +44,8 @@ def read(name: str, data: bytes, settings: Settings) -> list[Row]:
     if name.endswith((".jsonl", ".ndjson", ".json")) or re.match(r'\s*\{\s*"', text):
         rows = list(_json_rows(text, settings))
     else:
-        rows = _delimited(text, name.endswith((".tsv", ".tab")), settings)
+        tabs = name.endswith((".tsv", ".tab")) or "\t" in text.partition("\n")[0]
+        rows = _delimited(text, tabs, settings)
     if not rows:
         raise Mistake("it has a header and no items. Check that the right file was sealed.")
     return rows
@@ -186,8 +187,12 @@ def _width(cells: list[str]) -> int:
 def _first_rows(text: str, delimiter: str, quotes: bool) -> Iterator[Row]:
     """Read leniently: this may be the wrong delimiter, and a title may hold anything."""
     for line, written in enumerate(itertools.islice(io.StringIO(text), _TITLE_ROWS), 1):
-        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-        reader = csv.reader([written], delimiter=delimiter, quoting=quoting, skipinitialspace=True)
+        reader = csv.reader(
+            [written],
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            skipinitialspace=True,
+        )
         yield Row(line, next(reader))
 
 
@@ -223,7 +228,7 @@ def _no_header(text: str, delimiter: str, quotes: bool, columns: list[str]) -> R
 def _misfit(row: Row, width: int, source: str) -> str:
     return (
         f"line {row.line} has {len(row.cells)} cell{'s' * (len(row.cells) != 1)}, and {source} "
-        f"{width}. Put quotes around a cell that holds the delimiter, and remove titles and notes."
+        f"{width}. Quote a cell that holds the delimiter, remove notes, or set `delimiter`."
     )
 
 
