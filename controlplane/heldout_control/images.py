@@ -1,15 +1,18 @@
 """Build SIF images: the base from containers/base.def, and a folder on top of it.
 
 The base's file system is compressed once and kept without /app. A build appends /app to a copy of
-it, so it runs nothing from the folder and needs neither privileges nor a network.
+it, so it runs nothing from the folder and needs neither privileges nor a network. Python
+packages belong under /usr, so a build with requirements unpacks the base and compresses it again.
 """
 
 import hashlib
+import importlib.util
 import os
 import platform
 import re
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,15 +44,20 @@ def base_image() -> Path:
     return tools.cached(name, lambda entry: _build_base(definition, entry)) / "base.sif"
 
 
-def build(folder: Path, output: Path) -> None:
-    """Write an image that holds `folder` at /app and starts its `run`."""
+def build(folder: Path, output: Path, *, requirements: Path | None = None) -> None:
+    """Write an image that holds `folder` at /app and starts its `run`.
+
+    pip installs `requirements` into it, and so may run their code here, as the caller.
+    """
+    if requirements is not None and not requirements.is_file():
+        raise InputError(f"there is no file {requirements}. Name a pip requirements file.")
     if output.is_dir():
         raise InputError(f"{output} is a folder. Name the image's file, such as model.sif.")
     try:
         # An earlier image of the folder may lie inside it.
         earlier = output.parent.resolve() / output.name
         members = [item for item in _members(folder) if folder.resolve() / item.path != earlier]
-        _build(folder, members, output)
+        _build(folder, members, output, requirements)
     except OSError as error:
         raise InputError(
             f"cannot build {output}: {error}. "
@@ -118,7 +126,9 @@ def _describe(folder: Path, member: _Member) -> str:
         return f"{member!r} {hashlib.file_digest(file, 'sha256').hexdigest()}"
 
 
-def _build(folder: Path, members: list[_Member], output: Path) -> None:
+def _build(
+    folder: Path, members: list[_Member], output: Path, requirements: Path | None = None
+) -> None:
     if not output.parent.is_dir():
         raise InputError(f"there is no folder {output.parent} to write the image in. Make it.")
     trunk = base_image().with_name(_TRUNK)
@@ -127,7 +137,46 @@ def _build(folder: Path, members: list[_Member], output: Path) -> None:
         app = Path(scratch, "app")
         for member in [_Member(Path(), stat.S_IFDIR | 0o755), *members]:
             _copy(member, folder / member.path, app / member.path)
+        if requirements is not None:
+            trunk = _with_packages(trunk, requirements, Path(scratch).resolve())
         _assemble(trunk, Path(scratch)).replace(output)
+
+
+def _with_packages(trunk: Path, requirements: Path, scratch: Path) -> Path:
+    """A file system like `trunk`, with the packages under /usr/local."""
+    unpack = [_squashfs_tool("unsquashfs"), "-no-xattrs", "-no-progress", "-d", "root", trunk]
+    tools.call(unpack, "unpack the base image", cwd=scratch, env={})
+    root = scratch / "root"
+    python = root / "usr/bin/python3"
+    packages = root / "usr/local/lib" / python.resolve().name / "dist-packages"
+    _pip_install(requirements, python, packages, scratch)
+    (root / "usr/local/bin").mkdir(parents=True, exist_ok=True)
+    for script in list(packages.glob("bin/*")):
+        if script.is_file():
+            _move_script(script, root / "usr/local/bin", python)
+    tools.call(["chmod", "-R", "u+rwX,go=rX,a-s", root / "usr/local"], "set the packages' modes")
+    _mksquashfs(scratch, "root", _TRUNK, *_COMPRESSION)
+    shutil.rmtree(root)
+    return scratch / _TRUNK
+
+
+def _pip_install(requirements: Path, python: Path, packages: Path, scratch: Path) -> None:
+    """Run pip under the base's own Python, so that it picks and compiles files for that one."""
+    if importlib.util.find_spec("pip") is None:
+        raise InputError(f"requirements need pip. Run `{sys.executable} -m ensurepip`.")
+    environment = {name: text for name, text in os.environ.items() if not name.startswith("PYTHON")}
+    environment |= {"PATH": tools.search_path(), "TMPDIR": str(scratch)}
+    pip: list[str | Path] = [sys.executable, "-P", "-m", "pip", "--python", python, "install"]
+    pip += ["--no-input", "--no-user", "--target", packages, "--requirement", requirements]
+    tools.call(pip, f"install {requirements} with pip", env=environment)
+
+
+def _move_script(script: Path, folder: Path, python: Path) -> None:
+    """pip wrote into the script where Python lay during the build."""
+    content = script.read_bytes()
+    if content.startswith(b"#!"):
+        script.write_bytes(content.replace(os.fsencode(python), b"/usr/bin/python3"))
+    script.rename(folder / script.name)
 
 
 def _copy(member: _Member, source: Path, copy: Path) -> None:
@@ -183,8 +232,12 @@ def _apptainer(scratch: Path, *arguments: str) -> None:
     tools.call([tools.apptainer(), *arguments], "build the image", cwd=scratch, env=environment)
 
 
+def _squashfs_tool(name: str) -> Path:
+    beside = tools.apptainer().resolve().parent.parent / "libexec/apptainer/bin" / name
+    return beside if beside.exists() else tools.program(name, "squashfs-tools")
+
+
 def _mksquashfs(scratch: Path, *arguments: str) -> None:
-    beside = tools.apptainer().resolve().parent.parent / "libexec/apptainer/bin/mksquashfs"
-    program = beside if beside.exists() else tools.program("mksquashfs", "squashfs-tools")
+    program = _squashfs_tool("mksquashfs")
     options = ["-all-root", "-no-xattrs", "-no-progress", "-exit-on-error", "-mem", "128M"]
     tools.call([program, *arguments, *options], "compress the image", cwd=scratch, env={})
