@@ -164,3 +164,26 @@ def test_a_failed_run_says_which_log_to_read(simulated):
     assert "logs/harness.log" in ran.stderr
     assert "sealed words" not in ran.stderr
     assert "sealed words" in (simulated.open(ran.bundle) / "logs/harness.log").read_text()
+
+
+def test_a_table_larger_than_the_call_budget_is_refused(simulated):
+    (simulated.folder / "data.csv").write_text("text,label\na,pos\nb,neg\nc,neg\nd,pos\n")
+    simulated.heldout("seal", "data.csv", "-o", "data.sealed")
+    simulated.heldout("new")
+    plan = simulated.folder / "plan.toml"
+    text = plan.read_text().replace("model.sif", str(simulated.image("pass")))
+    plan.write_text(text.replace("# calls = 100000", "calls = 3"))
+    done = simulated.heldout("run", plan)
+    assert (done.returncode, "calls" in done.stderr, ledger_size(simulated)) == (2, True, 1)
+
+
+def test_the_plaintext_goes_into_no_image_and_no_rehearsal(simulated):
+    image = simulated.image("pass")
+    (image / "data.csv").write_text("text,label\na,pos\n")
+    simulated.heldout("seal", image / "data.csv", "-o", "data.sealed")
+    plan = simulated.plan(sealed="data.sealed", model={"image": str(image)})
+    for command in (["run", plan], ["build", image, "-o", "x.sif"]):
+        done = simulated.heldout(*command)
+        assert (done.returncode, "would carry the plaintext" in done.stderr) == (2, True)
+    done = simulated.heldout("rehearse", simulated.plan(sealed="data.sealed"), "--data", image)
+    assert (done.returncode, "is the held-out data" in done.stderr) == (2, True)

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "src/heldout": set(),
     "node/heldout_node": {"heldout"},
     "node/heldout_node/relay": set(),
+    "node/heldout_node/harness": set(),
     "controlplane/heldout_control": {"heldout"},
     "simulate/heldout_simulate": {"heldout", "heldout_node", "heldout_control"},
 }

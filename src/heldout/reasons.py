@@ -46,7 +46,7 @@ FAILURES = {
     "model-crashed": "the model exited during the run, and the harness failed",
     "key-timeout": "the key broker's answer did not arrive in time",
     "data-unreadable": "the sealed data could not be opened within its limits",
-    "harness-crashed": "the harness exited with an error",
+    "harness-crashed": "the harness exited with an error, which its log explains",
     "harness-timeout": "the harness timed out: it did not end within the plan's time limit",
     "output-invalid": "/out holds something other than regular files and folders",
     "output-too-large": "/out is larger than the plan's limits",

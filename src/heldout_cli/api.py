@@ -55,6 +55,8 @@ def seal(
     home: _Path | None = None,
 ) -> Dataset:
     """Encrypt a file or folder under a fresh key, and register its terms."""
+    if isinstance(allow, str) or isinstance(site_kinds, str):
+        raise InputError('allow and site_kinds are lists, like allow=["swap"].')
     return _evaluator.seal(
         _opened(home),
         Path(path),

@@ -16,7 +16,7 @@ from heldout.formats.plan import Allowance, Terms
 from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout.verdict import verifier
-from heldout_cli import blobs, resolve
+from heldout_cli import blobs, plaintext, resolve
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import gate
@@ -64,6 +64,8 @@ def check_bundle_output(path: Path) -> None:
 
 
 def check_folder_output(path: Path) -> None:
+    if any(parent.is_file() for parent in path.parents):
+        raise InputError(f"{path} lies under a file. Name a new folder with -o.")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(f"{path} already exists and is not empty. Name a new folder with -o.")
 
@@ -117,6 +119,7 @@ def seal(
         envelope = statements.sign(evaluator, terms)
         home.plane.broker.hold(envelope, sealed.key)
         home.plane.register(envelope)
+        plaintext.remember(home.path, sealed.digest, path, output)
     return Dataset(
         path=output,
         sha256=sealed.digest,

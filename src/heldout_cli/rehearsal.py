@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import get_args
 
 from heldout import planfile
+from heldout.errors import InputError
 from heldout.formats.plan import Allowance
 from heldout.formats.record import Member, Stop
-from heldout_cli import evaluator, home, resolve
+from heldout_cli import evaluator, home, plaintext, resolve
 from heldout_cli.progress import Reporter, silent
 
 
@@ -22,7 +23,10 @@ class Rehearsal:
 
 def rehearse(plan: Path, sample: Path, keep: Path | None, report: Reporter) -> Rehearsal:
     typed = planfile.read(plan)
-    resolve.keep_home_out(home.default_path(), typed, plan.parent)
+    resolve.keep_secrets_out(home.default_path(), typed, plan.parent)
+    plaintext.refuse_as_sample(home.default_path(), sample, plan.parent / typed.dataset.sealed)
+    if sample.suffix == ".sealed":
+        raise InputError(f"{sample} is sealed. Give --data a few made-up items, unsealed.")
     if keep:
         evaluator.check_folder_output(keep)
     # Not /tmp, which is often too small for a copy of the weights.

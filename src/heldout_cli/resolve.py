@@ -12,7 +12,7 @@ from heldout import age, archive, planfile, statements
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.statements import Signed
-from heldout_cli import blobs
+from heldout_cli import blobs, plaintext
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
@@ -36,7 +36,7 @@ class Resolved:
 
 
 def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
-    keep_home_out(home.path, typed, folder)
+    keep_secrets_out(home.path, typed, folder)
     pins = _Pins(home, folder, report)
     model, harness = typed.model, typed.harness
     model_part = pins.part("model", model, folder / model.image)
@@ -49,7 +49,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
         harness_part = harness_part.model_copy(update={"env": env})
         report("checking the table", None)
-        items = _check_items(home, terms, sealed, settings)
+        items = _check_items(home, terms, sealed, settings, typed.limits.calls)
     plan = formats.Plan(
         name=typed.name,
         nonce="0" * 32,
@@ -76,18 +76,14 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     return Resolved(plan, terms.body, pins.sources, items)
 
 
-def keep_home_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
-    for role, part in (("model", typed.model), ("harness", typed.harness)):
+def keep_secrets_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
+    for part in (typed.model, typed.harness):
         for name in filter(None, (part.image, *part.inputs.values())):
-            if home.resolve().is_relative_to((folder / name).resolve()):
-                raise InputError(
-                    f"{folder / name} holds the heldout home, whose keys would go to the {role}. "
-                    "Name a folder of its own."
-                )
+            plaintext.keep_out(home, folder / name)
 
 
 def _check_items(
-    home: Home, terms: Signed[formats.Terms], sealed: Path, settings: dict[str, Any]
+    home: Home, terms: Signed[formats.Terms], sealed: Path, settings: dict[str, Any], calls: int
 ) -> str:
     """Read the data as the built-in harness will, here and in memory, before anything is queued."""
     key = home.plane.broker.data_key(terms.digest)
@@ -96,9 +92,8 @@ def _check_items(
     limits = archive.Limits(terms.body.data.size, terms.body.data.files)
     with sealed.open("rb") as file:
         try:
-            return builtin.check(
-                settings, archive.members(age.Decryptor(key, file.read).read, limits)
-            )
+            members = archive.members(age.Decryptor(key, file.read).read, limits)
+            return builtin.check(settings, members, calls)
         except ValueError as error:
             raise InputError(f"the built-in harness cannot use {sealed}: {error}") from None
 

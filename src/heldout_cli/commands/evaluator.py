@@ -11,9 +11,9 @@ from heldout import bundle
 from heldout.formats.base import LEVELS, ROLES, SiteKind, printable
 from heldout.formats.plan import Allowance
 from heldout.formats.record import Member, Stop
-from heldout_cli import evaluator, progress, text
+from heldout_cli import evaluator, plaintext, progress, text
 from heldout_cli.commands import PATH, json_option
-from heldout_cli.home import Home
+from heldout_cli.home import Home, default_path
 from heldout_control import images
 
 bundle_option = click.option(
@@ -59,6 +59,7 @@ def seal_command(path: Path, output: Path, **terms: Any) -> None:
 @click.option("--requirements", type=PATH, help="A pip requirements file to install in the image.")
 def build_command(folder: Path, output: Path, requirements: Path | None) -> None:
     """Put a folder with an executable `run` on the base image."""
+    plaintext.keep_out(default_path(), folder)
     with progress.shown() as report:
         report(f"building {output.name}", None)
         images.build(folder, output, requirements=requirements)
