@@ -144,8 +144,10 @@ def _build(
 
 def _with_packages(trunk: Path, requirements: Path, scratch: Path) -> Path:
     """A file system like `trunk`, with the packages under /usr/local."""
-    unpack = [_squashfs_tool("unsquashfs"), "-no-xattrs", "-no-progress", "-d", "root", trunk]
-    tools.call(unpack, "unpack the base image", cwd=scratch, env={})
+    unpack = ["-no-xattrs", "-no-progress", "-d", "root", str(trunk)]
+    tools.call(
+        [_squashfs_tool("unsquashfs"), *unpack], "unpack the base image", cwd=scratch, env={}
+    )
     root = scratch / "root"
     python = root / "usr/bin/python3"
     packages = root / "usr/local/lib" / python.resolve().name / "dist-packages"

@@ -1,0 +1,44 @@
+# Real models and tools in the lab. These need root and a network, and are not part of `make test`.
+EX := build/examples
+TORCH := containers/transformers-serve/requirements.txt
+MODEL_sst2 := distilbert/distilbert-base-uncased-finetuned-sst-2-english
+MODEL_llm := HuggingFaceTB/SmolLM2-135M-Instruct
+SNAPSHOT := import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.argv[1], \
+	cache_dir=sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+EXAMPLE := PATH="$(abspath $(BIN)):$$PATH" sh
+
+.PHONY: example-sst2 example-llm
+
+ifneq ($(filter example-sst2,$(MAKECMDGOALS)),)
+ifneq ($(shell test -f "$(DATA)" && echo found),found)
+$(error name the SST-2 validation set, as rows of text, tab, label: make example-sst2 DATA=path)
+endif
+endif
+
+example-sst2: .venv/runtime $(EX)/sst2.sif $(EX)/sst2.weights $(EX)/transformers-serve.venv/ready
+	$(EXAMPLE) examples/sst2/compare.sh $(EX) "$(DATA)"
+
+example-llm: .venv/runtime $(EX)/llm.weights \
+		$(foreach name,transformers-serve lm-eval inspect,$(EX)/$(name).sif $(EX)/$(name).venv/ready)
+	$(EXAMPLE) examples/llm/compare.sh $(EX)
+
+$(EX)/sst2.sif: $(wildcard examples/sst2/model/*) $(TORCH) | .venv/runtime
+	mkdir -p $(EX)
+	$(BIN)/heldout build examples/sst2/model --requirements $(TORCH) -o $@
+
+$(EX)/lm-eval.sif: containers/lm-eval/adapter.py
+$(EX)/inspect.sif: containers/inspect/adapter.py
+$(EX)/%.sif: containers/%/run containers/%/requirements.txt | .venv/runtime
+	mkdir -p $(EX)
+	$(BIN)/heldout build containers/$* --requirements containers/$*/requirements.txt -o $@
+
+# The same packages outside any image, for the scores without heldout.
+$(EX)/%.venv/ready: containers/%/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+# A link to the snapshot folder, as the Hugging Face client leaves it.
+$(EX)/%.weights: | $(EX)/transformers-serve.venv/ready
+	$(EX)/transformers-serve.venv/bin/python -c '$(SNAPSHOT)' $(MODEL_$*) $(abspath $(EX))/hub >$@.path
+	ln -sfn "$$(cat $@.path)" $@

@@ -1,0 +1,14 @@
+"""Prints how many rows the model gets right with no heldout, and how many rows there are."""
+
+import sys
+from pathlib import Path
+
+import torch
+from transformers import pipeline
+
+torch.set_num_threads(1)  # Threads that wait for a busy core slow it down many times.
+weights, data = sys.argv[1:]
+classify = pipeline("text-classification", model=weights)
+rows = [line.split("\t") for line in Path(data).read_text(encoding="utf-8").splitlines()]
+names = {"0": "NEGATIVE", "1": "POSITIVE"}
+print(sum(classify(text)[0]["label"] == names[label] for text, label in rows), len(rows))
