@@ -1,0 +1,28 @@
+# Stock model servers and clients through the relay. Needs root, micromamba and 3 GB of disk.
+SERVERS := build/servers
+LLAMA_CPP := llama.cpp=9222=cpu*
+
+.PHONY: test-servers lock-servers
+
+test-servers: .venv/dev $(foreach part,venv kserve llama,$(SERVERS)/$(part)/installed)
+	$(BIN)/pytest tests/servers/test_servers.py
+
+lock-servers:
+	$(LOCK) tests/servers/requirements.in -o tests/servers/requirements.txt
+
+$(SERVERS)/venv/installed: tests/servers/requirements.txt | .venv/dev
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --require-hashes -r $<
+	touch $@
+
+# The libraries of a folder image, at the same versions.
+$(SERVERS)/kserve/installed: $(SERVERS)/venv/installed
+	rm -rf $(@D)
+	$(<D)/bin/pip freeze --all > $(<D)/versions.txt
+	$(<D)/bin/pip install --quiet --no-compile --target $(@D) --constraint $(<D)/versions.txt kserve
+	touch $@
+
+$(SERVERS)/llama/installed: tests/servers/servers.mk
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) \
+		--override-channels --channel conda-forge '$(LLAMA_CPP)'
+	touch $@
