@@ -239,6 +239,13 @@ def test_with_no_answer_at_all_the_log_says_why(capsys):
     assert '{"class": 1}' in log
 
 
+def test_the_log_ends_with_a_warning_if_no_answer_was_a_label(capsys):
+    run(TWO, lambda _: ok(b'{"label": "yes"}'))
+    assert capsys.readouterr().err.splitlines()[-1].startswith("Warning: no answer was a label")
+    run(TWO)
+    assert "Warning" not in capsys.readouterr().err
+
+
 MODEL = """
 import json
 def reply(body):

@@ -129,7 +129,11 @@ def test_a_bad_table_is_explained_and_never_quoted(text, keys, message):
     [
         ("a;1\nb;1.0\nc;TRUE\nd;true", {}, "4 items, 2 labels"),
         ("a;x\nb;X", {"ignore_case": True}, "2 items, 1 label"),
-        ("a;x\nb;X", {"ignore_case": False}, "2 items, 2 labels"),
+        (
+            "a;x\nb;X",
+            {"ignore_case": False},
+            "2 items, 2 labels; 2 labels only once, on lines 2, 3",
+        ),
         ("a;1,5\nb;1,50", {"decimal": ",", "metric": "mae"}, "2 items, 1 label"),
     ],
 )
@@ -141,7 +145,7 @@ LISTING = {"set/t.csv": "text,label,name\nx\\secret.png,1,secret.png", "set/x/se
 
 
 def test_files_with_labels():
-    files = {"dog/1": "", "cat/2.csv": "", "cat/.DS_Store": "", "README.md": ""}
+    files = {"dog/1": "", "cat/2.csv": "", ".git/HEAD": "", "cat/.DS_Store": "", "README.md": ""}
     assert read(files, **FOLDERS) == [("cat/2.csv", "cat"), ("dog/1", "dog")]
     assert read(LISTING, files="raw") == [("set/x/secret.png", "1")]
 
@@ -182,3 +186,97 @@ def test_a_packed_folder_is_checked_as_it_streams():
     assert checked(5) == "5 items, 2 labels"
     with pytest.raises(ValueError, match=r"5 items and limits\.calls is 4"):
         checked(4)
+
+
+def table(rows):
+    return {"t.csv": rows.replace(" / ", "\n")}
+
+
+PETS = {"cat/1": "", "cat/2": "", "dog/1": ""}
+NESTED = '{"text": {"a": [{"Label": "secret"}]}, "label": "secret"}'
+HALF = {"answers": {"LABEL_0": "negative", "LABEL_1": "pos"}}
+COPIED = {"input": ["text", "gold"], "request": "{input}"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "files", "keys"),
+    [
+        ("first-row", table("label,text / pos,secret / neg,b"), HEADERLESS),
+        ("first-row", table("text,secret / a,pos"), HEADERLESS | {"metric": "exact_match"}),
+        ("first-row", table("sentiment,review / pos,secret / neg,b"), HEADERLESS),
+        ("first-row", table("review,sentiment / secret,pos / b,neg"), HEADERLESS),
+        ("first-row", table("Satz,Urteil" + " / secret,pos / b,neg" * 4), HEADERLESS),
+        ("last-row", table("text,label / secret,1 / b,1 / Total,2"), {}),
+        ("last-row", table("text,label / secret,1 / b,2 / Total:,3"), {"metric": "mae"}),
+        ("swapped", table("pos,secret / neg,b / pos,c / neg,d"), HEADERLESS),
+        ("label-in-input", table("text,gold,label / a,Secret,secret / b,1.0,1"), COPIED),
+        ("label-in-input", {"t.jsonl": NESTED}, {}),
+        ("missing", table("text,label / a,secret / b,NA"), {}),
+        ("missing", table("text,label / a,secret / b,NaN"), {}),
+        ("missing", table("text,label / #NAME?,secret"), {}),
+        ("equal-numbers", table("text,label / secret,1.1 / b,1.10"), {}),
+        ("equal-numbers", {"007/secret": "", "7/b": "", "8/c": ""}, FOLDERS),
+        ("answers", table("text,label / a,pos / b,secret"), HALF),
+        ("notes", PETS | {"cat/README.md": ""}, FOLDERS),
+        ("notes", PETS | {"cat/secret.csv": ""}, FOLDERS),
+        ("dot-folders", PETS | {".secret/1": ""}, FOLDERS),
+    ],
+)
+def test_a_doubt_is_refused_until_it_is_accepted(kind, files, keys):
+    with pytest.raises(ValueError, match=rf'accept = \["{kind}"\]') as caught:
+        read(files, **keys)
+    assert "secret" not in str(caught.value).lower()
+    assert len(read(files, accept=[kind], **keys)) >= len(files)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        'text,label / "Best film,pos / dull,neg / screen is 12",pos',
+        'label,text / pos,"Best film / pos,screen is 12"',
+        'text,note,label / a,"b,pos / c,12",pos',
+        'text\tlabel / "a\tpos / b / c"\tpos',
+    ],
+)
+def test_a_stray_quote_swallows_no_rows(rows):
+    with pytest.raises(ValueError, match=r"line 2 opens a quoted cell.*quotes = true"):
+        read(table(rows))
+    assert len(read(table(rows), quotes=True)) == 1
+
+
+@pytest.mark.parametrize("label", ["pos", "1"])
+def test_an_invisible_character_makes_no_new_label(label):
+    with pytest.raises(ValueError, match="an invisible character"):
+        read(table(f"text,label / a,{label} / b,{label}\u200b"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "count"),
+    [
+        ("great,pos / dull,neg", HEADERLESS, 2),
+        ("fine,none / a,pos / b,pos / c,neg / d,neg", HEADERLESS, 5),
+        ("a,Paris / b,NA / c,007 / d,7", HEADERLESS | {"metric": "exact_match"}, 4),
+        ('text,label / "Well, yes / and, no",pos / b,neg', {}, 2),
+        ('label,text / pos,"Well / and, no" / neg,b', {}, 2),
+        ("text,label / 1,1.1 / 1,1.2 / 2,2.1 / 2,2.2", {"metric": "mae"}, 4),
+        ("text,label / a,pos / b,neg / total,neg", {}, 3),
+        ("text,label / a,pos / b,pos", HALF, 2),
+    ],
+)
+def test_clean_tables_raise_no_doubt(rows, keys, count):
+    assert len(read(table(rows), **keys)) == count
+
+
+def test_the_advice_on_columns_is_for_tables_with_no_header():
+    with pytest.raises(ValueError, match=r"has a header, use its names.*Only if its first row"):
+        read(table("sentiment,review / pos,a"))
+
+
+def test_the_summary_points_at_labels_that_occur_once():
+    files = table("text,label / a,pos / b,pso / c,pos / d,other")
+    assert (
+        check(settings(), streams(files)) == "4 items, 3 labels; 2 labels only once, on lines 3, 5"
+    )
+    assert check(settings("exact_match"), streams(files)) == "4 items, 3 labels"
+    many = table("text,label" + "".join(f" / a{at},{at}" for at in range(12)))
+    assert check(settings(), streams(many)).endswith("10, 11 and 2 more")

@@ -14,6 +14,17 @@ _ENDS = ("_low", "_high")
 _PLACEHOLDER = re.compile(r'\{(\{[^{}"\n]+\})\}|\{([^{}"\n]+?)(?::(number|json))?\}')
 _MAX_SETTINGS = 32_000  # They travel in one environment variable.
 
+Doubt = Literal[
+    "first-row",
+    "last-row",
+    "swapped",
+    "label-in-input",
+    "missing",
+    "equal-numbers",
+    "answers",
+    "notes",
+    "dot-folders",
+]
 Node = list[Any]  # a parsed request, as `heldout_node.harness.template` describes it
 
 
@@ -49,6 +60,7 @@ class Builtin(Format):
     range: Annotated[list[Bound], Field(min_length=2, max_length=2)] | None = None
     unanswered: Literal["wrong", "fail"] = "wrong"
     concurrency: Annotated[int, Field(ge=1, le=64)] = 1
+    accept: list[Doubt] = []
 
     @field_validator("encoding")
     @classmethod

@@ -6,8 +6,11 @@ other by relative imports.
 
 from typing import Any
 
-from . import dataset
+from . import dataset, doubts
+from .item import Item
 from .settings import Mistake, Settings
+
+_LINES_SHOWN = 10
 
 
 def check(settings: dict[str, Any], files: dataset.Files, calls: int | None = None) -> str:
@@ -20,7 +23,19 @@ def check(settings: dict[str, Any], files: dataset.Files, calls: int | None = No
     if calls is not None and len(items) > calls:
         raise Mistake(f"there are {len(items)} items and limits.calls is {calls}. Raise it.")
     labels = len({item.label.key for item in items})
-    return f"{_counted(len(items), 'item')}, {_counted(labels, 'label')}"
+    summary = f"{_counted(len(items), 'item')}, {_counted(labels, 'label')}"
+    return summary + (_rare(doubts.alone(items)) if parsed.classifies else "")
+
+
+def _rare(items: list[Item]) -> str:
+    """A label that occurs once is often a slip, or a row that is no item."""
+    if not items:
+        return ""
+    lines = [str(item.line) for item in items if item.line]
+    said = f"; {_counted(len(items), 'label')} only once"
+    if lines:
+        said += f", on line{'s' * (len(lines) > 1)} {', '.join(lines[:_LINES_SHOWN])}"
+    return said + (f" and {len(lines) - _LINES_SHOWN} more" if lines[_LINES_SHOWN:] else "")
 
 
 def _counted(count: int, noun: str) -> str:

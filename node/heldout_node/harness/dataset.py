@@ -3,19 +3,23 @@
 import codecs
 import posixpath
 import re
-import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from . import table, template, values
+from . import doubts, table, template, values
+from .item import Item
 from .settings import Mistake, Settings
 from .values import Value
 
 _LITTER = re.compile(r"(^|/)(\.|__MACOSX/|Thumbs\.db$|desktop\.ini$)")
 _NOTES = re.compile(r"(README|LICEN[CS]E)[^/]*", re.IGNORECASE)
-_FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|DIV/0|NUM|NULL)!)")
-_MISSING = {"na", "n/a", "nan", "null", "none", "-", "?"}
+_PAPERS = re.compile(
+    r"(README|LICEN[CS]E)(\.(md|txt|rst))?|(labels?|metadata|annotations?)\.(txt|json|xlsx?|csv)",
+    re.IGNORECASE,
+)
+_TOOL_FOLDER = re.compile(
+    r"\.(git|github|hg|svn|dvc|idea|vscode|venv|fseventsd|Trash.*|ipynb_checkpoints|.*cache)"
+)
 
 
 class Readable(Protocol):
@@ -23,14 +27,6 @@ class Readable(Protocol):
 
 
 Files = Iterable[tuple[str, Readable]]
-
-
-@dataclass(frozen=True, slots=True)
-class Item:
-    line: int | None
-    file: str | None  # Its contents stand in for the first input. Its name is never sent.
-    inputs: list[Any]
-    label: Value
 
 
 def read(settings: Settings, files: Files) -> list[Item]:
@@ -41,7 +37,8 @@ def read(settings: Settings, files: Files) -> list[Item]:
     try:
         rows = table.read(name, data, settings)
         items = [_from_row(row, settings, posixpath.dirname(name), fit) for row in rows]
-        _check_labels(items, settings)
+        doubts.check_rows(items, settings)
+        doubts.check_labels(items, settings)
     except Mistake as mistake:
         raise Mistake(f"the table {name!r}: {mistake}") from None
     return items
@@ -89,7 +86,14 @@ def _the_table(settings: Settings, tables: dict[str, bytes]) -> tuple[str, bytes
 
 
 def _from_folders(settings: Settings, fit: dict[str, bool]) -> list[Item]:
-    names = sorted(name for name in fit if not (_LITTER.search(name) or _NOTES.fullmatch(name)))
+    names = [name for name in fit if not (_LITTER.search(name) or _NOTES.fullmatch(name))]
+    if dotted := [name for name in fit if _in_dotted_label(name)]:
+        settings.doubt(
+            "dot-folders",
+            "a folder whose name starts with a dot holds files, so it may be a label. Remove it "
+            "if it is none.",
+        )
+    names = sorted(names + dotted)
     if strays := sum(name.count("/") != 1 for name in names):
         raise Mistake(
             f"{strays} of {len(names)} files are not directly in a label's folder. Seal a folder "
@@ -100,8 +104,29 @@ def _from_folders(settings: Settings, fit: dict[str, bool]) -> list[Item]:
     items = [Item(None, name, [""], _label(name.partition("/")[0], settings)) for name in names]
     if len({item.label.key for item in items}) < 2:
         raise Mistake("the dataset has fewer than two label folders. Lay it out as LABEL/FILE.")
-    _check_labels(items, settings)
+    _check_papers(names, settings)
+    doubts.check_labels(items, settings)
     return items
+
+
+def _in_dotted_label(name: str) -> bool:
+    folder, _, rest = name.partition("/")
+    dotted = folder.startswith(".") and not _TOOL_FOLDER.fullmatch(folder)
+    return dotted and bool(rest) and not _LITTER.search(rest)
+
+
+def _check_papers(names: list[str], settings: Settings) -> None:
+    """A note or a list of labels in a label's folder would be sent as an item."""
+    tables = {name for name in names if name.lower().endswith(table.SUFFIXES)}
+    papers = {name for name in names if _PAPERS.fullmatch(posixpath.basename(name))}
+    if len(tables) * 2 < len(names):  # Otherwise the items themselves are tables.
+        papers |= tables
+    if papers:
+        settings.doubt(
+            "notes",
+            f"a README, a licence or a table is in a label's folder ({len(papers)} of {len(names)} "
+            "files), and would be sent as an item. Move it out.",
+        )
 
 
 def _from_row(row: table.Row, settings: Settings, folder: str, fit: dict[str, bool]) -> Item:
@@ -135,7 +160,7 @@ def _named_file(inputs: list[Any], settings: Settings, folder: str, fit: dict[st
 
 def _label(cell: Any, settings: Settings) -> Value:
     column, text = settings.label or "the folder's name", values.as_text(cell).strip()
-    if not text or _FORMULA_ERROR.fullmatch(text):
+    if not text or values.FORMULA_ERROR.fullmatch(text):
         raise Mistake(f"{column!r} holds no label. Fill it in, or remove the row.")
     if isinstance(cell, list | dict):
         raise Mistake(f"{column!r} is a list or an object. Give one text or number.")
@@ -147,46 +172,3 @@ def _label(cell: Any, settings: Settings) -> Value:
         if settings.range and not settings.range[0] <= label.number <= settings.range[1]:
             raise Mistake(f"{column!r} is outside `range`. Correct it, or widen the range.")
     return label
-
-
-def _check_labels(items: list[Item], settings: Settings) -> None:
-    """Refuse labels that would be scored in silence, and probably not as they were meant."""
-    firsts = list({item.label.key: item for item in reversed(items)}.values())
-    words = sorted((i for i in firsts if isinstance(i.label.key, str)), key=lambda i: i.line or 0)
-    if settings.columns and words == items[:1] and len(firsts) > 2 and _is_alone(items):
-        raise Mistake(f"{_place(items[0])} looks like a header. Remove it, or remove `columns`.")
-    if settings.classifies:
-        _check_spellings(words, settings)
-        if 0 < len(words) < len(firsts) and all(i.label.text.lower() in _MISSING for i in words):
-            raise Mistake(f"{_place(words[0])} marks its label as missing. Fill it in.")
-        known = {item.label.key for item in firsts}
-        meant = {values.value(text, settings.ignore_case).key for text in settings.answers.values()}
-        if meant and not meant & known:
-            raise Mistake("`answers` leads to none of its labels. Write it as MODEL_WORD = LABEL.")
-
-
-def _is_alone(items: list[Item]) -> bool:
-    return sum(item.label.key == items[0].label.key for item in items) == 1
-
-
-def _check_spellings(words: list[Item], settings: Settings) -> None:
-    seen: dict[str, Item] = {}
-    for item in words:
-        plain = unicodedata.normalize("NFKC", item.label.text).casefold().removesuffix(".")
-        earlier = seen.setdefault(plain, item)
-        if earlier is not item and settings.ignore_case is not False:
-            raise Mistake(
-                f"the labels of {_place(earlier)} and {_place(item)} differ only in case, letter "
-                "width or a full stop. Spell them alike (for case, ignore_case = true will do), "
-                "or set ignore_case = false if they are two labels."
-            )
-    commas = words and all(values.number(item.label.text, ",") is not None for item in words)
-    if commas and settings.decimal is None:
-        raise Mistake(
-            f"the label of {_place(words[0])} may have a decimal comma. Set decimal = "
-            '"," if it has, or else decimal = ".".'
-        )
-
-
-def _place(item: Item) -> str:
-    return f"line {item.line}" if item.line else "a folder"

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 from . import dataset, metrics, template
 from .answers import Reader, Unanswered
 from .client import Client, require_success
-from .dataset import Item
+from .item import Item
 from .settings import Mistake, Settings
 from .values import Value
 
@@ -53,6 +53,13 @@ def evaluate(settings: Settings, data: Path, out: Path, relay: str) -> None:
     scores = metrics.score(settings.metrics, pairs, settings.range)
     print(json.dumps(scores), file=sys.stderr)
     (out / "metrics.json").write_text(json.dumps(scores))
+    labels = {item.label.key for item in items}
+    if settings.metrics != ["mae"] and not any(a and a.key in labels for _, a in pairs):
+        print(
+            "Warning: no answer was a label of the dataset, so the score may say nothing of the "
+            "model. Compare them in items.jsonl, then check `answer` and `answers` in the plan.",
+            file=sys.stderr,
+        )
 
 
 def _walk(data: Path) -> Iterator[tuple[str, BinaryIO]]:

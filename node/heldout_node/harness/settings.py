@@ -1,6 +1,6 @@
 """What the plan tells the harness. `heldout.builtin` checks it and fills in the defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -29,6 +29,12 @@ class Settings:
     unanswered: str
     concurrency: int
     metrics: list[str]
+    accept: list[str] = field(default_factory=list)
+
+    def doubt(self, kind: str, message: str) -> None:
+        """Refuse what is probably a mistake, unless the plan says that it is meant."""
+        if kind not in self.accept:
+            raise Mistake(f'{message} If it is right as it is, set accept = ["{kind}"].')
 
     @property
     def wanted(self) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from . import values
 from .settings import Mistake, Settings
+from .values import fold
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
 _DELIMITERS = ",\t;|"
@@ -77,18 +78,14 @@ def _unmarked(start: bytes) -> str:
     return "utf-16-le" if odd > even else "utf-16-be"
 
 
-def _fold(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
-
-
 def _positions(names: list[str], line: int, settings: Settings) -> list[int]:
-    folded = [_fold(name) for name in names]
+    folded = [fold(name) for name in names]
     for name in settings.wanted:
-        if folded.count(_fold(name)) > 1:
+        if folded.count(fold(name)) > 1:
             raise Mistake(f"line {line} has the column {name!r} twice. Rename one.")
-        if _fold(name) not in folded:
+        if fold(name) not in folded:
             raise Mistake(f"line {line} has no {name!r}. Correct that line, or the plan.")
-    return [folded.index(_fold(name)) for name in settings.wanted]
+    return [folded.index(fold(name)) for name in settings.wanted]
 
 
 def _json_rows(text: str, settings: Settings) -> Iterator[Row]:
@@ -137,16 +134,18 @@ def _nearness(mistake: Mistake) -> float:
 def _with_delimiter(text: str, delimiter: str, settings: Settings) -> list[Row]:
     """In CSV, quotes wrap cells. In TSV they do if a spreadsheet saved it, and else are text."""
     if settings.quotes is not None or delimiter != "\t" or '"' not in text:
-        return _select(text, delimiter, settings.quotes is not False, settings)
-    readings, mistakes = [], []
+        return _select(text, delimiter, settings.quotes is not False, settings, wary=True)
+    readings, mistakes = {}, []
     for quotes in (True, False):
         try:
-            readings.append(_select(text, delimiter, quotes, settings))
+            readings[quotes] = _select(text, delimiter, quotes, settings, wary=False)
         except Mistake as mistake:
             mistakes.append(mistake)
     if not readings:
         raise max(reversed(mistakes), key=_nearness)
-    wrapped, plain = readings[0], readings[-1]
+    if len(readings) == 1:
+        return _select(text, delimiter, True in readings, settings, wary=True)
+    wrapped, plain = readings[True], readings[False]
     differing = [b for a, b in zip(wrapped, plain, strict=False) if a != b]
     doubled = any('""' in cell[1:-1] for row in differing for cell in row.cells)
     if differing and not (doubled and len(wrapped) == len(plain)):
@@ -199,8 +198,8 @@ def _first_rows(text: str, delimiter: str, quotes: bool) -> Iterator[Row]:
 def _header(text: str, delimiter: str, quotes: bool, settings: Settings) -> Row:
     nearest, missing = 0, settings.wanted
     for row in _first_rows(text, delimiter, quotes):
-        names = {_fold(cell) for cell in row.cells}
-        lacks = [name for name in settings.wanted if _fold(name) not in names]
+        names = {fold(cell) for cell in row.cells}
+        lacks = [name for name in settings.wanted if fold(name) not in names]
         if not lacks:
             return Row(row.line, row.cells[: _width(row.cells)])
         if len(lacks) < len(missing):
@@ -209,8 +208,9 @@ def _header(text: str, delimiter: str, quotes: bool, settings: Settings) -> Row:
     raise _NoHeader(
         f"the header on line {nearest} has no column {listed}. Correct the name in the plan."
         if nearest
-        else f"no header row names the columns {listed}. Correct the names in the plan; if the "
-        'table has no header, name all its columns in order, like columns = ["text", "label"].',
+        else f"no header row names the columns {listed}. If the table has a header, use its "
+        "names for `input` and `label`. Only if its first row is an item, name all its columns "
+        "in their order, with columns = [...].",
         len(settings.wanted) - len(missing),
     )
 
@@ -232,24 +232,53 @@ def _misfit(row: Row, width: int, source: str) -> str:
     )
 
 
-def _select(text: str, delimiter: str, quotes: bool, settings: Settings) -> list[Row]:
+def _select(text: str, delimiter: str, quotes: bool, settings: Settings, wary: bool) -> list[Row]:
+    """`wary` looks for stray quotes, where no second reading would show them."""
     if settings.columns:
         header, source = _no_header(text, delimiter, quotes, settings.columns), "`columns` names"
     else:
         header, source = _header(text, delimiter, quotes, settings), "the header has"
     positions = _positions(header.cells, header.line, settings)
-    names, width = [_fold(cell) for cell in header.cells], len(header.cells)
+    names, width = [fold(cell) for cell in header.cells], len(header.cells)
     *above, body = text.split("\n", header.line) if text.count("\n") >= header.line else ("", "")
     spaced = bool(above) and f"{delimiter} " in above[-1]
-    rows = []
+    whole = []
     for row in _split("\n" * header.line + body, delimiter, quotes, spaced):
         if not _width(row.cells) <= width <= len(row.cells):
             raise Mistake(_misfit(row, width, source))
         # Files that were joined repeat the header.
-        if any(_fold(row.cells[at]) != names[at] for at in reversed(positions)):
-            rows.append(Row(row.line, [row.cells[at] for at in positions]))
-    labels = {row.cells[-1] for row in rows}
+        if any(fold(row.cells[at]) != names[at] for at in reversed(positions)):
+            whole.append(Row(row.line, row.cells[:width]))
+    if settings.columns and whole and set(map(fold, whole[0].cells)) & set(names) - {""}:
+        settings.doubt(
+            "first-row",
+            f"line {whole[0].line} holds a name from `columns`, so it looks like a header. Remove "
+            "`columns`, and use the header's names for `input` and `label`.",
+        )
+    labels = {row.cells[positions[-1]].strip() for row in whole} - {""}
+    if wary and settings.quotes is None:
+        _check_swallowed(whole, delimiter, positions[-1], labels)
     for title in _first_rows("\n".join(above[:-1]), delimiter, quotes):
-        if _width(title.cells) == width and title.cells[positions[-1]] in labels:
+        if _width(title.cells) == width and title.cells[positions[-1]].strip() in labels:
             raise Mistake(f"line {title.line} is an item above the header. Move the header up.")
-    return rows
+    return [Row(row.line, [row.cells[at] for at in positions]) for row in whole]
+
+
+def _check_swallowed(rows: list[Row], delimiter: str, label_at: int, labels: set[str]) -> None:
+    """Two stray quotes make one cell of all the rows between them, labels included."""
+    for row in rows:
+        for cells in _inner_rows(row.cells, delimiter):
+            if len(cells) == len(row.cells) and cells[label_at].strip() in labels:
+                raise Mistake(
+                    f"line {row.line} opens a quoted cell that seems to hold other rows and "
+                    "their labels. Mend the stray quote, or set quotes = false if quotes "
+                    "never wrap cells. If the cell is right as it is, set quotes = true."
+                )
+
+
+def _inner_rows(cells: list[str], delimiter: str) -> Iterator[list[str]]:
+    """Each line of a multi-line cell as if it were a row, with blanks for the cells around it."""
+    for at, cell in enumerate(cells):
+        if "\n" in cell:
+            padded = delimiter * at + cell + delimiter * (len(cells) - at - 1)
+            yield from (line.split(delimiter) for line in padded.split("\n"))

@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 _NUMBER = re.compile(r"[+-]?([0-9]{1,99}(\.[0-9]{0,99})?|\.[0-9]{1,99})([eE][+-]?[0-9]{1,3})?")
 _LARGEST = 1e100  # Sums of these cannot overflow.
 
+FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|DIV/0|NUM|NULL)!)")
+
 Key = str | Decimal
 
 
@@ -38,6 +40,11 @@ def number(text: str, decimal: str | None = None) -> Decimal | None:
     if decimal == ",":
         text = "" if "." in text else text.replace(",", ".")
     return Decimal(text) if _NUMBER.fullmatch(text) else None
+
+
+def fold(name: str) -> str:
+    """A column's name, without what makes no difference to it."""
+    return re.sub(r"[\s_-]+", " ", name.strip().casefold())
 
 
 def as_float(exact: Decimal) -> float | None:
