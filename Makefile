@@ -15,7 +15,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
--include examples/examples.mk tests/servers/servers.mk
+include examples/examples.mk tests/servers/servers.mk
 
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt
