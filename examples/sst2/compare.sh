@@ -14,7 +14,8 @@ heldout lab -- sh -ec '
     heldout run plan.toml --bundle sst2.zip' "$data"
 heldout verify sst2.zip --trust home/trust.toml --json >verdict.json
 
-HF_HUB_OFFLINE=1 ../transformers-serve.venv/bin/python "$here/direct.py" ../sst2.weights "$data" >direct.txt
+export HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1
+../transformers-serve.venv/bin/python "$here/direct.py" ../sst2.weights "$data" >direct.txt
 python - <<'PYTHON'
 import json, sys
 

@@ -3,10 +3,8 @@
 import sys
 from pathlib import Path
 
-import torch
 from transformers import pipeline
 
-torch.set_num_threads(1)  # Threads that wait for a busy core slow it down many times.
 weights, data = sys.argv[1:]
 classify = pipeline("text-classification", model=weights)
 rows = [line.split("\t") for line in Path(data).read_text(encoding="utf-8").splitlines()]
