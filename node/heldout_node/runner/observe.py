@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -35,6 +36,7 @@ class Observer:
         self._root = os.stat("/")
         self._namespaces = namespaces("self")
         self._filters = _filters(procfs.fields("/proc/self/status"))
+        self._pipes = {f.st_ino for _, f, _ in _descriptors("self") if stat.S_ISFIFO(f.st_mode)}
         self._sockets: set[int] = set()
         for table, column in _SOCKET_TABLES.items():
             if (path := Path("/proc/self/net", table)).exists():
@@ -57,8 +59,9 @@ class Observer:
 
     def _is_inside(self, pid: int) -> bool:
         """The runtime's helpers keep our root and our PID namespace. All else is the container."""
-        same_root = os.path.samestat(os.stat(f"/proc/{pid}/root"), self._root)
-        return not same_root or namespaces(pid)["pid"] != self._namespaces["pid"]
+        if namespaces(pid)["pid"] != self._namespaces["pid"]:
+            return True  # asked first, because a FUSE root answers its own user alone
+        return not os.path.samestat(os.stat(f"/proc/{pid}/root"), self._root)
 
     def _views(self, pid: int) -> list[Process]:
         mounts = procfs.mounts(pid)
@@ -106,18 +109,36 @@ class Observer:
 
     def _host_descriptors(self, pid: int, own_mounts: set[int]) -> int:
         shares_network = namespaces(pid)["net"] == self._namespaces["net"]
+        is_init = procfs.fields(f"/proc/{pid}/status")["NSpid"][-1] == "1"
         count = 0
-        for number in os.listdir(f"/proc/{pid}/fd"):
-            try:
-                file = os.stat(f"/proc/{pid}/fd/{number}")
-                mount = int(procfs.fields(f"/proc/{pid}/fdinfo/{number}")["mnt_id"][0])
-            except procfs.GONE:
-                continue
-            if stat.S_ISSOCK(file.st_mode):
+        for number, file, mount in _descriptors(pid):
+            if is_init and not self._was_given(number, file):
+                count += 1
+            elif stat.S_ISSOCK(file.st_mode):
                 count += file.st_ino in self._sockets and not shares_network
             else:
                 count += file.st_dev in self._host and mount not in own_mounts
         return count
+
+    def _was_given(self, number: int, file: os.stat_result) -> bool:
+        """PID 1 opens nothing, so all but our own three streams came from the runtime.
+
+        That shows what no table does: a pipe to the host, or a connection made on the way in.
+        """
+        if stat.S_ISFIFO(file.st_mode):
+            return number in (1, 2) and file.st_ino in self._pipes
+        return number == 0
+
+
+def _descriptors(pid: int | str) -> Iterator[tuple[int, os.stat_result, int]]:
+    """Each one's number, file and mount id."""
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        try:
+            file = os.stat(f"/proc/{pid}/fd/{number}")
+            mount = int(procfs.fields(f"/proc/{pid}/fdinfo/{number}")["mnt_id"][0])
+        except procfs.GONE:
+            continue
+        yield int(number), file, mount
 
 
 def _alive(pid: int | str) -> bool:
