@@ -110,13 +110,14 @@ def test_during_a_run_only_root_sees_the_data_the_key_and_the_models_command_lin
         (JOB_ACCOUNT, "SLURM_JOB_ID={id} " + f"{layout.PREFIX}/bin/job {'0' * 32}", OUTSIDE),
         # Its parent has the name of Slurm's daemon, but is not root's.
         (JOB_ACCOUNT, f"echo '{SUDO} {{id}}; exit' | bash -c 'exec -a \"{{title}}\" sh'", OUTSIDE),
-        # Its parent is root's, and its command line only starts with that name.
+        # Its parent has that name and is set-uid root.
         (JOB_ACCOUNT, f"bash -c 'exec -a \"{{title}}\" {SUDO} {{id}}'", OUTSIDE),
         (JOB_ACCOUNT, SUDO + " 999", "the prolog has not prepared job 999"),
         (JOB_ACCOUNT, SUDO + " ../runs/{id}", "not a job id"),
         (BYSTANDER, SUDO + " {id}", "a password is required"),
         (BYSTANDER, RUNNER + " {id}", "belongs to another account"),
     ],
+    ids=["sudo", "batch-script", "renamed-shell", "renamed-sudo", "unknown", "path", "rule", "own"],
 )
 def test_from_outside_the_job_the_runner_signs_nothing(job, user, script, words):
     script = script.format(id=job.id, title=f"slurmstepd: [{job.id}.batch]")
