@@ -8,7 +8,7 @@ demo: .venv/runtime
 	HELDOUT_HOME=$${HELDOUT_HOME:-build/demo-home} $(BIN)/heldout demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -16,6 +16,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 include examples/examples.mk tests/servers/servers.mk
+-include tests/fuzz/fuzz.mk
 
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt

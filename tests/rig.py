@@ -17,7 +17,7 @@ from heldout_control import images
 
 HELDOUT = str(Path(sys.executable).with_name("heldout"))
 # The tests' data is no secret, and their host may be a laptop.
-ANY_HOST = ("--allow", "swap", "--allow", "core-dumps")
+ANY_HOST = ("--allow", "swap", "--allow", "core-dumps", "--allow", "visible-processes")
 
 # Python for a model: define `reply(body) -> bytes` before it.
 SERVE = """

@@ -52,3 +52,9 @@ def test_imports_point_one_way(package):
     ours = {name for name in imported if name.startswith("heldout")}
     assert imported
     assert {n.partition(".")[0] for n in ours if not f"{n}.".startswith(own)} <= MAY_IMPORT[package]
+
+
+def test_the_threat_model_names_tests_that_exist():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/threat-model.md").read_text()))
+    assert named
+    assert named <= {path.stem for path in ROOT.glob("tests/*.py")}

@@ -43,12 +43,19 @@ class Ledger:
         *,
         job: Job | None = None,
         stop: Stop | None = None,
+        minutes_after: int | None = None,
     ) -> bool:
-        """A run has at most one event of each kind. Returns False if it has this one already."""
+        """A run has at most one event of each kind. Returns False if it has this one already.
+
+        With `minutes_after`, the event's time shows only the whole minutes since that time.
+        """
+        now = int(time.time())
+        if minutes_after is not None:
+            now -= (now - minutes_after) % 60
         named = {name: sha256(data) for name, data in documents.items()}
         event = Event(
             kind=kind,
-            time=int(time.time()),
+            time=now,
             terms=terms,
             run=run,
             documents=named,

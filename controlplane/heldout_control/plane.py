@@ -177,7 +177,9 @@ class ControlPlane:
             )
             kept = {name: data for name, data in content.items() if name in digests}
             kept[Member.RECORD] = statements.sign(self.operator, record)
-            self.ledger.append("recorded", run.terms, number, kept, job=job)
+            # The bundle shows both times, and the model decides how long it takes.
+            released = run.events["released"].time if "released" in run else None
+            self.ledger.append("recorded", run.terms, number, kept, job=job, minutes_after=released)
 
     def record(self, number: int) -> Record:
         envelope = self.ledger.document(self.run(number).documents[Member.RECORD])

@@ -17,8 +17,8 @@ from heldout_node.runner.network import Network
 from heldout_node.runner.sandbox import Runtime, Sandbox
 
 # A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
-_RUN = '"$@"; exit $?'
-_HOLD = f"echo >&0; read -r go || exit 1; exec </dev/null; {_RUN}"
+_RUN = 'echo >&0; "$@"; exit $?'
+_HOLD = 'echo >&0; read -r go || exit 1; exec </dev/null; "$@"; exit $?'
 _ENDING_SECONDS = 60
 _CUT = b"\n[... cut to the plan's limits.log_bytes ...]\n"
 
@@ -51,7 +51,7 @@ class Log:
 
 
 class Container:
-    """With `held`, PID 1 says that it is in place and waits for `release` to start the program.
+    """PID 1 says that it is in place. With `held`, it waits for `release` to start the program.
 
     Otherwise the program starts at once, with the control socket as its standard input.
     """

@@ -4,6 +4,9 @@ import json
 import os
 import resource
 import socket
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +39,9 @@ class Parts:
         self._harness_network = self.closed.get("harness") or Network(isolated=False)
         self._relaying = False
 
-    def probe(self, targets: dict[str, str]) -> tuple[list[Probe], bool]:
+    def probe(
+        self, targets: dict[str, str], inspect: Callable[[], None]
+    ) -> tuple[list[Probe], bool]:
         """The results from the model's namespace, and whether the control answered the node."""
         with socket.create_server(("127.0.0.1", 0)) as control:
             with socket.create_connection(control.getsockname(), timeout=5) as caller:
@@ -49,6 +54,8 @@ class Parts:
                 for name, (host, port) in ((n, t.split(":")) for n, t in targets.items())
             ]
             probe = self._start("relay", {}, ["probe"])
+            self._in_place("relay", probe)
+            inspect()  # the runtime has been in the namespace since the last look
             results = self._exchange(probe, json.dumps({"probes": probes}), "probe-failed")[
                 "results"
             ]
@@ -76,9 +83,10 @@ class Parts:
             socket.send_fds(relay.control, [json.dumps(settings).encode()], descriptors)
         for listener in listeners:
             listener.close()
-        self._at_gate("model", model)
+        self._in_place("model", model)
         model.release()
-        self._at_gate("harness", harness)
+        self._in_place("harness", harness)
+        self._in_place("relay", relay)
 
         def ready() -> bytes | None:
             if model.ended:
@@ -98,6 +106,8 @@ class Parts:
             harness.process.poll, self._plan.limits.seconds, "harness-timeout"
         )
         if status:
+            with suppress(subprocess.TimeoutExpired):  # a container outlasts its program a little
+                self.containers["model"].process.wait(0.5)
             code = "model-crashed" if self.containers["model"].ended else "harness-crashed"
             raise ReasonError(code, f"the harness's exit status was {status}")
 
@@ -158,7 +168,7 @@ class Parts:
         listener.listen(4096)
         return listener
 
-    def _at_gate(self, role: Role, container: Container) -> None:
+    def _in_place(self, role: Role, container: Container) -> None:
         if not self._watch.until(container.message, _OWN_SECONDS, "image-unusable"):
             raise self._broken(container, "image-unusable", f"the {role}'s: ")
 

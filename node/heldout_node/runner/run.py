@@ -129,7 +129,7 @@ class _Run:
         parts = self._parts = Parts(plan, self._memory, self._runtime, self._watch)
         self._inspect_networks(parts)  # before any probe is sent
         seen["probes"], seen["control_answered_node"] = parts.probe(
-            conditions.probe_targets(policy)
+            conditions.probe_targets(policy), lambda: self._inspect_networks(parts)
         )
         parts.start()
         observer = observe.Observer(self._memory.path)

@@ -20,6 +20,8 @@ _REFUSED = {
 # Their arguments lie in memory, out of a filter's sight. The C library falls back on ENOSYS.
 # Apptainer's ERRNO is always EPERM, but TRACE gives ENOSYS where nothing may trace.
 _ABSENT = ["clone3", "socketcall"]
+# Memory that no limit counts. Libraries fall back on files in /dev/shm, which is node memory.
+_ABSENT += ["memfd_create", "memfd_secret"]
 _NEW_TIME = 0x80
 _NAMESPACES = (
     *(linux.NEWNS, linux.NEWUTS, linux.NEWIPC, linux.NEWUSER),
