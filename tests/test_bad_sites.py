@@ -157,7 +157,8 @@ def test_a_site_that_drops_the_pid_namespace_gets_no_key(site):
     site.assert_refused("sandbox-mismatch", "the model has no PID namespace of its own")
 
 
-def test_a_second_interface_in_the_models_namespace_gets_no_key(site):
+@pytest.mark.parametrize("role", ["model", "probe"])
+def test_a_second_interface_in_the_models_namespace_gets_no_key(site, role):
     def add_interface(process):
         asked = site.files / "started/pid"
         pid = until(lambda: asked.exists() and asked.read_text().strip())
@@ -165,9 +166,10 @@ def test_a_second_interface_in_the_models_namespace_gets_no_key(site):
         site.lab.sh(f"nsenter --target={pid} --net {SECOND_INTERFACE}", node)
         asked.unlink()
 
-    site.wrap(ASK_FOR_INTERFACE)
+    site.wrap(ASK_FOR_INTERFACE.replace('"model"', repr(role)))
     ran = site.assert_refused("network-not-isolated", "interface left", add_interface)
-    assert site.started == {"probe", "model", "relay", "harness"}
+    probes = predicate(ran.bundle, "run.json")["observed"]["probes"]
+    assert len(probes) == (4 if role == "model" else 0)
     assert "request.json" not in ran.members
 
 
