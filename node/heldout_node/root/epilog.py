@@ -1,6 +1,8 @@
 """After one of our jobs: wipes node memory and signs a receipt that says what was found."""
 
+import fcntl
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -17,6 +19,21 @@ def epilog(job: JobFolder, config: Path) -> bool:
     """Returns whether the node is clean. If not, the job's folder stays for another attempt."""
     if not job.path.exists():
         return True
+    lock = open_lock(job)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # two epilogs at once would each see the other's leavings
+        return not job.path.exists() or _wipe(job, config)
+    finally:
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a delivery that hangs still has the descriptor
+        os.close(lock)
+
+
+def open_lock(job: JobFolder) -> int:
+    """Only root can open it, so nobody else can hold up a wipe."""
+    return os.open(job.path.parents[1] / "wipe.lock", os.O_RDWR | os.O_CREAT, 0o600)
+
+
+def _wipe(job: JobFolder, config: Path) -> bool:
     # With no notes, the prolog failed before it mounted anything.
     uids = set(json.loads(job.notes.read_text())["uids"]) if job.notes.exists() else set()
     found = {"processes_ended": wipe.end_processes(uids)}

@@ -15,6 +15,7 @@ from heldout.encoding import sha256
 from heldout.keys import PrivateKey
 from heldout_node import linux, procfs
 from heldout_node.root.deliver import deliver
+from heldout_node.root.epilog import open_lock
 from heldout_node.settings import JobFolder, Node, read_policy
 
 
@@ -24,6 +25,7 @@ def prolog(node: Node, job_id: str, nonce: str, uid: int, gid: int) -> None:
     certificate = (node.config / "node-cert.json").read_bytes()
     job = node.job(job_id)
     job.memory.mkdir(parents=True)
+    os.close(open_lock(job))  # made now, so that the wipe needs no room for it
     # A job that starts from here on marks our folder itself, so none slips between the two.
     for other in {marker.name for marker in node.state.glob("jobs/*")} - {job_id}:
         (job.path / f"overlap.{other}").touch()

@@ -16,6 +16,7 @@ from heldout_node import linux, procfs
 
 _PATIENCE = 10.0
 _ZEROS = memoryview(bytes(1 << 20))
+_FAR_END = (1 << 63) - (1 << 16)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -73,8 +74,10 @@ def _empty(name: str, top: int) -> list[str]:
 
 
 def _zero(name: str, folder: int) -> None:
-    file = os.open(name, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    file = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
     try:
+        if (size := os.fstat(file).st_size) > _FAR_END:
+            _cut_far_end(file, size)
         end = 0
         while True:  # holes are skipped: a sparse file may claim to be larger than the node
             position = os.lseek(file, end, os.SEEK_DATA)
@@ -86,6 +89,15 @@ def _zero(name: str, folder: int) -> None:
             raise
     finally:
         os.close(file)
+
+
+def _cut_far_end(file: int, size: int) -> None:
+    """The kernel's search for data overflows in the last page that a file can have."""
+    for position in range(_FAR_END, size, 4096):
+        data = os.pread(file, min(4096, size - position), position)
+        if data.strip(b"\0"):  # writing to a hole would fail if node memory is full
+            os.pwrite(file, _ZEROS[: len(data)], position)
+    os.ftruncate(file, _FAR_END)
 
 
 def unmount(memory: Path, source: str) -> bool:
