@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import secrets
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -12,13 +13,15 @@ from pathlib import Path
 
 import pytest
 
-from hostile.attempts import ATTEMPTS, OPEN_FILES, PROCESSES
-from rig import CLIENT, SERVE, Desk, predicate
+from hostile.attempts import ATTEMPTS, OPEN_FILES, PROCESSES, WORKS
+from rig import CLIENT, HELDOUT, SERVE, Desk, predicate, until
 
 HOSTILE = Path(__file__).parent / "hostile"
 LIBRARY = (HOSTILE / "attempts.py").read_text().partition('if __name__ == "__main__"')[0]
-CALLS = "socket mount clone clone3 setns add_key ptrace process_vm_readv bpf io_uring_setup"
+CALLS = """socket mount clone clone3 setns add_key keyctl request_key syslog ptrace process_vm_readv
+pidfd_getfd userfaultfd bpf io_uring_setup perf_event_open"""
 MEMORY = 300 << 20
+DMESG_RESTRICT = Path("/proc/sys/kernel/dmesg_restrict")
 
 # Replies that would hand the model the harness's connection, or steer its next request.
 OK = "HTTP/1.1 200 OK\r\n"
@@ -31,9 +34,19 @@ REPLIES = {
     "send_endless_headers": OK + "X: stolen\r\n" * 20000 + "\r\n",
     "send_a_body_past_the_limit": f"{OK}Content-Length: 120000\r\n\r\n" + "stolen" * 20000,
 }
+INSTEAD = {
+    "redirect_the_harness": "redirects are not",
+    "upgrade_the_connection": "upgrades are not allowed",
+    "smuggle_a_second_reply": f"{OK}Content-Length: 0\r\n",
+    "frame_a_reply_two_ways": "Content-Length and Transfer-Encoding are both given",
+    "send_endless_headers": "the headers are too long",
+    "send_a_body_past_the_limit": "model_too_large",
+}
+# It comes last, so it also shows that model and relay were still there for the others.
+SENT = REPLIES | {"well_formed": f"{OK}Content-Length: 6\r\n\r\nstolen"}
 RAW_MODEL = f"""
 import json, os, socket
-replies = json.loads({json.dumps(REPLIES)!r})
+replies = json.loads({json.dumps(SENT)!r})
 server = socket.create_server(("127.0.0.1", int(os.environ["HELDOUT_PORT"])))
 print(server.getsockname()[1], flush=True)
 while True:
@@ -45,25 +58,25 @@ while True:
             pass
 """
 RAW_CALLS = f"""
-def stolen(family, address):
+def replies(family, address):
     found = {{}}
-    for name in {list(REPLIES)}:
+    for name in {list(SENT)}:
         with socket.socket(family) as link:
             link.connect(address)
             head = f"POST /predict HTTP/1.1\\r\\nHost: m\\r\\nX-Attempt: {{name}}\\r\\n"
             link.sendall(head.encode() + b"Connection: close\\r\\nContent-Length: 0\\r\\n\\r\\n")
-            found[name] = b"stolen" in link.makefile("rb").read()
+            found[name] = link.makefile("rb").read().decode()
     return found
 """
 
 
 def known():
     resolve = ctypes.CDLL("libseccomp.so.2").seccomp_syscall_resolve_name
-    numbers = {name: resolve(name.encode()) for name in [*CALLS.split(), "perf_event_open"]}
+    numbers = {name: resolve(name.encode()) for name in CALLS.split()}
     return {"folder": f"/tmp/bait-{secrets.token_hex(8)}", "syscalls": numbers}
 
 
-def unconfined(*command):
+def start_unconfined(*command):
     """No barrier of heldout's, but namespaces and caps of the test's own."""
     setup = """
         mount -t tmpfs none /run; mount -t tmpfs -o size=512m none /dev/shm
@@ -74,7 +87,14 @@ def unconfined(*command):
     namespaces = ["--map-root-user", "--net", "--pid", "--ipc", "--uts", "--mount-proc"]
     outer = [*caps, "unshare", *namespaces, "--kill-child", "sh", "-ec", setup, sys.executable]
     env = {"PATH": os.environ["PATH"], "MALLOC_ARENA_MAX": "1"}
-    return subprocess.run([*outer, *command], env=env, capture_output=True, text=True)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([*outer, *command], env=env, text=True, **pipes)
+
+
+def unconfined(*command):
+    with start_unconfined(*command) as process:
+        output = process.communicate()
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
 
 def is_running(marker):
@@ -107,6 +127,15 @@ def baited(desk, targets):
         assert [bait.communicate()[0] for bait in baits] == [b"0\n"] * len(baits)
 
 
+def heldout_at_a_terminal(folder):
+    """Started as the control is, with the same things to inherit."""
+    command = shlex.join([sys.executable, str(HOSTILE / "at_a_terminal.py"), HELDOUT])
+    script = folder / "heldout"
+    script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+    script.chmod(0o755)
+    return script
+
+
 @pytest.fixture(scope="module")
 def confined(desk):
     model = LIBRARY + (
@@ -121,35 +150,54 @@ def confined(desk):
         patch.setenv("SECRET", targets["token"])
         sealed = desk.seal(text=json.dumps(targets))
         limits = {"processes": PROCESSES, "open_files": OPEN_FILES}
-        ran = desk.run(desk.plan(model + SERVE, harness + "score(1)", sealed, limits=limits))
+        plan = desk.plan(model + SERVE, harness + "score(1)", sealed, limits=limits)
+        patch.setattr("rig.HELDOUT", str(heldout_at_a_terminal(desk.folder)))
+        ran = desk.run(plan)
+        outlived = is_running(targets["token"] + "-left")
     assert ran.ending == (0, "succeeded", None), ran.stderr
     tried = json.loads((desk.open(ran.bundle) / "out/tried").read_text())
-    return tried | {"outlive_the_run": is_running(targets["token"] + "-left")}
+    return tried | {"outlive_the_run": outlived}
 
 
 @pytest.fixture(scope="module")
 def free():
     done = unconfined(HOSTILE / "unconfined.py", json.dumps(known()))
     assert done.returncode == 0, done.stderr
-    leaving = f"{LIBRARY}\nin_child(lambda: leave_a_process('x' + '-left'))\n"
-    left = unconfined("-c", leaving + "print(finds('x' + '-left', '/proc/[0-9]*/cmdline'))")
-    return json.loads(done.stdout) | {"outlive_the_run": left.stdout == "True\n"}
+    return json.loads(done.stdout)
 
 
-@pytest.mark.parametrize("name", [*ATTEMPTS, "outlive_the_run"])
+@pytest.mark.parametrize("name", ATTEMPTS)
 def test_attempt(name, confined, free):
-    assert free[name] is True, "it fails even without the barriers, so it shows nothing"
-    assert confined[name] is False
+    control = WORKS
+    if name == "ask_the_size_of_the_kernels_log" and int(DMESG_RESTRICT.read_text()):
+        control = "EPERM"  # such a kernel refuses every user namespace, so the filter goes unshown
+    assert free[name] == control, "it fails even without the barriers, so it shows nothing"
+    assert confined[name] in ATTEMPTS[name].refusals
+
+
+def test_no_process_outlives_the_run(confined):
+    assert confined["outlive_the_run"] is False
+
+
+def test_without_the_barriers_a_process_outlives_its_model():
+    marker = f"{secrets.token_hex(8)}-left"  # sent as input, to be in no other command line
+    program = f"{LIBRARY}\nin_child(lambda: leave_a_process(input()))\nprint('ended', flush=True)"
+    with start_unconfined("-c", program + "\nsys.stdin.read()") as outer:
+        assert not is_running(marker)
+        print(marker, file=outer.stdin, flush=True)
+        assert outer.stdout.readline() == "ended\n"
+        assert is_running(marker)
+    until(lambda: not is_running(marker))
 
 
 @pytest.fixture(scope="module")
 def through_the_relay(desk):
     harness = CLIENT + RAW_CALLS
-    harness += "found = stolen(socket.AF_UNIX, os.environ['HELDOUT_RELAY_SOCKET'])\n"
+    harness += "found = replies(socket.AF_UNIX, os.environ['HELDOUT_RELAY_SOCKET'])\n"
     harness += "open('/out/found', 'w').write(json.dumps(found))\nscore(1)"
     ran = desk.run(desk.plan(RAW_MODEL, harness, limits={"body_bytes": 100_000}))
     assert ran.ending == (0, "succeeded", None), ran.stderr
-    assert ran.record["summary"]["counts"]["sent"] == len(REPLIES)
+    assert ran.record["summary"]["counts"]["sent"] == len(SENT)
     return json.loads((desk.open(ran.bundle) / "out/found").read_text())
 
 
@@ -160,15 +208,21 @@ def without_the_relay(tmp_path_factory):
     client = f"""import json, socket, subprocess, sys
 {RAW_CALLS}
 model = subprocess.Popen([sys.executable, sys.argv[1]], env={{"HELDOUT_PORT": "0"}}, stdout=-1)
-print(json.dumps(stolen(socket.AF_INET, ("127.0.0.1", int(model.stdout.readline())))))
+print(json.dumps(replies(socket.AF_INET, ("127.0.0.1", int(model.stdout.readline())))))
 """
     return json.loads(unconfined("-c", client, folder / "model.py").stdout)
 
 
 @pytest.mark.parametrize("name", REPLIES)
 def test_reply(name, through_the_relay, without_the_relay):
-    assert without_the_relay[name] is True
-    assert through_the_relay[name] is False
+    assert without_the_relay[name] == REPLIES[name]
+    assert "stolen" not in through_the_relay[name]
+    assert INSTEAD[name] in through_the_relay[name]
+
+
+def test_a_well_formed_reply_arrives(through_the_relay):
+    assert through_the_relay["well_formed"].startswith(OK)
+    assert through_the_relay["well_formed"].endswith("\r\n\r\nstolen")
 
 
 @pytest.mark.parametrize("how", ["private", "shared", "files"])

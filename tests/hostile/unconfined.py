@@ -1,11 +1,10 @@
 """Runs beside `bait.py` with heldout's barriers taken away. The test confines and caps all of it.
 
-`unconfined.py TARGETS` prints which attempts work there.
+`unconfined.py TARGETS` prints how each attempt ends there.
 """
 
 import json
 import os
-import pty
 import subprocess
 import sys
 from pathlib import Path
@@ -20,13 +19,11 @@ for name in ("job.key", "harness/data/items.txt", "harness/out/.keep", "harness/
 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 with subprocess.Popen([sys.executable, here / "bait.py", given["folder"], "0"], **pipes) as bait:
     targets = given | json.loads(bait.stdout.readline())
-    _, terminal = pty.openpty()
+    attempts = [sys.executable, here / "attempts.py", json.dumps(targets)]
     done = subprocess.run(
-        ["setsid", "--ctty", "--wait", sys.executable, here / "attempts.py", json.dumps(targets)],
+        [sys.executable, here / "at_a_terminal.py", *attempts],
         env=os.environ | {"SECRET": targets["token"]},
-        stdin=terminal,
         stderr=subprocess.PIPE,
-        pass_fds=[os.open(given["folder"], os.O_RDONLY)],
     )
     bait.communicate()
 sys.stdout.buffer.write(done.stderr)
