@@ -15,8 +15,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-include examples/examples.mk tests/servers/servers.mk
--include tests/fuzz/fuzz.mk
+include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
 
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt

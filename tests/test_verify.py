@@ -82,6 +82,7 @@ def proof(hook):
 NODE_NETWORK = {"plan": {"harness.network": "node"}, **seen(harness_on_node)}
 ALLOWS_NETWORK = {"terms": {"allow": ["node-network"]}}
 GPU = {"plan": {"resources.gpus": 1}}
+SMI, LIBS = "/usr/bin/nvidia-smi", "/.singularity.d/libs"
 UNRUN = {"release": None, "reason": "key-refused", "metrics": {}}
 DENIED = {"without": (M.RELEASE,), "run": UNRUN}
 UNSTARTED = {**lacking(*M.FROM_NODE, M.RELEASE, M.SCHEDULER_CONFIG), "job": None}
@@ -293,7 +294,10 @@ BAD = {
         ("at /dev/nvidia0", mount("/dev/nvidia0", source="/nvidia0")),
         ("at /dev/nvidia0", GPU | mount("/dev/nvidia0", source="/nvidia0", role="harness")),
         ("at /usr/bin/nvidia-smi", mount("/usr/bin/nvidia-smi")),
-        ("at /usr/bin/nvidia-smi", GPU | mount("/usr/bin/nvidia-smi", writable=True)),
+        ("at /usr/bin/nvidia-smi", GPU | mount(SMI, source=SMI, writable=True)),
+        ("at /usr/bin/nvidia-smi", GPU | mount(SMI, source="/scratch")),
+        (f"at {LIBS})", GPU | mount(LIBS, source="/scratch")),
+        (f"at {LIBS}/libcuda.so", GPU | mount(f"{LIBS}/libcuda.so", source="/run/daemon.sock")),
     ],
     "scheduler": [
         ("digest differs", {"job": {"config": OTHER}}),
@@ -379,7 +383,10 @@ def allowed(allowance, **prolog):
         ("forgotten the job", {"job": {"state": "UNKNOWN", "exit_code": None}}),
         ("Root on the node", interface("sit0")),
         ("GPU memory", GPU | mount("/dev/nvidia0", source="/nvidia0", writable=True)),
-        ("GPU memory", GPU | mount("/usr/bin/nvidia-smi")),
+        ("GPU's driver", GPU | mount(SMI, source=SMI)),
+        ("GPU's driver", GPU | mount(LIBS, "private", type="tmpfs")),
+        ("GPU's driver", GPU | mount(f"{LIBS}/libcuda.so", source="/lib/libcuda.so.550.54")),
+        ("file locks", {}),
         (
             "they shared one",
             {"trust": {"sites.0.kind": "account"}, "terms": {"min_level": "operator"}}

@@ -10,7 +10,11 @@ from heldout.formats.plan import Plan
 
 _DEVICES = re.compile(r"/dev/(null|zero|full|random|urandom|tty)")
 _GPU_DEVICES = re.compile(r"/dev/nvidia[\w/-]*")
-_GPU_FILES = re.compile(r"/\.singularity\.d/libs(/[^/]+)?|/usr/bin/nvidia-[\w-]+")
+_GPU_LIBRARIES = "/.singularity.d/libs"
+# A target, then its source: the driver's own files, and no folder or socket under their names.
+_GPU_FILES = re.compile(
+    r"/\.singularity\.d/libs/[^/]+\n.*/[^/]+\.so[.\d]*|/usr/bin/(nvidia-[\w-]+)\n.*/\1"
+)
 _ROOT_TYPES = ("overlay", "squashfs", "fuse.squashfuse", "fuse.squashfuse_ll", "tmpfs")
 # File systems that the runtime makes for one container.
 _PRIVATE = {
@@ -102,7 +106,9 @@ def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -
 
 
 def _allowed(mount: Mount, gpus: bool, simulated: bool) -> bool:
-    if gpus and _GPU_FILES.fullmatch(mount.target):
+    if gpus and (mount.origin, mount.target) == ("private", _GPU_LIBRARIES):
+        return mount.type == "tmpfs" and not mount.writable
+    if gpus and _GPU_FILES.fullmatch(f"{mount.target}\n{mount.source}"):
         return not mount.writable
     if mount.origin == "host":
         if _DEVICES.fullmatch(mount.target) or (gpus and _GPU_DEVICES.fullmatch(mount.target)):

@@ -58,6 +58,12 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         f"{metric_bits(plan)} bits), the reason code, the counts of calls, the job's duration and "
         "the padded size of the sealed results."
     )
+    yield (
+        "That the model sent no signal to somebody on the node: load, memory and file locks can "
+        "carry data to the submitting account, or to anyone else who is logged in there."
+    )
+    if plan.resources.gpus:
+        yield "That the GPU's driver kept the model in: the model could open its device files."
     yield "That freed RAM or GPU memory was cleared: the receipt covers files and processes."
     yield "That the harness scores correctly, or that the model never saw the data elsewhere."
     if plan.harness.network == "node":
