@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from heldout import age, statements
-from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
-from heldout.formats.node import Denial, KeyRequest, Prolog, Release
+from heldout.formats.node import Denial, Release
 from heldout.formats.record import Member, Stop
 from heldout.keys import PrivateKey
 from heldout_cli.home import Home
+from heldout_control.interface import Logged
 from heldout_control.ledger import Ledger
+from office import Asker, Office, changed, denial, keys_given
 from rig import Desk
-from test_gate import Office, changed, keys_given
 
 
 @pytest.fixture(scope="module")
@@ -24,50 +24,6 @@ def office(tmp_path_factory):
     office.home.courier(office.admit(office.fresh())).follow(lambda words: None)
     assert office.ending(1) == ("succeeded", None)
     return office
-
-
-class Asker:
-    """An admitted run whose job has started. It holds the job's key, as a runner does."""
-
-    def __init__(self, office, plan, prolog=None, job=None):
-        self.plane, self.plan = office.plane, office.fresh(plan)
-        self.number, self.key = office.admit(self.plan), PrivateKey.generate()
-        first = self.plane.run(1)
-        self.real = self.plane.documents(first)
-        self.job = changed(first.events["started"].job, **job or {})
-        config = {Member.SCHEDULER_CONFIG: self.real[Member.SCHEDULER_CONFIG]}
-        self.plane.note(self.number, "started", config, job=self.job)
-        node_key = PrivateKey.from_pem((office.home.path / "simulator/node.key").read_bytes())
-        fields = {"nonce": self.plan.nonce, "job_key": self.key.public.text} | (prolog or {})
-        body = changed(statements.unverified(Prolog, self.real[Member.PROLOG]), **fields)
-        self.prolog = statements.sign(node_key, body)
-        self.observed = statements.unverified(KeyRequest, self.real[Member.REQUEST]).observed
-
-    def request(self, signer=None, **observed):
-        self.identity = age.generate_identity()
-        body = KeyRequest(
-            plan=self.plane.run(self.number).documents[Member.PLAN],
-            prolog=sha256(self.prolog),
-            nonce=self.plan.nonce,
-            recipient=age.recipient_of(self.identity),
-            observed=changed(self.observed, **{"ciphertext": self.plan.ciphertext} | observed),
-        )
-        signed = statements.sign(signer or self.key, body)
-        members = {name: self.real[name] for name in Member.FOR_KEY}
-        return members | {Member.PROLOG: self.prolog, Member.REQUEST: signed}
-
-    def ask(self, members=None):
-        return self.plane.request_key(self.number, members or self.request())
-
-    def ask_broker(self, members):
-        """Past the control plane, which a broker at the evaluator's does not trust."""
-        plan = self.plane.documents(self.plane.run(self.number))[Member.PLAN]
-        return self.plane.broker.decide(self.plan.terms, members | {Member.PLAN: plan}, self.job)
-
-
-def denial(answer):
-    assert answer.wrapped_key is None
-    return statements.unverified(Denial, answer.statement.encode()).reason
 
 
 def test_the_key_opens_for_the_asker_alone(office):
@@ -174,8 +130,7 @@ def test_the_broker_keeps_the_terms_without_the_gate(office, terms, network, rea
     plan = office.dataset(**terms)
     plan = changed(plan, harness=changed(plan.harness, network=network))
     asker = Asker(office, plan, prolog={"level": "centre"})  # a claim that the site's kind caps
-    name, statement = asker.ask_broker(asker.request())
-    assert (name, statements.unverified(Denial, statement).reason) == (Member.DENIAL, reason)
+    assert statements.unverified(Denial, asker.ask_broker(asker.request())).reason == reason
     assert keys_given(office.home, plan.terms) == (0, 0)
 
 
@@ -186,35 +141,51 @@ def test_the_broker_knows_the_signers_without_the_gate(office):
     assert keys_given(office.home, asker.plan.terms) == (0, 0)
 
 
+class Liar:
+    """A control plane that shows the broker a proof of its own choosing."""
+
+    def __init__(self, ledger, proof):
+        self.ledger, self.proof, self.keys = ledger, proof, []
+
+    def log_answer(self, statement, since):
+        checkpoint, path = self.ledger.consistency(since)
+        return Logged(checkpoint=checkpoint, path=path, proof=self.proof)
+
+    def give_key(self, release, wrapped_key):
+        self.keys.append(wrapped_key)
+
+
 def test_no_key_is_handed_over_before_the_ledger_holds_the_release(office, tmp_path):
-    asker, ledger, broker = (
-        Asker(office, office.dataset()),
-        office.plane.ledger,
-        office.plane.broker,
-    )
-    name, release = asker.ask_broker(asker.request())
+    asker, ledger, home = Asker(office, office.dataset()), office.plane.ledger, office.home
+    request = asker.request()
+    office.plane.keys.log_request(asker.number, request)
+    release = asker.ask_broker(request)
     assert statements.unverified(Release, release).number == 1
+
+    def refused(ledger, proof, fault):
+        liar = Liar(ledger, proof)
+        with pytest.raises(EvidenceError, match=fault):
+            home.broker.deliver(liar, release)
+        assert not liar.keys
+
     for number in (asker.number, 1):  # no release at all, then another run's
-        with pytest.raises(EvidenceError, match="does not hold this release"):
-            broker.hand_over(release, *ledger.prove(number, ("admitted", "released")))
+        refused(ledger, ledger.prove(number, ("admitted", "released"))[1], "does not hold this")
+    for key, fault in ((PrivateKey.generate(), "sign"), (home.key("ledger"), "does not extend")):
+        fork = Ledger(tmp_path / key.public.raw.hex(), home.settings.origin, key)
+        fork.append("released", asker.plan.terms, asker.number, {Member.RELEASE: release})
+        proof = fork.prove(asker.number, ("released",))[1]
+        refused(fork, proof, fault)
+    refused(ledger, proof, "not under the checkpoint")
 
-    fake = Ledger(tmp_path / "fake.sqlite", office.home.settings.origin, PrivateKey.generate())
-    fake.append("released", asker.plan.terms, asker.number, {name: release})
-    checkpoint, proof = fake.prove(asker.number, ("released",))
-    with pytest.raises(EvidenceError, match="sign"):
-        broker.hand_over(release, checkpoint, proof)
-    with pytest.raises(EvidenceError, match="not under the checkpoint"):
-        broker.hand_over(release, ledger.prove(1, ())[0], proof)
-
-    office.plane.note(asker.number, "released", {name: release})
-    wrapped = broker.hand_over(release, *ledger.prove(asker.number, ("released",)))
+    home.broker.deliver(office.plane.keys, release)
+    wrapped = office.plane.keys.answer(asker.number).wrapped_key
     assert age.decrypt(asker.identity, base64.b64decode(wrapped)) == b"the data key"
 
 
 def test_a_release_counted_just_before_a_crash_reaches_the_record(office):
     asker = Asker(office, office.dataset())
     request = asker.request()
-    office.plane.note(asker.number, "requested", request)
+    office.plane.keys.log_request(asker.number, request)
     asker.ask_broker(request)
     assert keys_given(office.home, asker.plan.terms) == (0, 1)
     office.plane.close(asker.number, {}, asker.job)
@@ -232,5 +203,5 @@ def test_a_cancelled_run_gets_no_key(office):
 
 
 def test_the_broker_holds_no_key_on_terms_that_name_another(office):
-    with pytest.raises(InputError, match="another key broker"):
+    with pytest.raises(InputError, match="do not match"):
         office.dataset(broker=PrivateKey.generate().public.id)

@@ -1,9 +1,9 @@
 """The courier, stopped at each step: a spool that lies, deadlines, takeovers and sbatch's line."""
 
 import base64
+import copy
 import shutil
 import time
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import pytest
@@ -17,8 +17,8 @@ from heldout_control.site import SlurmSettings
 from heldout_control.slurm import SlurmCommands
 from heldout_control.transport import Local
 from heldout_simulate.scheduler import Simulator
+from office import Office, changed, keys_given
 from rig import ECHO_MODEL, Desk, until
-from test_gate import Office, changed, keys_given
 
 
 class Crash(BaseException):
@@ -36,14 +36,14 @@ class Trip(Simulator):
 
     def __init__(self, office):
         self.office, self.home, self.plane = office, office.home, office.plane
-        super().__init__(self.home.path / "simulator", Path(self.home.spool))
+        super().__init__(self.home.path / "simulator", Path(self.home.link.spool))
         office.stage()
         self.plan = office.fresh()
         self.number = office.admit(self.plan)
-        self.mailbox = Path(spool.mailbox(self.home.spool, self.plan.nonce))
+        self.mailbox = Path(spool.mailbox(self.home.link.spool, self.plan.nonce))
         self.job = self.home.path / "simulator/jobs" / self.plan.nonce
         self.before = self.after = lambda: None
-        self.transport, self.submissions, self.ahead = self.home.transport, 0, 0
+        self.transport, self.submissions, self.ahead = self.home.link.transport, 0, 0
         self._keys = keys_given(self.home, self.plan.terms)
 
     def submit(self, request):
@@ -53,13 +53,13 @@ class Trip(Simulator):
         self.after()
 
     def courier(self):
-        parts = (self.plane, self, self.transport, self.home.spool, self.number)
+        parts = (self.plane, self, self.transport, self.home.link.spool, self.number)
         return Courier(*parts, clock=lambda: time.time() + self.ahead)
 
     def reach(self, event):
         courier = self.courier()
-        until(lambda: event in self.plane.run(self.number) or not courier.step(), 30)
-        assert event in self.plane.run(self.number)
+        until(lambda: event in self.plane.runs.get(self.number) or not courier.step(), 30)
+        assert event in self.plane.runs.get(self.number)
 
     def await_request(self):
         self.reach("started")
@@ -169,7 +169,7 @@ def test_a_courier_that_takes_over_finds_the_submitted_job(trip):
     trip.after = raising(Crash())
     with pytest.raises(Crash):
         trip.courier().step()
-    assert list(trip.plane.run(trip.number).events) == ["admitted", "submitting"]
+    assert list(trip.plane.runs.get(trip.number).events) == ["admitted", "submitting"]
     assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
 
 
@@ -198,7 +198,7 @@ def test_a_job_forgotten_after_its_end_is_judged_on_the_nodes_evidence(trip):
     trip.await_end()
     shutil.rmtree(trip.job)
     assert trip.finish() == ("succeeded", None, 1)
-    job = trip.plane.record(trip.number).job
+    job = trip.plane.runs.record(trip.plane.runs.get(trip.number)).job
     assert (job.state, job.exit_code) == ("UNKNOWN", None)
 
 
@@ -211,7 +211,7 @@ def test_a_job_past_its_time_limit_is_ended_and_wiped(trip):
     del trip.observe
     trip.ahead = 0
     assert trip.finish() == ("failed", "job-timeout", 0)
-    assert trip.plane.record(trip.number).summary.wipe.clean
+    assert trip.plane.runs.record(trip.plane.runs.get(trip.number)).summary.wipe.clean
 
 
 def test_a_site_that_never_answers_gets_a_record_at_the_deadline(trip):
@@ -219,13 +219,14 @@ def test_a_site_that_never_answers_gets_a_record_at_the_deadline(trip):
     assert "no answer" in trip.courier().step()
     trip.ahead = trip.plane.site.queue_seconds - 60
     trip.courier().step()
-    assert trip.plane.run(trip.number).stop is None
+    assert trip.plane.runs.get(trip.number).stop is None
     trip.ahead += 120
     assert trip.finish() == ("failed", "queue-timeout", 0)
 
 
 def test_a_job_found_running_is_not_past_its_queue_deadline(trip):
-    trip.plane = replace(trip.plane, site=changed(trip.plane.site, queue_seconds=60))
+    trip.plane = copy.copy(trip.plane)
+    trip.plane.site = changed(trip.plane.site, queue_seconds=60)
     trip.reach("submitted")
     trip.ahead = 120
     assert trip.finish() == ("succeeded", None, 1)

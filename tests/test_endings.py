@@ -120,7 +120,11 @@ def test_cancel_wipes_and_records(simulated):
     assert (done.returncode, json.loads(done.stdout)["reason"]) == (0, "cancelled")
     status, verdict = simulated.verify("run-1.zip")
     assert (status, verdict["verified"], verdict["outcome"]) == (3, True, "failed")
-    assert Home(simulated.home).plane.record(1).summary.wipe.clean
+    assert (
+        Home(simulated.home)
+        .plane.runs.record(Home(simulated.home).plane.runs.get(1))
+        .summary.wipe.clean
+    )
 
 
 def test_two_runs_at_once_keep_their_own_results(simulated):

@@ -1,70 +1,14 @@
 """What the gate refuses, and that each refusal is a true record with no key behind it."""
 
-import secrets
-
 import pytest
 
-from heldout import bundle, planfile, statements
+from heldout import age, statements
 from heldout.errors import InputError
-from heldout.formats.plan import Plan, Terms
+from heldout.formats.plan import Plan
 from heldout.formats.trust import TrustedKey
 from heldout.keys import PrivateKey
-from heldout.verdict import verifier
-from heldout_cli import blobs, resolve
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from office import Office, changed, keys_given
 from rig import ANY_HOST, Desk
-
-
-def changed(value, **fields):
-    return value.model_copy(update=fields)
-
-
-def keys_given(home, terms):
-    """Releases as the ledger counts them, and as the broker does."""
-    query = "SELECT count(wrapped_key) FROM answers WHERE terms = ?"
-    return home.plane.ledger.releases(terms), home.plane.broker._db.one(query, terms)
-
-
-class Office:
-    """A home driven in-process, one step at a time."""
-
-    def __init__(self, desk, **plan):
-        self.desk, self.home = desk, Home(desk.home)
-        self.plane = self.home.plane
-        typed = planfile.read(desk.plan(**plan))
-        self.resolved = resolve.resolve(self.home, typed, desk.folder, silent)
-        self.plan = self.resolved.plan
-
-    def stage(self):
-        blobs.stage(self.home, self.resolved.sources, silent)
-
-    def dataset(self, **fields):
-        """A plan for a new dataset on these terms. Its ciphertext exists only as a digest."""
-        terms = changed(self.resolved.terms, ciphertext=secrets.token_hex(32), **fields)
-        envelope = statements.sign(self.home.key("evaluator"), terms)
-        self.plane.broker.hold(envelope, "the data key")
-        self.plane.register(envelope)
-        digest = statements.verified(Terms, envelope, self.home.trust.keys_of("evaluator")).digest
-        return changed(self.plan, terms=digest, ciphertext=terms.ciphertext)
-
-    def fresh(self, plan=None):
-        plan = plan or self.plan
-        sequence = self.home.next_sequence(plan.terms)
-        return changed(plan, nonce=secrets.token_hex(16), sequence=sequence)
-
-    def admit(self, plan, key=None):
-        return self.plane.admit(statements.sign(key or self.home.key("evaluator"), plan))
-
-    def ending(self, number):
-        """Outcome and reason, as an auditor finds them in a bundle that verifies."""
-        path = self.desk.folder / f"run-{number}.zip"
-        bundle.write(path, self.plane.bundle(number))
-        read = bundle.read(path)
-        verdict = verifier.verify(read.content, read.digests, self.home.trust)
-        assert [check for check in verdict.checks if check.status == "failed"] == []
-        assert bool(verdict.metrics) == (verdict.outcome == "succeeded")
-        return verdict.outcome, verdict.reason
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +17,7 @@ def office(tmp_path_factory):
 
 
 def assert_refused(office, number, reason):
-    run = office.plane.run(number)
+    run = office.plane.runs.get(number)
     assert list(run.events) == ["refused", "recorded"]
     assert office.ending(number) == ("refused", reason)
     assert office.home.courier(number).step() is None
@@ -112,13 +56,13 @@ def test_plans_outside_the_terms_or_the_policy(office, change, reason):
 def test_a_stranger_is_refused_and_uses_up_no_nonce(office):
     plan = office.fresh()
     assert_refused(office, office.admit(plan, PrivateKey.generate()), "unknown-signer")
-    assert "admitted" in office.plane.run(office.admit(plan))
+    assert "admitted" in office.plane.runs.get(office.admit(plan))
 
 
 def test_a_signer_must_be_both_trusted_and_named_in_the_terms(office):
     named, trusted = PrivateKey.generate(), PrivateKey.generate()
     entry = TrustedKey(role="evaluator", name="another", key=trusted.public.text)
-    office.plane.trust.keys.append(entry)
+    office.home.add_to_trust(entry)
     plan = office.dataset(signers=[named.public.id])
     for key in (named, trusted):
         assert_refused(office, office.admit(office.fresh(plan), key), "unknown-signer")
@@ -127,7 +71,7 @@ def test_a_signer_must_be_both_trusted_and_named_in_the_terms(office):
 @pytest.mark.parametrize("field", ["nonce", "sequence"])
 def test_a_nonce_or_sequence_number_works_once(office, field):
     first = office.fresh()
-    assert "admitted" in office.plane.run(office.admit(first))
+    assert "admitted" in office.plane.runs.get(office.admit(first))
     again = changed(office.fresh(), **{field: getattr(first, field)})
     assert_refused(office, office.admit(again), "plan-reused")
 
@@ -136,7 +80,7 @@ def test_the_same_signed_plan_again_is_the_same_run(office):
     plan = office.fresh()
     number, size = office.admit(plan), office.plane.ledger.size()
     assert (office.admit(plan), office.plane.ledger.size()) == (number, size)
-    logged = office.plane.documents(office.plane.run(number))["plan.json"]
+    logged = office.plane.runs.documents(office.plane.runs.get(number))["plan.json"]
     assert statements.unverified(Plan, logged) == plan
 
 
@@ -149,7 +93,8 @@ def test_an_unregistered_dataset_gets_no_run(office):
 
 def test_a_ciphertext_cannot_get_looser_terms(office):
     looser = changed(office.resolved.terms, allow=["node-network", *ANY_HOST[1::2]])
-    before = office.plane.terms_for(looser.ciphertext)
+    before = office.home.desk.dataset(looser.ciphertext)
     with pytest.raises(InputError, match="other terms"):
-        office.plane.register(statements.sign(office.home.key("evaluator"), looser))
-    assert office.plane.terms_for(looser.ciphertext) == before
+        key = age.encrypt(office.home.broker.recipient, b"the data key")
+        office.home.desk.register(statements.sign(office.home.key("evaluator"), looser), key)
+    assert office.home.desk.dataset(looser.ciphertext) == before

@@ -38,7 +38,7 @@ def fingerprint(key):
 def test_age_and_tar_open_a_sealed_file(simulated, tmp_path):
     sealed = simulated.seal(text="held out")
     plane = Home(simulated.home).plane
-    terms = sha256(plane.terms_for(sha256(sealed.read_bytes())))
+    terms = plane.datasets.by_ciphertext(sha256(sealed.read_bytes())).terms
     (tmp_path / "key").write_text(plane.broker.data_key(terms))
     archive = output(program("age", "age"), "-d", "-i", tmp_path / "key", sealed)
     assert output("tar", "-tf", "-", given=archive) == b"items.txt\n"

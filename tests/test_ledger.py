@@ -78,7 +78,7 @@ def test_a_transaction_that_fails_leaves_nothing(ledger):
     with pytest.raises(KeyboardInterrupt), ledger.db.transaction():
         ledger.append("released", TERMS, 1, {"release.json": b"lost"})
         raise KeyboardInterrupt
-    assert (ledger.size(), ledger.releases(TERMS)) == (0, 0)
+    assert (ledger.size(), ledger.entries(1)) == (0, [])
     assert not ledger.db.one("SELECT 1 FROM documents WHERE digest = ?", sha256(b"lost"))
     ledger.append("admitted", TERMS, 1)
     assert proven(ledger, 1) == [(1, "admitted")]

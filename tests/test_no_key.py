@@ -11,8 +11,8 @@ import tomli_w
 from heldout import spool
 from heldout_cli.home import Home
 from heldout_simulate.lab import layout
+from office import Office, keys_given
 from rig import CLIENT, ECHO_HARNESS, ECHO_MODEL, SERVE, Desk, Lab, predicate, until
-from test_gate import Office, keys_given
 
 # With HOLD set, a part waits at its start until the test lets it go.
 HOLD = """
@@ -88,7 +88,7 @@ def assert_ended(desk, ran, outcome, reason, keys=0):
     assert (status, verdict["verified"], verdict["outcome"]) == (3, True, outcome)
     assert verdict["metrics"] == ran.result["metrics"] == {}
     home = Home(desk.home)
-    run = home.plane.run(ran.result["run"])
+    run = home.plane.runs.get(ran.result["run"])
     assert keys_given(home, run.terms) == (keys, keys)
     assert ("release.json" in ran.members) == ("released" in run)
 
@@ -109,8 +109,8 @@ def test_a_run_admitted_before_the_last_release_is_refused_by_the_broker(simulat
         office.home.courier(number).follow(lambda words: None)
     endings = [office.ending(number) for number in numbers]
     assert endings == [("succeeded", None), ("refused", "max-runs-reached")]
-    assert "denied" in office.plane.run(2)
-    assert office.plane.record(2).summary.wipe.clean
+    assert "denied" in office.plane.runs.get(2)
+    assert office.plane.runs.record(office.plane.runs.get(2)).summary.wipe.clean
     assert keys_given(office.home, office.plan.terms) == (1, 1)
 
 
@@ -216,7 +216,7 @@ def test_a_job_that_sbatch_rejects_is_recorded_in_slurms_words(bench):
 def test_cancelling_a_running_job_wipes_the_node(bench):
     def cancel(process):
         bench.node, _ = bench.held("harness")
-        number = Home(bench.home).plane.ledger.db.one("SELECT max(run) FROM plans")
+        number = Home(bench.home).plane.ledger.db.one("SELECT max(run) FROM runs")
         assert bench.heldout("cancel", number).returncode == 0
 
     ran = bench.run(bench.echo(harness=HELD), cancel)
@@ -235,7 +235,7 @@ def pass_the_deadline(own):
         "import sys, time; from pathlib import Path; from heldout_cli.home import Home; "
         "from heldout_control.courier import Courier; h = Home(Path(sys.argv[1])); "
         "late = lambda: time.time() + h.site.queue_seconds + 1; "
-        "Courier(h.plane, h.scheduler, h.transport, h.spool, 1, late).step()"
+        "Courier(h.plane, h.link.scheduler, h.link.transport, h.link.spool, 1, late).step()"
     )
     own.lab.sh(f"{sys.executable} -c '{script}' {own.home}")
 

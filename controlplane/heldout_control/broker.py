@@ -1,116 +1,179 @@
-"""The key broker: holds the data keys, and releases each against evidence. Any doubt, no key."""
+"""The key broker: holds the data keys, and releases each against evidence. Any doubt, no key.
+
+It trusts no control plane. It keeps its own count of releases, and the last checkpoint that it saw.
+"""
 
 import base64
-from collections.abc import Mapping
 from pathlib import Path
 
-from heldout import age, statements
+from heldout import age, merkle, statements
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import printable
 from heldout.formats.node import Denial, Release
 from heldout.formats.plan import Terms
-from heldout.formats.record import Job, Member
+from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey
 from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
-from heldout.verdict.logged import logged_events
+from heldout.verdict.logged import logged_events, trusted_checkpoint
 from heldout_control.database import Database
+from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Unknown
+from heldout_control.site import CurrentTrust
 
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS datasets (terms TEXT PRIMARY KEY, envelope BLOB NOT NULL, key TEXT);
+CREATE TABLE IF NOT EXISTS datasets (terms TEXT PRIMARY KEY, envelope BLOB NOT NULL, key BLOB);
 CREATE TABLE IF NOT EXISTS answers (
-    terms TEXT, nonce TEXT, request TEXT NOT NULL, statement BLOB NOT NULL, wrapped_key TEXT,
-    PRIMARY KEY (terms, nonce));
+    terms TEXT, nonce TEXT, request TEXT NOT NULL, statement BLOB NOT NULL UNIQUE, number INTEGER,
+    wrapped_key TEXT, delivered INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (terms, nonce));
+CREATE INDEX IF NOT EXISTS undelivered ON answers (delivered) WHERE NOT delivered;
+CREATE TABLE IF NOT EXISTS seen (one INTEGER PRIMARY KEY, size INTEGER, root BLOB, checkpoint BLOB);
 """
 
 
-class Broker:
-    def __init__(self, path: Path, key: PrivateKey, trust: Trust) -> None:
-        self._db = Database(path, _SCHEMA)
-        self._key, self._trust = key, trust
+class LedgerRewound(EvidenceError):
+    """The ledger does not extend a checkpoint that it signed earlier."""
 
-    def hold(self, envelope: bytes, data_key: str) -> None:
-        terms = statements.verified(Terms, envelope, self._trust.keys_of("evaluator"))
-        if terms.body.broker != self._key.public.id:
-            raise InputError("the terms name another key broker")
-        self._db.rows(
-            "INSERT OR IGNORE INTO datasets VALUES (?, ?, ?)", terms.digest, envelope, data_key
-        )
+
+class Broker:
+    def __init__(self, path: Path, key: PrivateKey, trust: CurrentTrust, storage_key: str) -> None:
+        self._db = Database(path, _SCHEMA)
+        self._key, self._current_trust, self._storage_key = key, trust, storage_key
+        self.id = key.public.id
+        self.recipient = age.recipient_of(storage_key)
+
+    def _trust(self) -> Trust:
+        """An operator who could name the site's key could pose as the site, and get the data."""
+        trust = self._current_trust()
+        return trust.model_copy(update={"sites": [s for s in trust.sites if not s.unconfirmed]})
+
+    def hold(self, envelope: bytes, data_key: bytes) -> None:
+        """Keep a data key as it came: encrypted to `recipient`."""
+        terms = statements.verified(Terms, envelope, self._trust().keys_of("evaluator"))
+        self._opened(data_key)
+        row = (terms.digest, envelope, data_key)
+        self._db.rows("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?)", *row)
 
     def data_key(self, terms: str) -> str | None:
         """For the key's holder, on their own machine."""
-        key: str | None = self._db.one("SELECT key FROM datasets WHERE terms = ?", terms)
-        return key
+        stored = self._db.one("SELECT key FROM datasets WHERE terms = ?", terms)
+        return self._opened(stored) if stored else None
 
-    def decide(
-        self, terms: str, members: Mapping[str, bytes], job: Job | None
-    ) -> tuple[str, bytes]:
-        """A signed release or denial, with its name in the bundle. A run gets one answer, ever."""
+    def _opened(self, data_key: bytes) -> str:
+        try:
+            return age.decrypt(self._storage_key, data_key).decode()
+        except (EvidenceError, ValueError):
+            raise InputError(
+                "a data key is not encrypted to this broker's storage key. Check keys/storage.key "
+                "and $HELDOUT_STORAGE_KEY_FILE."
+            ) from None
+
+    def destroy(self, terms: str) -> None:
+        with self._db.transaction():
+            self._db.rows("UPDATE datasets SET key = NULL WHERE terms = ?", terms)
+            self._db.rows("UPDATE answers SET wrapped_key = NULL WHERE terms = ?", terms)
+
+    def releases(self, terms: str) -> int:
+        return int(self._db.one("SELECT max(number) FROM answers WHERE terms = ?", terms) or 0)
+
+    def follow(self, plane: BrokerPlane) -> None:
+        """Move on to the ledger's latest checkpoint. Raises LedgerRewound."""
+        with self._db.transaction():
+            self._remember(plane.consistency(self._seen()[0]))
+
+    def forget_checkpoint(self) -> bytes | None:
+        """Accept a restored ledger. Returns the old checkpoint, which is evidence of the rewind."""
+        forgotten: bytes | None = self._db.one("DELETE FROM seen RETURNING checkpoint")
+        return forgotten
+
+    def _seen(self) -> tuple[int, bytes]:
+        rows = self._db.rows("SELECT size, root FROM seen")
+        return rows[0] if rows else (0, merkle.EMPTY_ROOT)
+
+    def _remember(self, shown: Consistency) -> None:
+        (size, root), new = self._seen(), trusted_checkpoint(shown.checkpoint, self._trust())
+        path = [bytes.fromhex(node) for node in shown.path]
+        if not merkle.verify_consistency(size, root, new.size, new.root, path):
+            raise LedgerRewound(
+                f"the ledger, now of {new.size} events, does not extend the {size} that it showed "
+                "before: it was restored from a backup, or rewritten"
+            )
+        if new.size > size:
+            row = (new.size, new.root, shown.checkpoint)
+            self._db.rows("REPLACE INTO seen VALUES (1, ?, ?, ?)", *row)
+
+    def decide(self, case: KeyCase) -> bytes:
+        """A signed release or denial. A run gets one answer, ever."""
+        terms = case.terms
         envelope = self._db.one("SELECT envelope FROM datasets WHERE terms = ?", terms)
-        if envelope is None:
+        if envelope is None or statements.unverified(Terms, envelope).broker != self.id:
             raise ReasonError("key-refused", "the broker holds no key for this dataset")
-        content = {
-            name: members[name] for name in (Member.PLAN, *Member.FOR_KEY) if name in members
-        }
+        content = {n: case.members[n] for n in (Member.PLAN, *Member.FOR_KEY) if n in case.members}
         content[Member.TERMS] = envelope
-        e = chain.Evidence(self._trust, content, {n: sha256(data) for n, data in content.items()})
+        e = chain.Evidence(self._trust(), content, {n: sha256(data) for n, data in content.items()})
         faults = chain.follow_all(e)
         if e.plan is None:
             raise ReasonError("unknown-signer", next(iter(faults.values()), "there is no plan"))
         request, nonce = sha256(content.get(Member.REQUEST, b"")), e.plan.body.nonce
         with self._db.transaction():
-            query = (
-                "SELECT request, statement, wrapped_key FROM answers WHERE terms = ? AND nonce = ?"
-            )
+            query = "SELECT request, statement FROM answers WHERE terms = ? AND nonce = ?"
             if earlier := self._db.rows(query, terms, nonce):
-                asked, statement, wrapped = earlier[0]
-                if asked != request:
+                if earlier[0][0] != request:
                     raise ReasonError("key-already-requested")
-            else:
-                answer, wrapped = self._answer(e, faults, job, request, e.plan.digest, terms)
-                statement = statements.sign(self._key, answer)
-                row = (terms, nonce, request, statement, wrapped)
-                self._db.rows("INSERT INTO answers VALUES (?, ?, ?, ?, ?)", *row)
-        return Member.RELEASE if wrapped else Member.DENIAL, statement
-
-    def hand_over(self, release: bytes, checkpoint: bytes, proof: bytes) -> str:
-        """The wrapped key, once the ledger has shown that it holds the release."""
-        logged = {
-            (event.terms, event.documents.get(Member.RELEASE))
-            for event in logged_events(checkpoint, proof, self._trust)
-            if event.kind == "released"
-        }
-        terms = statements.verified(Release, release, [self._key.public]).body.terms
-        if (terms, sha256(release)) not in logged:
-            raise EvidenceError("the ledger does not hold this release")
-        query = "SELECT wrapped_key FROM answers WHERE terms = ? AND statement = ?"
-        return str(self._db.one(query, terms, release))
+                return bytes(earlier[0][1])
+            answer, wrapped = self._answer(e, faults, case, request, e.plan.digest)
+            statement = statements.sign(self._key, answer)
+            number = answer.number if isinstance(answer, Release) else None
+            row = (terms, nonce, request, statement, number, wrapped)
+            self._db.rows("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, 0)", *row)
+        return statement
 
     def _answer(
-        self,
-        e: chain.Evidence,
-        faults: dict[str, str],
-        job: Job | None,
-        request: str,
-        plan: str,
-        terms: str,
+        self, e: chain.Evidence, faults: dict[str, str], case: KeyCase, request: str, plan: str
     ) -> tuple[Release | Denial, str | None]:
-        number = 1 + self._db.one("SELECT count(wrapped_key) FROM answers WHERE terms = ?", terms)
+        # Either count may have come back from a backup, so the higher one holds.
+        number = 1 + max(self.releases(case.terms), min(case.releases, 2**52))
         try:
+            if (key := self.data_key(case.terms)) is None:
+                raise ReasonError("dataset-revoked")
             if faults:
                 raise EvidenceError(next(iter(faults.values())))
-            case = Case.of(e, job, number)
+            checked = Case.of(e, case.job, number)
             for condition in CONDITIONS.values():
-                condition(case)
+                condition(checked)
             recipient = chain.need(e.request, "the key request").body.recipient
-            wrapped = age.encrypt(recipient, chain.need(self.data_key(terms), "the key").encode())
+            wrapped = age.encrypt(recipient, key.encode())
         except (EvidenceError, ValueError) as error:
             reason, detail = "bad-key-request", str(error)
         except ReasonError as error:
             reason, detail = error.code, error.detail
         else:
-            release = Release(request=request, plan=plan, terms=terms, number=number)
+            release = Release(request=request, plan=plan, terms=case.terms, number=number)
             return release, base64.b64encode(wrapped).decode()
         return Denial(request=request, plan=plan, reason=reason, detail=printable(detail)), None
+
+    def undelivered(self) -> list[bytes]:
+        """Answers that a crash, or a lost connection, kept from the ledger or from their job."""
+        return [
+            row[0] for row in self._db.rows("SELECT statement FROM answers WHERE NOT delivered")
+        ]
+
+    def deliver(self, plane: BrokerPlane, statement: bytes) -> None:
+        """Have an answer logged. A key goes out only once the ledger proves that it holds it."""
+        with self._db.transaction():
+            try:
+                logged = plane.log_answer(statement, self._seen()[0])
+            except Unknown:  # a restored ledger has lost the run; the release stays counted here
+                logged = None
+            query = "SELECT terms, wrapped_key FROM answers WHERE statement = ?"
+            terms, wrapped = self._db.rows(query, statement)[0]
+            if logged:
+                self._remember(logged)
+                events = logged_events(logged.checkpoint, logged.proof, self._trust())
+                held = {(e.kind, e.terms, e.documents.get(Member.RELEASE)) for e in events}
+                if ("released", terms, sha256(statement)) not in held:
+                    raise EvidenceError("the ledger does not hold this release")
+        if logged and wrapped:
+            plane.give_key(statement, wrapped)
+        self._db.rows("UPDATE answers SET delivered = 1 WHERE statement = ?", statement)

@@ -3,20 +3,23 @@
 Its journal is the ledger. It keeps nothing else that matters, so another can take over at any step.
 """
 
+import hashlib
 import math
-import shutil
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import PurePosixPath
 
-from heldout import bundle, files, slurm, spool, statements
+from heldout import bundle, slurm, spool, statements
 from heldout.encoding import sha256
 from heldout.errors import ReasonError
 from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Job, Member, Stop
-from heldout_control.plane import ControlPlane, stop_for
+from heldout_control.filestore import upload
+from heldout_control.plane import ControlPlane
+from heldout_control.runs import stop_for
 from heldout_control.scheduler import JobRequest, Rejected, Scheduler, Status
 from heldout_control.state import Run
 from heldout_control.transport import Transport
@@ -48,7 +51,7 @@ class Courier:
     ) -> None:
         self._plane, self._scheduler, self._transport = plane, scheduler, transport
         self._spool, self._number, self._clock = folder, number, clock
-        self._envelope = plane.ledger.document(plane.run(number).documents[Member.PLAN])
+        self._envelope = plane.ledger.document(plane.runs.get(number).documents[Member.PLAN])
         self._plan = statements.unverified(Plan, self._envelope)
         self._mailbox = spool.mailbox(folder, self._plan.nonce)
         self._status: Status | None = None
@@ -65,7 +68,7 @@ class Courier:
 
     def step(self) -> str | None:
         """Do what can be done now. Returns the run's state in words, or None once recorded."""
-        run = self._plane.run(self._number)
+        run = self._plane.runs.get(self._number)
         if "recorded" in run:
             return None
         try:
@@ -86,7 +89,7 @@ class Courier:
             self._give_up("submit-failed", f"cannot write the spool: {error}")
             return "not submitted"
         # Whoever logs this event submits, once. After a crash the job is looked for by its nonce.
-        if self._plane.note(self._number, "submitting"):
+        if self._plane.claim(self._number, secrets.token_hex(16)):
             plan = self._plan
             sifs = any(blob.kind == "sif" for blob in plan.blobs())
             request = JobRequest(
@@ -134,7 +137,7 @@ class Courier:
         if self._status is None or now - self._asked >= pause:
             self._asked = now
             self._status = self._scheduler.observe([self._plan.nonce]).get(self._plan.nonce)
-            if self._status and self._plane.run(self._number).stop:
+            if self._status and self._plane.runs.get(self._number).stop:
                 with suppress(OSError):
                     self._scheduler.cancel(self._plan.nonce)
         return self._status
@@ -153,12 +156,13 @@ class Courier:
             answer = self._plane.request_key(self._number, self._read(Member.FOR_KEY))
         except ReasonError as error:
             self._plane.note(self._number, "stopping", stop=stop_for(error))
-        else:
+            return
+        if answer:
             self._transport.put(self._mailbox / spool.ANSWER, lambda write: write(answer.encode()))
             self._answered = True
 
     def _keep_deadlines(self) -> None:
-        run = self._plane.run(self._number)
+        run = self._plane.runs.get(self._number)
         now, events = self._clock(), run.events
         if "stopping" in run:
             if now > events["stopping"].time + _ENDING_SECONDS:
@@ -172,7 +176,7 @@ class Courier:
     def _finish(self, run: Run, status: Status | None, messages: set[str]) -> str:
         if status and "started" not in run:
             self._note_start(status)
-        seen = self._plane.run(self._number).job
+        seen = self._plane.runs.get(self._number).job
         assert seen  # from the submitted event at least
         self._ended_at = self._ended_at or self._clock()
         patient = self._clock() < self._ended_at + self._plane.site.receipt_seconds
@@ -187,10 +191,11 @@ class Courier:
     def _close(self, job: Job | None, last_try: bool = False) -> None:
         """A record is final, so only the last try goes without what the spool fails to give."""
         messages: dict[str, bytes] = {}
+        results = None
         with suppress(OSError) if last_try else nullcontext():
             small = (name for name in Member.FROM_NODE if name != Member.RESULTS)
             messages = self._read((*small, _JOB_LOG))
-            self._fetch_results()
+            results = self._fetch_results()
         log, stop = messages.pop(_JOB_LOG, b""), None
         if (
             log
@@ -201,7 +206,7 @@ class Courier:
         ):
             reason = "runner-died" if Member.PROLOG in messages else "no-node-evidence"
             stop = Stop(reason=reason, detail=printable(log[-500:].decode(errors="replace")))
-        self._plane.close(self._number, messages, job, stop)
+        self._plane.close(self._number, messages, job, stop, results)
         self._tidy()
 
     def _give_up(self, reason: str, detail: str = "") -> None:
@@ -220,18 +225,24 @@ class Courier:
                     found[name] = data
         return found
 
-    def _fetch_results(self) -> None:
+    def _fetch_results(self) -> str | None:
         size = self._transport.sizes(self._mailbox).get(Member.RESULTS, 0)
-        if 0 < size <= bundle.MAX_RESULTS_BYTES:
-            with (
-                self._transport.get(self._mailbox / Member.RESULTS) as source,
-                files.replacing(self._plane.results_path(self._number), 0o600) as copy,
-            ):
-                shutil.copyfileobj(source, copy, 1 << 20)
+        if not 0 < size <= bundle.MAX_RESULTS_BYTES:
+            return None
+
+        def produce(write: Callable[[bytes], object]) -> None:
+            with self._transport.get(self._mailbox / Member.RESULTS) as source:
+                while piece := source.read(1 << 20):
+                    write(piece)
+
+        digest = hashlib.sha256()
+        produce(digest.update)
+        upload(self._plane.results, digest.hexdigest(), produce)
+        return digest.hexdigest()
 
     def _tidy(self) -> None:
         """Blobs stay for the next run, unless one of them was found changed."""
-        record = self._plane.record(self._number)
+        record = self._plane.runs.record(self._plane.runs.get(self._number))
         with suppress(OSError):
             self._transport.remove(self._mailbox)
             if record.summary.reason in ("image-mismatch", "ciphertext-mismatch"):

@@ -14,13 +14,13 @@ _VERSION = 1
 
 
 class Database:
-    def __init__(self, path: Path, schema: str) -> None:
+    def __init__(self, path: Path, schema: str, *, durable: bool = True) -> None:
         if not path.exists():  # closing any descriptor of an open database would drop its locks
             os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
         self._lock = threading.RLock()
         self._db = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
         try:
-            self._db.execute("PRAGMA synchronous = EXTRA")
+            self._db.execute(f"PRAGMA synchronous = {'EXTRA' if durable else 'OFF'}")
             self._db.execute("PRAGMA secure_delete = ON")
             new = self.one("PRAGMA user_version") == 0
         except sqlite3.DatabaseError as error:

@@ -21,11 +21,18 @@ CREATE TABLE IF NOT EXISTS documents (digest TEXT PRIMARY KEY, data BLOB NOT NUL
 CREATE TABLE IF NOT EXISTS tree (
     level INTEGER, position INTEGER, hash BLOB NOT NULL, PRIMARY KEY (level, position)
 ) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS datasets (ciphertext TEXT PRIMARY KEY, terms TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS plans (
-    run INTEGER PRIMARY KEY, digest TEXT NOT NULL UNIQUE, nonce TEXT, sequence TEXT);
-CREATE INDEX IF NOT EXISTS plans_by_nonce ON plans (nonce);
-CREATE INDEX IF NOT EXISTS plans_by_sequence ON plans (sequence);
+-- These two change in the same transactions as the events, and spare a search through them.
+CREATE TABLE IF NOT EXISTS datasets (
+    terms TEXT PRIMARY KEY, ciphertext TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
+    releases INTEGER NOT NULL, standing TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS runs (
+    run INTEGER PRIMARY KEY, plan TEXT NOT NULL UNIQUE, name TEXT NOT NULL, terms TEXT NOT NULL,
+    owner TEXT NOT NULL, nonce TEXT, sequence TEXT, claim TEXT, wrapped_key TEXT, outcome TEXT);
+CREATE INDEX IF NOT EXISTS runs_by_nonce ON runs (nonce);
+CREATE INDEX IF NOT EXISTS runs_by_sequence ON runs (sequence);
+CREATE INDEX IF NOT EXISTS runs_by_owner ON runs (owner);
+CREATE INDEX IF NOT EXISTS runs_by_dataset ON runs (terms);
+CREATE INDEX IF NOT EXISTS runs_by_outcome ON runs (outcome);
 """
 
 
@@ -43,6 +50,7 @@ class Ledger:
         *,
         job: Job | None = None,
         stop: Stop | None = None,
+        count: int | None = None,
         minutes_after: int | None = None,
     ) -> bool:
         """A run has at most one event of each kind. Returns False if it has this one already.
@@ -61,6 +69,7 @@ class Ledger:
             documents=named,
             job=job,
             stop=stop,
+            count=count,
         )
         with self.db.transaction():
             if self.db.one("SELECT 1 FROM events WHERE run = ? AND kind = ?", run, kind):
@@ -84,23 +93,30 @@ class Ledger:
             for index, salt, event in self.db.rows(query, run)
         ]
 
-    def releases(self, terms: str) -> int:
-        query = "SELECT count(*) FROM events WHERE terms = ? AND kind = 'released'"
-        return int(self.db.one(query, terms))
-
     def document(self, digest: str) -> bytes:
         return bytes(self.db.one("SELECT data FROM documents WHERE digest = ?", digest))
 
-    def prove(self, run: int, kinds: tuple[EventKind, ...]) -> tuple[bytes, bytes]:
+    def checkpoint(self, size: int) -> bytes:
+        checkpoint = note.Checkpoint(self._origin, size, merkle.root(size, self._subtree))
+        return note.sign_checkpoint(checkpoint, self._key)
+
+    def consistency(self, since: int, size: int | None = None) -> tuple[bytes, list[str]]:
+        """A signed checkpoint, and the proof that it extends an earlier size, if there is one."""
+        size = size or self.size()
+        path = merkle.consistency_proof(since, size, self._subtree) if since <= size else []
+        return self.checkpoint(size), [node.hex() for node in path]
+
+    def prove(
+        self, run: int, kinds: tuple[EventKind, ...], size: int | None = None
+    ) -> tuple[bytes, bytes]:
         """A signed checkpoint, and the proof of the run's events of these kinds under it."""
         entries = [entry for entry in self.entries(run) if entry.event.kind in kinds]
-        size = self.size()
+        size = size or self.size()
         proven = []
         for entry in entries:
             path = merkle.inclusion_proof(entry.index, size, self._subtree)
             proven.append(ProvenEntry(**dict(entry), path=[node.hex() for node in path]))
-        checkpoint = note.Checkpoint(self._origin, size, merkle.root(size, self._subtree))
-        return note.sign_checkpoint(checkpoint, self._key), Proof(entries=proven).encode()
+        return self.checkpoint(size), Proof(entries=proven).encode()
 
     def _subtree(self, level: int, position: int) -> bytes:
         query = "SELECT hash FROM tree WHERE level = ? AND position = ?"

@@ -1,8 +1,13 @@
 """The site file: how this home reaches the place where its jobs run."""
 
+from collections.abc import Callable
+
 from pydantic import Field
 
 from heldout.formats.base import Count, Format, Positive, SiteKind, Version, Word
+from heldout.formats.trust import Trust
+
+CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
 
 
 class SlurmSettings(Format):

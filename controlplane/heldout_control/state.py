@@ -1,22 +1,44 @@
 """A run's state, as a pure function of its ledger events."""
 
-from dataclasses import dataclass
+from typing import Literal
 
+from heldout.formats.base import Format, Positive
 from heldout.formats.ledger import Event, EventKind
 from heldout.formats.record import Job, Stop
 
+State = Literal["admitted", "queued", "starting", "awaiting-key", "running", "stopping", "recorded"]
 
-@dataclass(frozen=True)
-class Run:
-    number: int
+# The first of these events that a run has gives its state.
+_STATES: dict[EventKind, State] = {
+    "recorded": "recorded",
+    "stopping": "stopping",
+    "denied": "stopping",
+    "released": "running",
+    "requested": "awaiting-key",
+    "started": "starting",
+    "submitted": "queued",
+}
+
+
+class Run(Format):
+    number: Positive
     events: dict[EventKind, Event]  # in the ledger's order
 
     def __contains__(self, kind: EventKind) -> bool:
         return kind in self.events
 
     @property
+    def state(self) -> State:
+        return next((state for kind, state in _STATES.items() if kind in self), "admitted")
+
+    @property
+    def first(self) -> Event:
+        """Its admission or refusal."""
+        return next(iter(self.events.values()))
+
+    @property
     def terms(self) -> str:
-        return next(iter(self.events.values())).terms
+        return self.first.terms
 
     @property
     def documents(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The transport seam: how the courier runs a command at the site, and moves files to and fro."""
 
 import ctypes
+import hashlib
 import os
 import pwd
 import shutil
@@ -10,9 +11,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO, Protocol
 
-from heldout import files
+from heldout import files, spool
+from heldout.errors import InputError
+from heldout_control.filestore import Write
+from heldout_control.interface import Held
 
-Write = Callable[[bytes], object]
 _SECONDS = 60
 
 
@@ -30,6 +33,33 @@ class Transport(Protocol):
         """Of the regular files in a folder; empty if there is no such folder."""
 
     def remove(self, path: PurePosixPath) -> None: ...
+
+    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> None: ...
+
+    def rename_if(self, path: PurePosixPath, digest: str, target: PurePosixPath) -> bool:
+        """Sync and rename the file if it has this digest."""
+
+
+class SpoolBlobs:
+    """The spool as a `Receiver`."""
+
+    def __init__(self, transport: Transport, folder: PurePosixPath) -> None:
+        self._transport, self._spool = transport, folder
+
+    def held(self, digest: str) -> Held:
+        sizes = self._transport.sizes(spool.blob(self._spool, digest).parent)
+        return Held(
+            size=sizes.get(digest, sizes.get(f"{digest}.partial", 0)), whole=digest in sizes
+        )
+
+    def append(self, digest: str, offset: int, piece: bytes) -> None:
+        self._transport.append(spool.blob(self._spool, f"{digest}.partial"), offset, piece)
+
+    def commit(self, digest: str) -> None:
+        partial = spool.blob(self._spool, f"{digest}.partial")
+        if not self._transport.rename_if(partial, digest, spool.blob(self._spool, digest)):
+            self._transport.remove(partial)
+            raise InputError("the file was changed on its way, or while read. Send it again.")
 
 
 class Local:
@@ -89,6 +119,21 @@ class Local:
                 shutil.rmtree(path)
             else:
                 Path(path).unlink(missing_ok=True)
+
+    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> None:
+        with self._acting():
+            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+            with open(os.open(self._made(Path(path)), flags, 0o644), "wb") as file:
+                file.seek(offset)
+                file.write(piece)
+
+    def rename_if(self, path: PurePosixPath, digest: str, target: PurePosixPath) -> bool:
+        with self._acting(), files.open_regular(Path(path)) as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+                return False
+            os.fsync(file.fileno())
+            Path(path).replace(target)
+            return True
 
     @staticmethod
     def _made(path: Path) -> Path:

@@ -9,6 +9,8 @@ REFUSALS = {
     "network-not-allowed": "the terms do not allow harness network 'node'",
     "site-policy": "the plan asks for more than the site's policy allows",
     "max-runs-reached": "the dataset has used all the key releases that its terms allow",
+    "dataset-revoked": "the dataset was revoked, and its key destroyed",
+    "dataset-frozen": "the ledger was restored, so the dataset waits for `heldout resume`",
     "bad-key-request": "the key request is not signed by this job on a certified node",
     "key-already-requested": "this run has already asked for the key with another request",
     "image-mismatch": "an image or input on the node differs from its digest in the plan",
@@ -25,6 +27,7 @@ REFUSALS = {
 
 FAILURES = {
     "cancelled": "the run was cancelled",
+    "ledger-restored": "the ledger was restored from a backup while the run was open",
     "submit-failed": "the job could not be submitted",
     "queue-timeout": "the job did not start before its deadline",
     "job-timeout": "the job ran past its time limit",

@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from heldout import archive, spool
+from heldout import archive
 from heldout.errors import InputError
 from heldout.formats.plan import Blob
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
-from heldout_control.transport import Write
+from heldout_control.filestore import Write, upload
 
 _SIF_MAGIC = slice(32, 41)
 _PAGE = 4096
@@ -76,9 +76,8 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
 
 def stage(home: Home, sources: list[Source], report: Reporter) -> None:
     """Copy what the spool lacks. The node hashes its own copies, whatever is found here."""
-    present = home.transport.sizes(spool.blob(home.spool, "any").parent)
-    for source in {s.digest: s for s in sources if present.get(s.digest) != s.size}.values():
-        home.transport.put(spool.blob(home.spool, source.digest), partial(_send, source, report))
+    for source in {source.digest: source for source in sources}.values():
+        upload(home.desk.blobs, source.digest, partial(_send, source, report))
 
 
 def _send(source: Source, report: Reporter, write: Write) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from heldout import bundle, files, planfile, sealing, statements, typed_files
+from heldout import age, bundle, files, planfile, sealing, statements, typed_files
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL, Level, Outcome, SiteKind, printable
 from heldout.formats.plan import Allowance, Terms
@@ -117,8 +117,7 @@ def seal(
         }
         terms = typed_files.validate(Terms, fields, "the dataset's terms")
         envelope = statements.sign(evaluator, terms)
-        home.plane.broker.hold(envelope, sealed.key)
-        home.plane.register(envelope)
+        home.desk.register(envelope, age.encrypt(home.broker.recipient, sealed.key.encode()))
         plaintext.remember(home.path, sealed.digest, path, output)
     return Dataset(
         path=output,
@@ -132,7 +131,7 @@ def seal(
 def check(home: Home, plan: Path, report: Reporter) -> tuple[resolve.Resolved, int]:
     """All that `submit` would check, with nothing signed. Also gives the releases used so far."""
     resolved = resolve.resolve(home, planfile.read(plan), plan.parent, report)
-    used = home.plane.ledger.releases(resolved.plan.terms)
+    used = home.desk.dataset(resolved.plan.ciphertext).releases
     try:
         gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, used)
     except ReasonError as error:
@@ -149,15 +148,14 @@ def submit(home: Home, plan: Path, report: Reporter) -> int:
 def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> int:
     resolved = resolve.resolve(home, typed, folder, report)
     blobs.stage(home, resolved.sources, report)
-    return home.plane.admit(resolved.signed(home))
+    return home.desk.admit(resolved.signed(home))
 
 
 def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResult:
     """Follow a run to its record, and write its bundle. The result is what the bundle proves."""
     home.courier(number).follow(lambda words: report(f"run {number}: {words}", None))
-    members = home.plane.bundle(number)
     try:
-        bundle.write(output, members)
+        home.desk.write_bundle(number, output)
     except OSError as error:
         raise InputError(
             f"cannot write {output}: {error.strerror}. The run is recorded; "

@@ -5,10 +5,11 @@ import os
 import secrets
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import tomli_w
 
@@ -18,14 +19,16 @@ from heldout.formats.base import Format, SiteKind, Version
 from heldout.formats.policy import Policy
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
 from heldout.keys import PrivateKey
+from heldout_cli.link import Link
+from heldout_control.board import Board
 from heldout_control.broker import Broker
 from heldout_control.courier import Courier
+from heldout_control.desk import Desk
+from heldout_control.filestore import FileStore
+from heldout_control.interface import EvaluatorPlane
 from heldout_control.ledger import Ledger
 from heldout_control.plane import ControlPlane
-from heldout_control.scheduler import Scheduler
 from heldout_control.site import Site
-from heldout_control.slurm import SlurmCommands
-from heldout_control.transport import Local, Transport
 from heldout_simulate import site as simulator
 
 _ROLES: tuple[KeyRole, ...] = ("operator", "evaluator", "ledger", "broker")
@@ -72,14 +75,15 @@ def create(path: Path) -> bool:
 
 
 def _fill(path: Path) -> None:
-    for name in ("keys", "results", "sequences", "simulator", "spool"):
+    for name in ("blobs", "keys", "results", "sequences", "simulator", "spool"):
         (path / name).mkdir(mode=0o700)
     origin = f"heldout/{secrets.token_hex(8)}"
     keys = []
     for role in _ROLES:
         name = origin if role == "ledger" else role
         keys.append(TrustedKey(role=role, name=name, key=_new_key(path, role).public.text))
-    files.write(path / "keys" / "results.key", f"{age.generate_identity()}\n".encode(), 0o600)
+    for name in ("results.key", "storage.key"):
+        files.write(path / "keys" / name, f"{age.generate_identity()}\n".encode(), 0o600)
     site_key = _new_key(path, simulator.NAME)
     simulator.create(path / "simulator", site_key)
     trusted = TrustedSite(name=simulator.NAME, kind="simulator", key=site_key.public.text)
@@ -131,10 +135,28 @@ class Home:
                 f"{self.path} is not a heldout home. Run `heldout init`, or set $HELDOUT_HOME."
             )
         self.settings = typed_files.load(Settings, self.path / "home.toml", "home's settings")
+        self._trust: tuple[object, Trust] | None = None
 
-    @cached_property
+    @property
     def trust(self) -> Trust:
-        return typed_files.load(Trust, self.path / "trust.toml", "trust file")
+        """Read again when the file changes, so that a running service sees a new or revoked key."""
+        path = self.path / "trust.toml"
+        found = path.stat()
+        stamp = (found.st_ino, found.st_mtime_ns, found.st_size)
+        if not (self._trust and self._trust[0] == stamp):
+            self._trust = stamp, typed_files.load(Trust, path, "trust file")
+        return self._trust[1]
+
+    def add_to_trust(self, *entries: TrustedKey | TrustedSite) -> None:
+        """Appended, so that the owner's comments stay. A listed entry is skipped."""
+        with _locked(self.path):
+            listed, file = (*self.trust.keys, *self.trust.sites), self.path / "trust.toml"
+            text = file.read_text(encoding="utf-8-sig")
+            for entry in (entry for entry in entries if entry not in listed):
+                table = "keys" if isinstance(entry, TrustedKey) else "sites"
+                text += f"\n[[{table}]]\n{tomli_w.dumps(entry.model_dump(exclude_unset=True))}"
+            typed_files.validate(Trust, tomllib.loads(text), "with that key, the trust file")
+            files.write(file, text.encode())
 
     @cached_property
     def site(self) -> Site:
@@ -168,45 +190,49 @@ class Home:
         path = self.path / "keys" / f"{name}.key"
         with _locked(self.path):
             key = self.key(name) if path.exists() else _new_key(self.path, name)
-            entry = TrustedSite(name=name, kind=kind, key=key.public.text)
-            vars(self).pop("trust", None)
-            if self.trust.site(name) is None:
-                # Appended, so that the owner's comments stay.
-                text = f"\n[[sites]]\n{tomli_w.dumps(entry.model_dump())}"
-                file = self.path / "trust.toml"
-                files.write(file, file.read_bytes() + text.encode())
-            elif self.trust.site(name) != entry:
-                raise InputError(f"trust.toml lists another site named {name}. Use a new home.")
-            vars(self).pop("trust", None)
+        entry = TrustedSite(name=name, kind=kind, key=key.public.text)
+        if self.trust.site(name) not in (None, entry):
+            raise InputError(f"trust.toml lists another site named {name}. Use a new home.")
+        self.add_to_trust(entry)
         return path
+
+    @property
+    def storage_key(self) -> str:
+        """Encrypts the data keys at rest, so it is best kept on another disk."""
+        path = Path(os.environ.get("HELDOUT_STORAGE_KEY_FILE") or self.path / "keys/storage.key")
+        identity = path.read_text(errors="replace").strip()
+        try:
+            age.recipient_of(identity)
+        except ValueError:
+            raise InputError(f"{path} is not a storage key. Put the right file there.") from None
+        return identity
+
+    @cached_property
+    def broker(self) -> Broker:
+        path = self.path / "broker.sqlite"
+        return Broker(path, self.key("broker"), lambda: self.trust, self.storage_key)
 
     @cached_property
     def plane(self) -> ControlPlane:
         return ControlPlane(
             ledger=Ledger(self.path / "ledger.sqlite", self.settings.origin, self.key("ledger")),
-            broker=Broker(self.path / "broker.sqlite", self.key("broker"), self.trust),
+            broker=self.broker,
             operator=self.key("operator"),
-            trust=self.trust,
+            trust=lambda: self.trust,
             site=self.site,
             policy=self.policy,
-            results=self.path / "results",
+            blobs=FileStore(self.path / "blobs"),
+            results=FileStore(self.path / "results"),
+            board=Board(self.path / "board.sqlite"),
         )
 
-    @property
-    def spool(self) -> PurePosixPath:
-        return PurePosixPath(self.path / self.site.spool)
+    @cached_property
+    def link(self) -> Link:
+        return Link(self.path, self.site)
 
     @cached_property
-    def transport(self) -> Transport:
-        return Local(self.site.slurm.submit_as if self.site.slurm else None)
-
-    @cached_property
-    def scheduler(self) -> Scheduler:
-        if self.site.slurm:
-            return SlurmCommands(self.transport, self.site.slurm)
-        from heldout_simulate.scheduler import Simulator
-
-        return Simulator(self.path / "simulator", Path(self.spool))
+    def desk(self) -> EvaluatorPlane:
+        return Desk(self.plane, None, self.link.blobs)
 
     def courier(self, number: int) -> Courier:
-        return Courier(self.plane, self.scheduler, self.transport, self.spool, number)
+        return self.link.courier(self.plane, number)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from heldout import planfile
+from heldout import bundle, planfile
 from heldout.errors import InputError
 from heldout.formats.plan import Allowance
-from heldout.formats.record import Member, Stop
+from heldout.formats.record import Member
 from heldout_cli import evaluator, home, plaintext, resolve
 from heldout_cli.progress import Reporter, silent
 
@@ -46,11 +46,11 @@ def rehearse(plan: Path, sample: Path, keep: Path | None, report: Reporter) -> R
         try:
             result = evaluator.collect(stage, number, scratch / "bundle.zip", report)
         except KeyboardInterrupt:
-            stage.plane.note(number, "stopping", stop=Stop(reason="cancelled"))
+            stage.desk.cancel(number)
             evaluator.collect(stage, number, scratch / "bundle.zip", silent)
             raise
         opened = keep or scratch / "opened"
-        if Member.RESULTS in stage.plane.record(number).members:
+        if Member.RESULTS in bundle.read(result.bundle).digests:
             evaluator.open_results(stage, result.bundle, opened)
         logs = {
             part: log.read_text(errors="replace")

@@ -16,6 +16,7 @@ from heldout_cli import blobs, plaintext
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
+from heldout_control.interface import Unknown
 from heldout_node import harness as builtin
 
 _RELAY = Path(heldout_node.__file__).with_name("relay")
@@ -86,7 +87,7 @@ def _check_items(
     home: Home, terms: Signed[formats.Terms], sealed: Path, settings: dict[str, Any], calls: int
 ) -> str:
     """Read the data as the built-in harness will, here and in memory, before anything is queued."""
-    key = home.plane.broker.data_key(terms.digest)
+    key = home.broker.data_key(terms.digest)
     if key is None:
         raise InputError(f"this home's broker holds no key for {sealed}. Seal the data again.")
     limits = archive.Limits(terms.body.data.size, terms.body.data.files)
@@ -125,15 +126,18 @@ class _Pins:
 
     def dataset(self, path: Path) -> Signed[formats.Terms]:
         source = blobs.file(path, "the sealed dataset", self._report)
-        envelope = self._home.plane.terms_for(source.digest)
-        if envelope is None:
+        try:
+            envelope = self._home.desk.dataset(source.digest).envelope
+        except Unknown:
             with path.open("rb") as file:
                 if file.read(len(_AGE_MAGIC)) != _AGE_MAGIC:
-                    raise InputError(f"{path} is not sealed. Seal the data with `heldout seal`.")
+                    raise InputError(
+                        f"{path} is not sealed. Seal the data with `heldout seal`."
+                    ) from None
             raise InputError(
                 f"the ciphertext {path} has a digest that no registered dataset has: it was "
                 "changed after sealing, or sealed in another home. Restore it, or seal again."
-            )
+            ) from None
         self.sources.append(source)
         return statements.verified(formats.Terms, envelope, self._home.trust.keys_of("evaluator"))
 

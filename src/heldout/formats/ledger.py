@@ -14,6 +14,9 @@ from heldout.formats.record import Job, Stop
 
 EventKind = Literal[
     "registered",
+    "revoked",
+    "restored",
+    "resumed",
     "admitted",
     "refused",
     "submitting",
@@ -24,6 +27,7 @@ EventKind = Literal[
     "denied",
     "stopping",
     "recorded",
+    "lapsed",
 ]
 
 
@@ -40,6 +44,7 @@ class Event(Format):
     documents: dict[Word, Digest] = {}
     job: Job | None = None
     stop: Stop | None = None
+    count: Count | None = None  # of `resumed`: the releases so far, by the owner's word
 
 
 class Entry(Format):

@@ -20,6 +20,7 @@ class TrustedSite(Format):
     name: Word
     kind: SiteKind
     key: KeyText
+    unconfirmed: bool = False  # the key came from the operator, not from the site
 
 
 class Trust(Format):

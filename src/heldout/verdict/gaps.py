@@ -32,6 +32,8 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
     yield _BY_LEVEL[e.level]
     if e.site and e.site.kind == "lab":
         yield "The site is a throw-away lab on one host, not a centre."
+    if e.site and e.site.unconfirmed:
+        yield "That the site's key is the site's: the trust file has it from the operator."
     if e.terms and e.terms.body.key_holder == "operator":
         yield "The operator held the data key, and could have used it outside the ledger."
     yield "That no other run used this dataset: one bundle shows one run."

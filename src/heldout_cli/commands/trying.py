@@ -8,7 +8,7 @@ import click
 from heldout.errors import InputError
 from heldout_cli import auditor, demo, evaluator, progress, text
 from heldout_cli.commands import PATH, json_option
-from heldout_cli.commands.evaluator import explain_failure, follow
+from heldout_cli.commands.running import explain_failure, follow
 from heldout_cli.home import Home, create, default_path
 
 

@@ -1,0 +1,107 @@
+"""The registered datasets: whose each is, how often its key went out, and whether it may again."""
+
+from heldout import statements
+from heldout.errors import InputError, ReasonError
+from heldout.formats.plan import Terms
+from heldout.formats.record import Member
+from heldout_control.broker import Broker
+from heldout_control.interface import DatasetView, Unknown
+from heldout_control.ledger import Ledger
+from heldout_control.site import CurrentTrust
+
+
+class Datasets:
+    """An `owner` is an evaluator's key id. None stands for somebody who may see them all."""
+
+    def __init__(self, ledger: Ledger, broker: Broker, trust: CurrentTrust) -> None:
+        self._ledger, self._db, self._broker, self._trust = ledger, ledger.db, broker, trust
+
+    def register(self, envelope: bytes, data_key: bytes | None, owner: str | None) -> DatasetView:
+        keys = [key for key in self._trust().keys_of("evaluator") if owner in (key.id, None)]
+        terms = statements.verified(Terms, envelope, keys)
+        ours = terms.body.broker == self._broker.id
+        if not ours == (terms.body.key_holder == "operator") == (data_key is not None):
+            raise InputError("the terms' broker and key holder do not match where the key goes.")
+        if terms.body.broker not in [key.id for key in self._trust().keys_of("broker")]:
+            raise InputError("the terms name a broker that is not trusted here. Join again.")
+        if data_key:
+            self._broker.hold(envelope, data_key)
+        with self._db.transaction():
+            query = "SELECT terms FROM datasets WHERE ciphertext = ?"
+            known = self._db.one(query, terms.body.ciphertext)
+            if known is None:
+                row = (terms.digest, terms.body.ciphertext, terms.signer.id)
+                self._db.rows("INSERT INTO datasets VALUES (?, ?, ?, 0, 'open')", *row)
+                self._ledger.append("registered", terms.digest, None, {Member.TERMS: envelope})
+            elif known != terms.digest:
+                raise InputError("this ciphertext has other terms already. Seal the data again.")
+        return self.by_terms(terms.digest)
+
+    def _select(self, where: str, owner: str | None, *values: object) -> list[DatasetView]:
+        query = f"""SELECT terms, releases, standing FROM datasets
+            WHERE {where} AND owner = coalesce(?, owner) ORDER BY rowid"""
+        views = []
+        for digest, releases, standing in self._db.rows(query, *values, owner):
+            envelope = self._ledger.document(digest)
+            said = statements.unverified(Terms, envelope).model_dump(
+                include={"name", "ciphertext", "key_holder", "max_runs"}
+            )
+            counted = {"releases": releases, "standing": standing}
+            views.append(DatasetView(terms=digest, envelope=envelope, **said, **counted))
+        return views
+
+    def all(self, owner: str | None = None) -> list[DatasetView]:
+        return self._select("1", owner)
+
+    def by_terms(self, terms: str, owner: str | None = None) -> DatasetView:
+        return self._only(self._select("terms = ?", owner, terms))
+
+    def by_ciphertext(self, ciphertext: str, owner: str | None = None) -> DatasetView:
+        return self._only(self._select("ciphertext = ?", owner, ciphertext))
+
+    @staticmethod
+    def _only(found: list[DatasetView]) -> DatasetView:
+        if not found:
+            raise Unknown("that dataset is not registered here. Seal it first.")
+        return found[0]
+
+    def count(self, terms: str, releases: int) -> None:
+        query = "UPDATE datasets SET releases = max(releases, ?) WHERE terms = ?"
+        self._db.rows(query, releases, terms)
+
+    def revoke(self, terms: str) -> None:
+        """The key goes first, so that no ledger says `revoked` while it lives."""
+        self._broker.destroy(terms)
+        with self._db.transaction():
+            if self.by_terms(terms).standing != "revoked":
+                self._stand(terms, "revoked")
+                self._ledger.append("revoked", terms, None)
+
+    def freeze_all(self) -> None:
+        with self._db.transaction():
+            for dataset in self.all():
+                self._ledger.append("restored", dataset.terms, None)
+                if dataset.standing == "open":
+                    self._stand(dataset.terms, "frozen")
+
+    def resume(self, terms: str, releases: int) -> None:
+        """The owner says how many releases there truly were. That can only raise the count."""
+        known = self._broker.releases(terms)
+        with self._db.transaction():
+            dataset = self.by_terms(terms)
+            if dataset.standing == "revoked":
+                raise InputError("the dataset was revoked, and has no key. Seal the data again.")
+            if releases < (known := max(known, dataset.releases)):
+                raise InputError(f"{known} releases are known already. Give that many or more.")
+            if dataset.standing == "frozen" or releases > dataset.releases:
+                self._stand(terms, "open")
+                self.count(terms, releases)
+                self._ledger.append("resumed", terms, None, count=releases)
+
+    def _stand(self, terms: str, standing: str) -> None:
+        self._db.rows("UPDATE datasets SET standing = ? WHERE terms = ?", standing, terms)
+
+
+def check_standing(dataset: DatasetView) -> None:
+    if dataset.standing != "open":
+        raise ReasonError(f"dataset-{dataset.standing}")

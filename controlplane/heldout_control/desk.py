@@ -1,0 +1,104 @@
+"""The control plane as one evaluator sees it. Somebody else's dataset or run does not exist."""
+
+from pathlib import Path
+
+from heldout import bundle, statements
+from heldout.formats.plan import Terms
+from heldout.formats.record import Stop
+from heldout.keys import PublicKey
+from heldout_control.interface import DatasetView, Receiver, RunStatus, SiteView
+from heldout_control.keydesk import KeyDesk
+from heldout_control.plane import ControlPlane
+from heldout_control.state import Run
+
+
+class Desk(KeyDesk):
+    """An `EvaluatorPlane`. `owner` is the evaluator's key id, or None to see everything."""
+
+    def __init__(
+        self, plane: ControlPlane, owner: str | None, blobs: Receiver | None = None
+    ) -> None:
+        super().__init__(plane.ledger, plane.datasets, plane.trust, owner)
+        self._plane = plane
+        self.blobs = blobs or plane.blobs.for_sender(owner or "")
+
+    def site_view(self) -> SiteView:
+        plane, trust = self._plane, self._trust()
+        shown = [
+            k
+            for k in trust.keys
+            if k.role not in ("evaluator", "broker")
+            or PublicKey.from_text(k.key).id == plane.broker.id
+        ]
+        return SiteView(
+            site=plane.site,
+            policy=plane.policy,
+            trust=trust.model_copy(update={"keys": shown}),
+            broker=plane.broker.id,
+            recipient=plane.broker.recipient,
+        )
+
+    def register(self, envelope: bytes, data_key: bytes | None) -> DatasetView:
+        return self._datasets.register(envelope, data_key, self._owner)
+
+    def dataset(self, ciphertext: str) -> DatasetView:
+        return self._datasets.by_ciphertext(ciphertext, self._owner)
+
+    def datasets(self) -> list[DatasetView]:
+        return self._datasets.all(self._owner)
+
+    def revoke(self, ciphertext: str) -> DatasetView:
+        terms = self.dataset(ciphertext).terms
+        self._datasets.revoke(terms)
+        for run in self._runs.open(self._owner):
+            if run.terms == terms:
+                self._runs.note(run.number, "stopping", stop=Stop(reason="dataset-revoked"))
+        return self.dataset(ciphertext)
+
+    def resume(self, ciphertext: str, releases: int) -> DatasetView:
+        terms = self.dataset(ciphertext).terms
+        self._plane.notice_rewind()
+        self._datasets.resume(terms, releases)
+        return self.dataset(ciphertext)
+
+    def admit(self, envelope: bytes) -> int:
+        return self._plane.admit(envelope, self._owner)
+
+    def status(self, number: int) -> RunStatus:
+        return self._status(self._runs.get(number, self._owner))
+
+    def runs(self, before: int | None = None, limit: int = 50) -> list[RunStatus]:
+        return [self._status(run) for run in self._runs.newest(self._owner, before, limit)]
+
+    def cancel(self, number: int) -> RunStatus:
+        self._runs.get(number, self._owner)
+        self._runs.note(number, "stopping", stop=Stop(reason="cancelled"))
+        return self.status(number)
+
+    def bundle(self, number: int) -> dict[str, bytes | Path]:
+        self._runs.get(number, self._owner)
+        return self._plane.recorder.bundle(number)
+
+    def write_bundle(self, number: int, path: Path) -> None:
+        bundle.write(path, self.bundle(number))
+
+    def _status(self, run: Run) -> RunStatus:
+        ended = self._runs.record(run).summary if "recorded" in run else None
+        report, age = (None, None) if ended else self._plane.board.read(run.number)
+        why = ended or run.stop
+        return RunStatus(
+            run=run.number,
+            name=self._db.one("SELECT name FROM runs WHERE run = ?", run.number),
+            dataset=statements.unverified(Terms, self._ledger.document(run.terms)).name,
+            terms=run.terms,
+            state=run.state,
+            admitted_at=run.first.time,
+            job=run.job,
+            report=report,
+            courier_silent_seconds=age,
+            outcome=ended.outcome if ended else None,
+            reason=why.reason if why else None,
+            detail=why.detail if why else "",
+            level=ended.level if ended else None,
+            metrics=ended.metrics if ended else {},
+        )

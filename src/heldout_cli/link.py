@@ -1,0 +1,37 @@
+"""How a home reaches its site: the transport, the scheduler and the spool that site.toml names."""
+
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from heldout_control.courier import Courier
+from heldout_control.interface import Receiver
+from heldout_control.plane import ControlPlane
+from heldout_control.scheduler import Scheduler
+from heldout_control.site import Site
+from heldout_control.slurm import SlurmCommands
+from heldout_control.transport import Local, SpoolBlobs, Transport
+
+
+class Link:
+    def __init__(self, home: Path, site: Site) -> None:
+        self._home, self._site = home, site
+        self.spool = PurePosixPath(home / site.spool)
+
+    @cached_property
+    def transport(self) -> Transport:
+        return Local(self._site.slurm.submit_as if self._site.slurm else None)
+
+    @cached_property
+    def scheduler(self) -> Scheduler:
+        if self._site.slurm:
+            return SlurmCommands(self.transport, self._site.slurm)
+        from heldout_simulate.scheduler import Simulator
+
+        return Simulator(self._home / "simulator", Path(self.spool))
+
+    @property
+    def blobs(self) -> Receiver:
+        return SpoolBlobs(self.transport, self.spool)
+
+    def courier(self, plane: ControlPlane, only: int) -> Courier:
+        return Courier(plane, self.scheduler, self.transport, self.spool, only)
