@@ -1,0 +1,173 @@
+"""Who may use the service: invitations, and the credentials that they become.
+
+Codes and tokens are long and random, so their SHA-256 is all that is stored.
+"""
+
+import re
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from heldout.encoding import sha256
+from heldout.errors import InputError
+from heldout.formats.trust import TrustedKey
+from heldout.keys import PublicKey
+from heldout_control.database import Database
+from heldout_control.service.wire import Denied, Role, SignIn
+from heldout_control.site import CurrentTrust
+
+DAY = 86400
+INVITATION_DAYS = 7
+_ASK_AGAIN = "Ask the operator for a new invitation, and run `heldout join` with it."
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS invitations (
+    name TEXT PRIMARY KEY, role TEXT NOT NULL, code TEXT NOT NULL UNIQUE, days INTEGER NOT NULL,
+    expires INTEGER NOT NULL, used INTEGER NOT NULL);
+CREATE TABLE IF NOT EXISTS credentials (
+    name TEXT PRIMARY KEY, role TEXT NOT NULL, expires INTEGER NOT NULL, revoked INTEGER NOT NULL,
+    evaluator TEXT NOT NULL, broker TEXT NOT NULL, token TEXT NOT NULL UNIQUE);
+"""
+
+Standing = Literal["invited", "active", "expired", "revoked", "untrusted"]
+
+
+@dataclass(frozen=True)
+class Credential:
+    name: str
+    role: Role
+    expires: int
+    standing: Standing
+    owner: str | None  # an evaluator's key id; no other role owns anything
+
+
+def _entries(name: str, evaluator: str, broker: str) -> list[TrustedKey]:
+    return [
+        TrustedKey(role="evaluator", name=name, key=evaluator),
+        TrustedKey(role="broker", name=name, key=broker),
+    ]
+
+
+class Credentials:
+    def __init__(self, path: Path, trust: CurrentTrust, enrol: Callable[..., None]) -> None:
+        """`enrol` adds entries to the trust file."""
+        self._db, self._trust, self._enrol = Database(path, _SCHEMA), trust, enrol
+
+    def invite(self, name: str, role: Role, days: int) -> str:
+        """A code for a credential of `days` days. It replaces any earlier code for this name."""
+        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
+            raise InputError(
+                "a name is up to 64 letters, digits, '_', '.' and '-'. Choose another."
+            )
+        code = f"invite_{secrets.token_hex(20)}"
+        with self._db.transaction():
+            held = self._db.one("SELECT role FROM credentials WHERE name = ?", name)
+            if held not in (None, role):
+                raise InputError(f"{name} has the role {held}, for good. Choose another name.")
+            row = (
+                name,
+                role,
+                sha256(code.encode()),
+                days,
+                int(time.time()) + INVITATION_DAYS * DAY,
+            )
+            self._db.rows("REPLACE INTO invitations VALUES (?, ?, ?, ?, ?, 0)", *row)
+        return code
+
+    def sign_in(self, request: SignIn) -> Credential:
+        """A used code works again only with the keys that used it, for when a reply was lost."""
+        if not request.proves_both_keys():
+            raise Denied("the request is not signed by two different keys. Use `heldout join`.")
+        keys, now = (request.evaluator, request.broker), int(time.time())
+        with self._db.transaction():
+            query = "SELECT name, role, days, used FROM invitations WHERE code = ? AND expires > ?"
+            invited = self._db.rows(query, sha256(request.code.encode()), now)
+            name, role, days, used = invited[0] if invited else (None,) * 4
+            known = self._db.rows("SELECT evaluator, broker FROM credentials WHERE name = ?", name)
+            if not invited or (used and known != [keys]):
+                raise Denied(f"the invitation code is wrong, used or expired. {_ASK_AGAIN}")
+            query = "SELECT 1 FROM credentials WHERE token = ? AND name != ?"
+            if self._db.one(query, request.token_digest, name):
+                raise InputError("that token is in use. Make a new, random one.")
+            if used:
+                query = "UPDATE credentials SET token = ? WHERE name = ?"
+                self._db.rows(query, request.token_digest, name)
+            else:
+                if role == "evaluator":
+                    self._enrol_as(name, keys, taken=known not in ([], [keys]))
+                row = (name, role, now + days * DAY, *keys, request.token_digest)
+                self._db.rows("REPLACE INTO credentials VALUES (?, ?, ?, 0, ?, ?, ?)", *row)
+                self._db.rows("UPDATE invitations SET used = 1 WHERE name = ?", name)
+            return self._active(request.token_digest)
+
+    def _enrol_as(self, name: str, keys: tuple[str, str], *, taken: bool) -> None:
+        entries, trust = _entries(name, *keys), self._trust()
+        others = [entry for entry in trust.keys if entry not in entries]
+        if taken or any(entry.name == name for entry in others):
+            raise InputError(
+                f"the name {name} belongs to other keys. Join from the home that holds them, or "
+                "ask for an invitation under another name."
+            )
+        if set(keys) & ({entry.key for entry in others} | {site.key for site in trust.sites}):
+            raise InputError(
+                "these keys are trusted here under another name. Ask for an invitation under "
+                "that name, or join from a new home."
+            )
+        self._enrol(*entries)
+
+    def check(self, token: str) -> Credential:
+        """Raises Denied. Nothing is cached, so a revocation holds from the next request."""
+        return self._active(sha256(token.encode()))
+
+    def _active(self, token_digest: str) -> Credential:
+        found = self._select("token = ?", token_digest)
+        if found and found[0].standing == "active":
+            return found[0]
+        why = {
+            "expired": "has expired",
+            "revoked": "was revoked",
+            "untrusted": "has a key that is no longer in the operator's trust file",
+        }
+        raise Denied(
+            f"the credential {why[found[0].standing] if found else 'is not known here'}. {_ASK_AGAIN}"
+        )
+
+    def revoke(self, name: str) -> None:
+        """The keys stay in the trust file, where old bundles need them."""
+        with self._db.transaction():
+            code = self._db.one("DELETE FROM invitations WHERE name = ? RETURNING 1", name)
+            held = self._db.one(
+                "UPDATE credentials SET revoked = 1 WHERE name = ? RETURNING 1", name
+            )
+        if not (code or held):
+            raise InputError(f"nobody is named {name}. See `heldout credentials`.")
+
+    def all(self) -> list[Credential]:
+        """With the invitations that can still be taken up."""
+        query = "SELECT name, role, expires FROM invitations WHERE NOT used AND expires > ?"
+        rows = self._db.rows(query, int(time.time()))
+        invited = [Credential(name, role, ends, "invited", None) for name, role, ends in rows]
+        return sorted(self._select("1") + invited, key=lambda credential: credential.name)
+
+    def _select(self, where: str, *values: object) -> list[Credential]:
+        query = (
+            f"SELECT name, role, expires, revoked, evaluator, broker FROM credentials WHERE {where}"
+        )
+        found = []
+        for name, role, expires, revoked, evaluator, broker in self._db.rows(query, *values):
+            owner = PublicKey.from_text(evaluator).id if role == "evaluator" else None
+            standing: Standing = "active"
+            if revoked:
+                standing = "revoked"
+            elif expires <= time.time():
+                standing = "expired"
+            elif owner and not self._trusted(_entries(name, evaluator, broker)):
+                standing = "untrusted"
+            found.append(Credential(name, role, expires, standing, owner))
+        return found
+
+    def _trusted(self, entries: list[TrustedKey]) -> bool:
+        listed = self._trust().keys
+        return all(entry in listed for entry in entries)

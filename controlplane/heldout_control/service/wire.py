@@ -1,0 +1,171 @@
+"""What client and service agree on: the messages that `interface` lacks, and errors as replies."""
+
+import ipaddress
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from heldout.encoding import canonical, sha256
+from heldout.errors import EvidenceError, HeldoutError, InputError, ReasonError
+from heldout.formats.base import (
+    Count,
+    Digest,
+    Format,
+    KeyText,
+    Positive,
+    Reason,
+    Text,
+    Word,
+    printable,
+)
+from heldout.formats.record import Job, Stop
+from heldout.keys import PrivateKey, PublicKey
+from heldout_control.interface import Bytes, CourierEvent, Report, Unknown
+
+Role = Literal["operator", "evaluator", "courier", "auditor"]
+Members = Annotated[dict[Word, Bytes], Field(max_length=16)]
+PAGE = 500  # the most runs in one reply
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Denied(InputError):
+    """The credential or invitation is missing, spent or revoked, or its role may not do this."""
+
+
+class Problem(Format):
+    """The body of every refusal."""
+
+    error: Literal["input", "unknown", "reason", "evidence", "denied", "limit", "unavailable"]
+    message: Text
+    reason: Reason | None = None
+
+    @classmethod
+    def of(cls, error: HeldoutError) -> tuple[int, Self]:
+        if isinstance(error, ReasonError):
+            return 409, cls(error="reason", message=printable(error.detail), reason=error.code)
+        message = printable(str(error))
+        if isinstance(error, Denied):
+            return 401, cls(error="denied", message=message)
+        if isinstance(error, Unknown):
+            return 404, cls(error="unknown", message=message)
+        if isinstance(error, EvidenceError):
+            return 422, cls(error="evidence", message=message)
+        return 400, cls(error="input", message=message)
+
+    def raised(self) -> HeldoutError:
+        if self.reason:
+            return ReasonError(self.reason, self.message)
+        kinds = {"denied": Denied, "unknown": Unknown, "evidence": EvidenceError}
+        return kinds.get(self.error, InputError)(self.message)
+
+
+class SignIn(Format):
+    """The caller makes their own token and sends its digest, so a lost reply loses nothing."""
+
+    code: Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
+    token_digest: Digest
+    evaluator: KeyText
+    broker: KeyText
+    evaluator_signature: Bytes
+    broker_signature: Bytes
+
+    @classmethod
+    def signed(cls, code: str, token: str, evaluator: PrivateKey, broker: PrivateKey) -> Self:
+        digest, first, second = sha256(token.encode()), evaluator.public.text, broker.public.text
+        claim = _claim(code, digest, first, second)
+        return cls(
+            code=code,
+            token_digest=digest,
+            evaluator=first,
+            broker=second,
+            evaluator_signature=evaluator.sign(claim),
+            broker_signature=broker.sign(claim),
+        )
+
+    def proves_both_keys(self) -> bool:
+        claim = _claim(self.code, self.token_digest, self.evaluator, self.broker)
+        signed = {self.evaluator: self.evaluator_signature, self.broker: self.broker_signature}
+        return len(signed) == 2 and all(
+            PublicKey.from_text(key).verifies(signature, claim) for key, signature in signed.items()
+        )
+
+
+def _claim(*parts: str) -> bytes:
+    return canonical(["heldout sign-in v1", *parts])
+
+
+class Welcome(Format):
+    name: Word
+    role: Role
+    expires: Count  # Unix time
+
+
+class Health(Format):
+    status: Literal["ok"] = "ok"
+
+
+class Envelope(Format):
+    envelope: Bytes
+
+
+class Registration(Envelope):
+    data_key: Bytes | None
+
+
+class Resumption(Format):
+    releases: Count
+
+
+class Admitted(Format):
+    run: Positive
+
+
+class BrokerAnswer(Format):
+    statement: Bytes
+    since: Count
+
+
+class KeyGift(Format):
+    release: Bytes
+    wrapped_key: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]{1,4096}$")]
+
+
+class Claim(Format):
+    token: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]
+
+
+class Note(Format):
+    kind: CourierEvent
+    documents: Members = {}
+    job: Job | None = None
+    stop: Stop | None = None
+
+
+class Taken(Format):
+    taken: bool
+
+
+class RunReport(Format):
+    run: Positive
+    report: Report
+
+
+class Reports(Format):
+    reports: list[RunReport]
+
+
+class KeyAsk(Format):
+    members: Members
+
+
+class Closing(Format):
+    from_node: Members
+    job: Job | None
+    stop: Stop | None = None
+    results: Digest | None = None
