@@ -55,6 +55,10 @@ class Broker:
         row = (terms.digest, envelope, data_key)
         self._db.rows("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?)", *row)
 
+    def envelopes(self) -> list[bytes]:
+        """The terms of every dataset whose key is here, or was."""
+        return [row[0] for row in self._db.rows("SELECT envelope FROM datasets ORDER BY rowid")]
+
     def data_key(self, terms: str) -> str | None:
         """For the key's holder, on their own machine."""
         stored = self._db.one("SELECT key FROM datasets WHERE terms = ?", terms)
@@ -81,6 +85,10 @@ class Broker:
         """Move on to the ledger's latest checkpoint. Raises LedgerRewound."""
         with self._db.transaction():
             self._remember(plane.consistency(self._seen()[0]))
+
+    def checkpoint(self) -> bytes | None:
+        seen: bytes | None = self._db.one("SELECT checkpoint FROM seen")
+        return seen
 
     def forget_checkpoint(self) -> bytes | None:
         """Accept a restored ledger. Returns the old checkpoint, which is evidence of the rewind."""
