@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import struct
 import zipfile
 import zlib
@@ -67,7 +66,14 @@ def results(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write(path: Path, members: Mapping[str, bytes | Path]) -> None:
-    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+    with files.replacing(path) as file:
+        for _ in zipping(file, members):
+            pass
+
+
+def zipping(file: IO[bytes], members: Mapping[str, bytes | Path]) -> Iterator[None]:
+    """Writes the zip, and pauses after each MiB, so that a caller can pass it on as it grows."""
+    with zipfile.ZipFile(file, "w") as archive:
         for name, data in sorted(members.items()):
             info = zipfile.ZipInfo(name)
             info.external_attr = 0o100644 << 16
@@ -76,7 +82,9 @@ def write(path: Path, members: Mapping[str, bytes | Path]) -> None:
                 continue
             info.file_size = data.stat().st_size
             with data.open("rb") as source, archive.open(info, "w") as target:
-                shutil.copyfileobj(source, target, 1 << 20)
+                while piece := source.read(1 << 20):
+                    target.write(piece)
+                    yield
 
 
 def _opened(path: Path) -> IO[bytes]:
