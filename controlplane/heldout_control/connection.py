@@ -1,4 +1,4 @@
-"""HTTP to a control plane: verified TLS, no redirects, bounded replies, and errors as local ones."""
+"""HTTP to a control plane: verified TLS, no redirects, bounded replies, errors as local ones."""
 
 import functools
 import io

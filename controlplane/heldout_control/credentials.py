@@ -32,6 +32,11 @@ CREATE TABLE IF NOT EXISTS credentials (
 """
 
 Standing = Literal["invited", "active", "expired", "revoked", "untrusted"]
+_WHY_NOT = {
+    "expired": "has expired",
+    "revoked": "was revoked",
+    "untrusted": "has a key that is no longer in the operator's trust file",
+}
 
 
 @dataclass(frozen=True)
@@ -125,14 +130,8 @@ class Credentials:
         found = self._select("token = ?", token_digest)
         if found and found[0].standing == "active":
             return found[0]
-        why = {
-            "expired": "has expired",
-            "revoked": "was revoked",
-            "untrusted": "has a key that is no longer in the operator's trust file",
-        }
-        raise Denied(
-            f"the credential {why[found[0].standing] if found else 'is not known here'}. {_ASK_AGAIN}"
-        )
+        why = _WHY_NOT[found[0].standing] if found else "is not known here"
+        raise Denied(f"the credential {why}. {_ASK_AGAIN}")
 
     def revoke(self, name: str) -> None:
         """The keys stay in the trust file, where old bundles need them."""
@@ -142,7 +141,7 @@ class Credentials:
                 "UPDATE credentials SET revoked = 1 WHERE name = ? RETURNING 1", name
             )
         if not (code or held):
-            raise InputError(f"nobody is named {name}. See `heldout credentials`.")
+            raise InputError("nobody has that name. See `heldout credentials`.")
 
     def all(self) -> list[Credential]:
         """With the invitations that can still be taken up."""

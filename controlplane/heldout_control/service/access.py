@@ -1,0 +1,50 @@
+"""Which roles may use each route. The service does not start with a route that is not listed."""
+
+from typing import get_args
+
+from heldout_control.service.wire import Role
+
+Roles = frozenset[Role] | None  # None: no credential is needed
+
+_OPEN: Roles = None
+_ANY: Roles = frozenset(get_args(Role))
+_READERS: Roles = frozenset({"evaluator", "operator", "auditor"})
+_OVERSEERS: Roles = frozenset({"operator", "auditor"})
+_EVALUATOR: Roles = frozenset({"evaluator"})
+_COURIER: Roles = frozenset({"courier"})
+
+ACCESS: dict[str, Roles] = {
+    "GET /openapi.json": _OPEN,
+    "GET /v1/health": _OPEN,
+    "POST /v1/sign-in": _OPEN,
+    "GET /v1/site": _ANY,
+    "GET /v1/metrics": _OVERSEERS,
+    "GET /v1/ledger/consistency": _READERS,
+    "GET /v1/datasets": _READERS,
+    "POST /v1/datasets": _EVALUATOR,
+    "GET /v1/datasets/{ciphertext}": _READERS,
+    "POST /v1/datasets/{ciphertext}/revoke": _EVALUATOR,
+    "POST /v1/datasets/{ciphertext}/resume": _EVALUATOR,
+    "GET /v1/runs": _READERS,
+    "POST /v1/runs": _EVALUATOR,
+    "GET /v1/runs/{number}": _READERS,
+    "POST /v1/runs/{number}/cancel": frozenset({"evaluator", "operator"}),
+    "GET /v1/runs/{number}/bundle": _READERS,
+    "GET /v1/blobs/{digest}": _EVALUATOR,
+    "PUT /v1/blobs/{digest}": _EVALUATOR,
+    "POST /v1/blobs/{digest}/commit": _EVALUATOR,
+    "GET /v1/broker/cases": _EVALUATOR,
+    "POST /v1/broker/answers": _EVALUATOR,
+    "POST /v1/broker/keys": _EVALUATOR,
+    "GET /v1/courier/work": _COURIER,
+    "POST /v1/courier/reports": _COURIER,
+    "GET /v1/courier/blobs/{digest}": _COURIER,
+    "GET /v1/courier/runs/{number}/plan": _COURIER,
+    "POST /v1/courier/runs/{number}/claim": _COURIER,
+    "POST /v1/courier/runs/{number}/events": _COURIER,
+    "POST /v1/courier/runs/{number}/key": _COURIER,
+    "POST /v1/courier/runs/{number}/close": _COURIER,
+    "GET /v1/courier/results/{digest}": _COURIER,
+    "PUT /v1/courier/results/{digest}": _COURIER,
+    "POST /v1/courier/results/{digest}/commit": _COURIER,
+}

@@ -1,0 +1,90 @@
+"""Puts the application together. Every request is answered, logged and counted here."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from heldout_control import logs
+from heldout_control.service import courier_routes, desk_routes, service_routes
+from heldout_control.service.access import ACCESS
+from heldout_control.service.guard import GuardedRoute, Service, address
+from heldout_control.service.metrics import Metrics
+from heldout_control.service.problems import reply_to
+
+ROUTERS = (
+    service_routes.router,
+    desk_routes.router,
+    desk_routes.blobs,
+    courier_routes.router,
+    courier_routes.results,
+)
+
+
+def build(service: Service, home: Path, routers: Sequence[APIRouter] = ROUTERS) -> FastAPI:
+    app = _Api(title="heldout", version="1", openapi_url=None, redirect_slashes=False)
+    for route in (route for router in routers for route in router.routes):
+        if not (isinstance(route, GuardedRoute) and route.key in ACCESS):
+            raise LookupError(f"{route} must come from guard.router, and be listed in ACCESS")
+        app.router.routes.append(route)
+    app.state.service, app.state.metrics = service, Metrics(service, home)
+    app.add_exception_handler(HTTPException, _refuse)
+    app.add_exception_handler(RequestValidationError, _refuse)
+    app.add_middleware(_Watched, metrics=app.state.metrics)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return reply_to(error)
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """With each route's credential and roles, from the table that enforces them."""
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in schema["paths"].items():
+            for method, operation in operations.items():
+                if (roles := ACCESS[f"{method.upper()} {path}"]) is not None:
+                    operation |= {"security": [{"token": []}], "x-roles": sorted(roles)}
+        return schema
+
+
+class _Watched:
+    """Logs the route's pattern, never the path, a header or a body: any might hold a secret."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status, state = time.monotonic(), 0, scope.setdefault("state", {})
+
+        async def watch(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                headers = MutableHeaders(scope=message)
+                headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except Exception as error:
+            if status:  # half sent: the server cuts the connection, so that the client knows
+                raise
+            await reply_to(error)(scope, receive, watch)
+        finally:
+            route, seconds = state.get("route", "none"), time.monotonic() - began
+            self._metrics.observe(route, status, seconds)
+            fields = {"route": route, "status": status, "ms": round(seconds * 1000, 1)}
+            if caller := state.get("caller"):
+                fields |= {"caller": caller.name, "role": caller.role}
+                number = scope["path_params"].get("number", "")
+                fields |= {"run": int(number)} if number.isdecimal() and len(number) < 16 else {}
+            logs.event("request", **fields, address=address(Request(scope)))

@@ -1,0 +1,131 @@
+"""`EvaluatorPlane` as routes. Handlers block, so FastAPI runs them in threads."""
+
+import io
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from pathlib import Path
+from typing import IO, Annotated, Any, cast
+
+from fastapi import Query
+from fastapi.responses import StreamingResponse
+
+from heldout.bundle import zipping
+from heldout_control.desk import Desk
+from heldout_control.interface import Consistency, DatasetView, KeyCase, Logged, RunStatus, SiteView
+from heldout_control.service import guard, uploads, wire
+from heldout_control.service.guard import CallersDesk
+
+router = guard.router("/v1", "desk")
+blobs = uploads.router("/v1/blobs", "blobs", lambda plane, caller: Desk(plane, caller.owner).blobs)
+
+
+@router.get("/site")
+def site_view(desk: CallersDesk) -> SiteView:
+    return desk.site_view()
+
+
+@router.get("/datasets")
+def datasets(desk: CallersDesk) -> list[DatasetView]:
+    return desk.datasets()
+
+
+@router.post("/datasets")
+def register(body: wire.Registration, desk: CallersDesk) -> DatasetView:
+    """`data_key` is encrypted to the site's `recipient`, or null if the evaluator holds it."""
+    return desk.register(body.envelope, body.data_key)
+
+
+@router.get("/datasets/{ciphertext}")
+def dataset(ciphertext: str, desk: CallersDesk) -> DatasetView:
+    return desk.dataset(ciphertext)
+
+
+@router.post("/datasets/{ciphertext}/revoke")
+def revoke(ciphertext: str, desk: CallersDesk) -> DatasetView:
+    return desk.revoke(ciphertext)
+
+
+@router.post("/datasets/{ciphertext}/resume")
+def resume(ciphertext: str, body: wire.Resumption, desk: CallersDesk) -> DatasetView:
+    return desk.resume(ciphertext, body.releases)
+
+
+@router.get("/runs")
+def runs(
+    desk: CallersDesk,
+    before: uploads.Offset = 0,
+    limit: Annotated[int, Query(ge=1, le=wire.PAGE)] = 50,
+) -> list[RunStatus]:
+    """Newest first."""
+    return desk.runs(before or None, limit)
+
+
+@router.post("/runs")
+def admit(body: wire.Envelope, desk: CallersDesk) -> wire.Admitted:
+    """A refused plan gets a number too. The run's status says why."""
+    return wire.Admitted(run=desk.admit(body.envelope))
+
+
+@router.get("/runs/{number}")
+def status(number: int, desk: CallersDesk) -> RunStatus:
+    return desk.status(number)
+
+
+@router.post("/runs/{number}/cancel")
+def cancel(number: int, desk: CallersDesk) -> RunStatus:
+    return desk.cancel(number)
+
+
+@router.get(
+    "/runs/{number}/bundle",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"application/zip": {}}}},
+)
+def bundle(number: int, desk: CallersDesk) -> StreamingResponse:
+    pieces = _zipped(desk.bundle(number))
+    first = next(pieces)  # opens the results while an error can still be the reply
+    name = {"Content-Disposition": f'attachment; filename="run-{number}.zip"'}
+    return StreamingResponse(chain([first], pieces), headers=name, media_type="application/zip")
+
+
+class _Outbox(io.RawIOBase):
+    """Cannot seek, so zipfile never goes back to what has been sent."""
+
+    def __init__(self) -> None:
+        self._waiting: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        self._waiting.append(bytes(data))
+        return len(data)
+
+    def take(self) -> bytes:
+        taken, self._waiting = self._waiting, []
+        return b"".join(taken)
+
+
+def _zipped(members: Mapping[str, bytes | Path]) -> Iterator[bytes]:
+    outbox = _Outbox()
+    for _ in zipping(cast(IO[bytes], outbox), members):
+        yield outbox.take()
+    yield outbox.take()
+
+
+@router.get("/ledger/consistency")
+def consistency(desk: CallersDesk, since: uploads.Offset = 0) -> Consistency:
+    return desk.consistency(since)
+
+
+@router.get("/broker/cases")
+def key_cases(desk: CallersDesk) -> list[KeyCase]:
+    return desk.key_cases()
+
+
+@router.post("/broker/answers")
+def log_answer(body: wire.BrokerAnswer, desk: CallersDesk) -> Logged | None:
+    """Null unless it is a release whose run can still take the key."""
+    return desk.log_answer(body.statement, body.since)
+
+
+@router.post("/broker/keys", status_code=204)
+def give_key(body: wire.KeyGift, desk: CallersDesk) -> None:
+    desk.give_key(body.release, body.wrapped_key)

@@ -1,0 +1,96 @@
+"""The operator's commands for the service and its credentials."""
+
+import json
+import os
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+import click
+
+from heldout_cli.home import Home
+from heldout_control.credentials import INVITATION_DAYS, Credentials
+from heldout_control.service.wire import Role
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def credentials_of(home: Home) -> Credentials:
+    _ = home.plane  # refuses a joined home
+    return Credentials(home.path / "credentials.sqlite", lambda: home.trust, home.add_to_trust)
+
+
+@click.command("serve")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8750,
+    show_default=True,
+    help="0 picks a free one.",
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--tls-cert", type=_FILE, help="The certificate and its chain, as PEM.")
+@click.option("--tls-key", type=_FILE, help="The certificate's private key, as PEM.")
+@click.option("--behind-tls-proxy", is_flag=True, help="State that a proxy in front provides TLS.")
+def serve_command(
+    port: int, host: str, tls_cert: Path | None, tls_key: Path | None, behind_tls_proxy: bool
+) -> None:
+    """Serve this home's control plane over HTTP. It logs JSON lines on stderr."""
+    from heldout_control.service import guard, server  # the web stack is slow to import
+
+    os.umask(0o077)
+    listening = server.Listening(host, port, tls_cert, tls_key, behind_tls_proxy)
+    listening.check()
+    home = Home()
+    server.check_private([home.path, *home.path.glob("keys/*.key")])
+    if elsewhere := os.environ.get("HELDOUT_STORAGE_KEY_FILE"):
+        server.check_private([Path(elsewhere)], 0o007)  # systemd's credentials show as 0440
+    server.serve(guard.Service(home.plane, credentials_of(home)), home.path, listening)
+
+
+@click.command("invite")
+@click.argument("name")
+@click.option("--role", type=click.Choice(get_args(Role)), required=True)
+@click.option(
+    "--days",
+    type=click.IntRange(1, 3650),
+    default=90,
+    show_default=True,
+    help="How long the credential lasts.",
+)
+@_json
+def invite_command(name: str, role: Role, days: int, as_json: bool) -> None:
+    """Print a single-use code with which NAME joins, or renews their credential."""
+    code = credentials_of(Home()).invite(name, role, days)
+    if as_json:
+        click.echo(json.dumps({"code": code, "name": name, "role": role}))
+        return
+    click.echo(code)
+    click.echo(
+        f"Give this to {name} in private. It works once, within {INVITATION_DAYS} days: "
+        "heldout join URL --code CODE",
+        err=True,
+    )
+
+
+@click.command("credentials")
+@click.option("--revoke", metavar="NAME", help="End this credential and invitation at once.")
+@_json
+def credentials_command(revoke: str | None, as_json: bool) -> None:
+    """List the service's credentials and open invitations."""
+    credentials = credentials_of(Home())
+    if revoke is not None:
+        credentials.revoke(revoke)
+    listed = credentials.all()
+    if as_json:
+        click.echo(json.dumps([asdict(credential) for credential in listed]))
+        return
+    if not listed:
+        click.echo("Nobody has a credential. See `heldout invite`.")
+    width = max((len(credential.name) for credential in listed), default=0)
+    for c in listed:
+        ends = datetime.fromtimestamp(c.expires, UTC).strftime("%Y-%m-%d %H:%M UTC")
+        row = f"{c.name:{width}}  {c.role:9}  {c.standing:9}  until {ends}  {c.owner or ''}"
+        click.echo(row.rstrip())
