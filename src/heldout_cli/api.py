@@ -10,11 +10,12 @@ from pathlib import Path
 
 from heldout.errors import EvidenceError, HeldoutError, InputError
 from heldout.formats.base import Level, SiteKind
-from heldout.formats.plan import Allowance
+from heldout.formats.plan import Allowance, KeyHolder
 from heldout.verdict.verifier import Check, Site, Verdict
 from heldout_cli import auditor as _auditor
 from heldout_cli import evaluator as _evaluator
 from heldout_cli import home as _home
+from heldout_cli import waiting as _waiting
 from heldout_cli.evaluator import Dataset, RunResult
 from heldout_cli.progress import silent as _silent
 
@@ -31,7 +32,9 @@ __all__ = [
     "open_results",
     "run",
     "seal",
+    "submit",
     "verify",
+    "wait",
 ]
 
 _Path = str | os.PathLike[str]
@@ -52,6 +55,7 @@ def seal(
     min_level: Level | None = None,
     allow: Sequence[Allowance] = (),
     site_kinds: Sequence[SiteKind] = (),
+    key_holder: KeyHolder = "operator",
     home: _Path | None = None,
 ) -> Dataset:
     """Encrypt a file or folder under a fresh key, and register its terms."""
@@ -66,6 +70,7 @@ def seal(
         min_level=min_level,
         allow=allow,
         site_kinds=site_kinds,
+        key_holder=key_holder,
     )
 
 
@@ -75,6 +80,20 @@ def run(plan: _Path, bundle: _Path, *, home: _Path | None = None) -> RunResult:
     _evaluator.check_bundle_output(Path(bundle))
     number = _evaluator.submit(opened, Path(plan), _silent)
     return _evaluator.collect(opened, number, Path(bundle), _silent)
+
+
+def submit(plan: _Path, *, home: _Path | None = None) -> int:
+    """Sign and queue a plan, and return its run's number."""
+    opened = _opened(home)
+    number = _evaluator.submit(opened, Path(plan), _silent)
+    _waiting.until_queued(opened, number, _silent)
+    return number
+
+
+def wait(run: int, bundle: _Path, *, home: _Path | None = None) -> RunResult:
+    """Wait for a run's record, serving a key that this home holds, and write its bundle."""
+    _evaluator.check_bundle_output(Path(bundle))
+    return _evaluator.collect(_opened(home), run, Path(bundle), _silent)
 
 
 def verify(bundle: _Path, *, trust: _Path) -> Verdict:

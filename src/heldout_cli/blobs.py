@@ -10,10 +10,11 @@ from typing import Literal
 
 from heldout import archive
 from heldout.errors import InputError
-from heldout.formats.plan import Blob
+from heldout.formats.plan import Blob, Plan
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control.filestore import Write, upload
+from heldout_control.interface import Receiver
 
 _SIF_MAGIC = slice(32, 41)
 _PAGE = 4096
@@ -60,9 +61,8 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
         raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
     if not path.is_dir():
         source = file(path, what, report)
-        with path.open("rb") as sif:
-            if sif.read(64)[_SIF_MAGIC] != b"SIF_MAGIC":
-                raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
+        if not is_sif(path):
+            raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
         return source
     if not folders:
         raise InputError(
@@ -74,10 +74,26 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
     return packed(path, what, report)
 
 
+def is_sif(path: Path) -> bool:
+    with path.open("rb") as sif:
+        return sif.read(64)[_SIF_MAGIC] == b"SIF_MAGIC"
+
+
 def stage(home: Home, sources: list[Source], report: Reporter) -> None:
-    """Copy what the spool lacks. The node hashes its own copies, whatever is found here."""
+    """Copy what the site lacks. The node hashes its own copies, whatever is found here."""
     for source in {source.digest: source for source in sources}.values():
-        upload(home.desk.blobs, source.digest, partial(_send, source, report))
+        if not (home.joined and (home.path / "sent" / source.digest).exists()):
+            send(home.desk.blobs, source, report)
+
+
+def send(receiver: Receiver, source: Source, report: Reporter) -> None:
+    upload(receiver, source.digest, partial(_send, source, report))
+
+
+def forget_sent(home: Home, plan: Plan) -> None:
+    """The site has lost one of this plan's files, so the next submit uploads them."""
+    for digest in (plan.ciphertext, *(blob.digest for blob in plan.blobs())):
+        (home.path / "sent" / digest).unlink(missing_ok=True)
 
 
 def _send(source: Source, report: Reporter, write: Write) -> None:

@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Any, get_args
 
 from heldout import age, bundle, files, planfile, sealing, statements, typed_files
+from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL, Level, Outcome, SiteKind, printable
-from heldout.formats.plan import Allowance, Terms
+from heldout.formats.node import Release
+from heldout.formats.plan import Allowance, KeyHolder, Plan, Terms
 from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout.verdict import verifier
-from heldout_cli import blobs, plaintext, resolve
+from heldout_cli import blobs, custody, outbox, plaintext, resolve, waiting
 from heldout_cli.home import Home
-from heldout_cli.progress import Reporter
+from heldout_cli.progress import Reporter, warn
 from heldout_control import gate
+
+_LOST_FILE = ("image-mismatch", "ciphertext-mismatch", "submit-failed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +33,7 @@ class Dataset:
     size: int
     min_level: Level
     max_runs: int | None
+    key_holder: KeyHolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +43,7 @@ class RunResult:
     reason: str | None  # a code from docs/reasons.md
     message: str | None
     level: Level | None
+    key_holder: KeyHolder | None
     metrics: dict[str, float]
     calls: dict[str, int] | None  # the relay's counts
     bundle: Path
@@ -86,6 +92,7 @@ def seal(
     min_level: Level | None = None,
     allow: Sequence[Allowance] = (),
     site_kinds: Sequence[SiteKind] = (),
+    key_holder: KeyHolder = "operator",
 ) -> Dataset:
     if not path.exists():
         raise InputError(f"{path} does not exist. Name the file or folder to seal.")
@@ -96,42 +103,77 @@ def seal(
         raise InputError(
             f"{output} exists, and runs may depend on it. Choose another -o, or remove it."
         )
-    evaluator, kind = home.key("evaluator"), home.site.kind
-    with files.replacing(output) as file:
-        sealed = sealing.seal(path, file, lambda done, size: report("sealing", done / size))
-        fields = {
-            "name": printable(output.stem, 200) or "dataset",
-            "ciphertext": sealed.digest,
-            "data": sealed.extent,
-            "signers": [evaluator.public.id],
-            "min_level": min_level or HIGHEST_LEVEL[kind],
-            # Data sealed for a real centre does not go to a lab unless its owner says so.
-            "site_kinds": list(
-                site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))
-            ),
-            "max_runs": max_runs,
-            "allow": sorted(set(allow)),
-            "broker": home.key("broker").public.id,
-            "key_holder": "operator",
-            "salt": secrets.token_hex(16),
-        }
-        terms = typed_files.validate(Terms, fields, "the dataset's terms")
-        envelope = statements.sign(evaluator, terms)
-        home.desk.register(envelope, age.encrypt(home.broker.recipient, sealed.key.encode()))
-        plaintext.remember(home.path, sealed.digest, path, output)
+    ours = key_holder == "evaluator"
+    if ours and not home.joined:
+        raise InputError(
+            "in this home you are the operator too. To hold the key apart from the operator, "
+            "seal in a home made by `heldout join`."
+        )
+    custody.follow(home)
+    if ours:
+        custody.check_confirmed(home)
+    evaluator, kind = home.key("evaluator"), (home.trust.site(home.site.name) or home.site).kind
+    broker, envelope = home.broker.id if ours else _operators_broker(home), None
+    try:
+        with files.replacing(output) as file:
+            sealed = sealing.seal(path, file, lambda done, size: report("sealing", done / size))
+            file.flush()  # a full disk shows before anything is registered
+            fields = {
+                "name": printable(output.stem, 200) or "dataset",
+                "ciphertext": sealed.digest,
+                "data": sealed.extent,
+                "signers": [evaluator.public.id],
+                # Below `centre`, the operator's account could read the data on the node.
+                "min_level": min_level or ("centre" if ours else HIGHEST_LEVEL[kind]),
+                # Data sealed for a real centre does not go to a lab unless its owner says so.
+                "site_kinds": list(
+                    site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))
+                ),
+                "max_runs": max_runs,
+                "allow": sorted(set(allow)),
+                "broker": broker,
+                "key_holder": key_holder,
+                "salt": secrets.token_hex(16),
+            }
+            terms = typed_files.validate(Terms, fields, "the dataset's terms")
+            envelope = statements.sign(evaluator, terms)
+            home.broker.hold(envelope, age.encrypt(home.broker.recipient, sealed.key.encode()))
+            custody.register(home, envelope, sealed.key)
+            plaintext.remember(home.path, sealed.digest, path, output)
+    except BaseException:
+        if envelope and not output.exists():
+            home.broker.destroy(sha256(envelope))
+        raise
+    if ours and terms.min_level != "centre":
+        warn("below level centre the operator can still read the data, on the node.")
+    elif ours and HIGHEST_LEVEL[kind] != "centre":
+        warn(f"the site {home.site.name} cannot reach level centre, so it will refuse these runs.")
     return Dataset(
         path=output,
         sha256=sealed.digest,
         size=sealed.extent.size,
         min_level=terms.min_level,
         max_runs=max_runs,
+        key_holder=key_holder,
     )
+
+
+def _operators_broker(home: Home) -> str:
+    named = home.site_view.broker
+    trusted = named in [key.id for key in home.trust.keys_of("broker")]
+    # Terms that named this home's broker would have it release a key that is the operator's.
+    if not trusted or (home.joined and named == home.broker.id):
+        raise EvidenceError(
+            f"the control plane's broker, {named}, is not the one that this home trusts. "
+            "Ask its operator, by another route, before you change trust.toml."
+        )
+    return named
 
 
 def check(home: Home, plan: Path, report: Reporter) -> tuple[resolve.Resolved, int]:
     """All that `submit` would check, with nothing signed. Also gives the releases used so far."""
     resolved = resolve.resolve(home, planfile.read(plan), plan.parent, report)
-    used = home.desk.dataset(resolved.plan.ciphertext).releases
+    used = resolved.releases
     try:
         gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, used)
     except ReasonError as error:
@@ -148,20 +190,46 @@ def submit(home: Home, plan: Path, report: Reporter) -> int:
 def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> int:
     resolved = resolve.resolve(home, typed, folder, report)
     blobs.stage(home, resolved.sources, report)
-    return home.desk.admit(resolved.signed(home))
+    return outbox.admit(home, resolved.plan)
 
 
 def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResult:
-    """Follow a run to its record, and write its bundle. The result is what the bundle proves."""
-    home.courier(number).follow(lambda words: report(f"run {number}: {words}", None))
+    """Follow a run to its record, and fetch its bundle."""
+    waiting.until_recorded(home, number, report)
+    return fetch(home, number, output, patient=home.joined)
+
+
+def fetch(home: Home, number: int, output: Path, *, patient: bool = False) -> RunResult:
+    """Write a run's bundle, once it verifies. The result is what the bundle proves."""
+    draft = output.with_name(f".{secrets.token_hex(8)}.partial")
+
+    def download() -> InputError | None:
+        try:
+            home.desk.write_bundle(number, draft)
+        except OSError as error:
+            if patient and error.errno is None:  # the network, and not this disk
+                raise
+            return InputError(
+                f"cannot write {output}: {error.strerror or error}. The run is recorded; "
+                f"get its bundle with `heldout fetch {number} --bundle FILE`."
+            )
+        return None
+
     try:
-        home.desk.write_bundle(number, output)
-    except OSError as error:
-        raise InputError(
-            f"cannot write {output}: {error.strerror}. The run is recorded; "
-            f"get its bundle with `heldout wait {number} --bundle FILE`."
-        ) from None
-    verdict, _ = _verified(home, output)
+        if failure := waiting.patiently(download, warn):
+            raise failure
+        verdict, read = _verified(home, draft, f"the bundle of run {number}")
+        submitted = outbox.plan_of(home, number)
+        if verdict.run != number or submitted not in (None, read.digests[Member.PLAN]):
+            raise EvidenceError(
+                f"the control plane gave a bundle that is not of your run {number}. "
+                "Ask its operator whether the ledger was restored."
+            )
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
+    files.sync_folder(output.parent)
+    _learn(home, verdict, read)
     assert verdict.outcome
     return RunResult(
         run=number,
@@ -169,16 +237,27 @@ def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResul
         reason=verdict.reason,
         message=verdict.message,
         level=verdict.level,
+        key_holder=verdict.key_holder,
         metrics=verdict.metrics,
         calls=verdict.calls,
         bundle=output,
     )
 
 
+def _learn(home: Home, verdict: verifier.Verdict, read: bundle.Bundle) -> None:
+    if Member.RELEASE in read.content:
+        release = statements.unverified(Release, read.content[Member.RELEASE])
+        custody.note_releases(home, release.terms, release.number)
+    elif verdict.reason in _LOST_FILE:
+        blobs.forget_sent(home, statements.unverified(Plan, read.content[Member.PLAN]))
+    if verdict.site and (site := home.trust.site(verdict.site.name)) and site.unconfirmed:
+        warn(f"the level rests on the operator's word for the site. {custody.HOW_TO_CONFIRM}")
+
+
 def open_results(home: Home, path: Path, folder: Path) -> None:
     check_folder_output(folder)
     # Anyone can encrypt to the evaluator, so results count only inside a verified bundle.
-    verdict, read = _verified(home, path)
+    verdict, read = _verified(home, path, str(path))
     if Member.RESULTS not in read.digests:
         raise InputError(f"run {verdict.run} has no sealed results: {verdict.message}.")
     with bundle.results(path) as sealed:
@@ -192,12 +271,12 @@ def open_results(home: Home, path: Path, folder: Path) -> None:
             ) from None
 
 
-def _verified(home: Home, path: Path) -> tuple[verifier.Verdict, bundle.Bundle]:
+def _verified(home: Home, path: Path, what: str) -> tuple[verifier.Verdict, bundle.Bundle]:
     read = bundle.read(path)
     verdict = verifier.verify(read.content, read.digests, home.trust)
     if failed := [check for check in verdict.checks if check.status == "failed"]:
         raise EvidenceError(
-            f"{path} does not verify against this home's trust.toml "
+            f"{what} does not verify against this home's trust.toml "
             f"({failed[0].id}: {failed[0].detail})"
         )
     return verdict, read

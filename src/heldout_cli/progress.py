@@ -15,6 +15,10 @@ def silent(doing: str, fraction: float | None) -> None:
     pass
 
 
+def warn(line: str) -> None:
+    print(f"heldout: {line}", file=sys.stderr, flush=True)
+
+
 @contextmanager
 def shown() -> Iterator[Reporter]:
     """A live line on a terminal. Elsewhere, a plain line now and then, and none for quick work."""
@@ -46,7 +50,7 @@ def _lines() -> Reporter:
         if time.monotonic() - last >= _QUIET_SECONDS:
             line = doing if fraction is None else f"{doing}: {fraction:.0%}"
             if line != said:
-                print(f"heldout: {line}", file=sys.stderr, flush=True)
+                warn(line)
                 last, said = time.monotonic(), line
 
     return report

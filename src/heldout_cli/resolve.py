@@ -2,17 +2,16 @@
 
 import json
 import os
-import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import heldout_node
-from heldout import age, archive, planfile, statements
+from heldout import age, archive, planfile
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.statements import Signed
-from heldout_cli import blobs, plaintext
+from heldout_cli import blobs, custody, plaintext
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
@@ -30,14 +29,12 @@ class Resolved:
     terms: formats.Terms
     sources: list[blobs.Source]
     items: str | None  # what the built-in harness will find, in words
-
-    def signed(self, home: Home) -> bytes:
-        fresh = {"nonce": secrets.token_hex(16), "sequence": home.next_sequence(self.plan.terms)}
-        return statements.sign(home.key("evaluator"), self.plan.model_copy(update=fresh))
+    releases: int
 
 
 def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
     keep_secrets_out(home.path, typed, folder)
+    custody.follow(home)
     pins = _Pins(home, folder, report)
     model, harness = typed.model, typed.harness
     model_part = pins.part("model", model, folder / model.image)
@@ -45,7 +42,9 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     harness_part = pins.part("harness", harness, harness_image)
     relay_part = pins.part("relay", planfile.Part(), pins.own_image(_RELAY))
     sealed = folder / typed.dataset.sealed
-    terms, items = pins.dataset(sealed), None
+    (terms, releases), items = pins.dataset(sealed), None
+    if terms.body.key_holder == "evaluator":
+        custody.check_confirmed(home)
     if settings := typed.builtin_settings():
         env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
         harness_part = harness_part.model_copy(update={"env": env})
@@ -74,7 +73,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         resources=typed.resources,
     )
     _check_fit(home, plan, sum(source.memory for source in pins.sources))
-    return Resolved(plan, terms.body, pins.sources, items)
+    return Resolved(plan, terms.body, pins.sources, items, releases)
 
 
 def keep_secrets_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
@@ -124,11 +123,16 @@ class _Pins:
         pinned = {name: source.blob() for name, source in inputs.items()}
         return formats.Part(image=image.blob(), command=typed.command, env=typed.env, inputs=pinned)
 
-    def dataset(self, path: Path) -> Signed[formats.Terms]:
+    def dataset(self, path: Path) -> tuple[Signed[formats.Terms], int]:
         source = blobs.file(path, "the sealed dataset", self._report)
         try:
-            envelope = self._home.desk.dataset(source.digest).envelope
+            found = custody.checked(self._home, source.digest)
         except Unknown:
+            if source.digest in custody.own(self._home):
+                raise InputError(
+                    f"the control plane does not know {path}: was it restored from a backup? "
+                    f"Register it again with `heldout resume {path} --releases N`."
+                ) from None
             with path.open("rb") as file:
                 if file.read(len(_AGE_MAGIC)) != _AGE_MAGIC:
                     raise InputError(
@@ -139,10 +143,12 @@ class _Pins:
                 "changed after sealing, or sealed in another home. Restore it, or seal again."
             ) from None
         self.sources.append(source)
-        return statements.verified(formats.Terms, envelope, self._home.trust.keys_of("evaluator"))
+        return found
 
 
 def _check_fit(home: Home, plan: formats.Plan, needed: int) -> None:
+    if home.joined and not home.site.node_memory:
+        return  # this machine's memory says nothing of a node's
     needed += plan.data.files * os.sysconf("SC_PAGE_SIZE")
     node = home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     asked = plan.resources.memory

@@ -2,10 +2,12 @@
 
 import json
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from heldout.formats.base import printable
 from heldout.verdict.verifier import Verdict
 
 _MARKS = {"passed": "ok  ", "failed": "FAIL", "not-checked": "-   "}
@@ -15,8 +17,14 @@ def print_json(value: dict[str, Any]) -> None:
     click.echo(json.dumps(value))
 
 
+def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [["-" if c is None else printable(str(c), 80) for c in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
 def metrics(values: dict[str, float]) -> list[str]:
-    return [f"  {name} = {value:.15g}" for name, value in values.items()]
+    return [f"  {printable(name, 200)} = {value:.15g}" for name, value in values.items()]
 
 
 def calls(counts: dict[str, int] | None) -> list[str]:

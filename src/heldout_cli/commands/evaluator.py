@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from heldout.formats.base import LEVELS, SiteKind
-from heldout.formats.plan import Allowance
+from heldout.formats.plan import Allowance, KeyHolder
 from heldout_cli import evaluator, plaintext, progress
 from heldout_cli.commands import PATH
 from heldout_cli.home import Home, default_path
@@ -20,7 +20,7 @@ from heldout_control import images
 @click.option(
     "--min-level",
     type=click.Choice(LEVELS),
-    help="Lowest level.  [default: that of the home's site]",
+    help="Lowest level.  [default: the site's; centre for a key that you hold]",
 )
 @click.option(
     "--allow",
@@ -35,6 +35,13 @@ from heldout_control import images
     type=click.Choice(get_args(SiteKind)),
     help="Admit only this kind of site. May be repeated.",
 )
+@click.option(
+    "--key-holder",
+    type=click.Choice(get_args(KeyHolder)),
+    default="operator",
+    show_default=True,
+    help="Whose broker releases the key. An evaluator's never leaves this home.",
+)
 def seal_command(path: Path, output: Path, **terms: Any) -> None:
     """Encrypt a file or folder under a fresh key, and register its terms."""
     with progress.shown() as report:
@@ -43,6 +50,8 @@ def seal_command(path: Path, output: Path, **terms: Any) -> None:
     click.echo(
         f"  minimum level: {sealed.min_level}; key releases: {sealed.max_runs or 'no limit'}"
     )
+    if sealed.key_holder == "evaluator":
+        click.echo("  Only this home holds the key. Runs need `heldout broker` or `heldout wait`.")
 
 
 @click.command("build")

@@ -2,17 +2,23 @@
 
 import shlex
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
 from heldout import bundle
+from heldout.errors import InputError
 from heldout.formats.base import ROLES, printable
 from heldout.formats.record import Member
-from heldout_cli import evaluator, progress, text
+from heldout.reasons import explain
+from heldout_cli import custody, evaluator, progress, text, waiting
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.home import Home
+from heldout_control.interface import RunStatus
 
+_RUN = click.IntRange(1, 2**53 - 1)
 bundle_option = click.option(
     "--bundle", "output", type=PATH, help="Where to write the bundle.  [default: run-N.zip]"
 )
@@ -26,42 +32,144 @@ def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
     """Run a plan, wait for its record, and write its bundle."""
     home = Home()
     evaluator.check_bundle_output(output or Path("run.zip"))
-    with progress.shown() as report:
-        number = evaluator.submit(home, plan, report)
-    return report_run(follow(home, number, output), as_json)
+    return report_run(follow(home, _submit(home, plan), output), as_json)
+
+
+@click.command("submit")
+@click.argument("plan", type=PATH)
+@json_option
+def submit_command(plan: Path, as_json: bool) -> int:
+    """Sign a plan and queue it, without waiting for the run."""
+    home = Home()
+    number = _submit(home, plan)
+    with _leaving(number), progress.shown() as report:
+        waiting.until_queued(home, number, report)
+        try:
+            run = waiting.status(home, number)
+        except OSError as error:
+            raise InputError(
+                f"the plan is run {number}, so do not submit it again. Then: {error}\n"
+                f"Pick it up with `heldout wait {number}`."
+            ) from None
+    _show(home, run, as_json)
+    return 3 if run.outcome in ("refused", "failed") else 0
+
+
+def _submit(home: Home, plan: Path) -> int:
+    try:
+        with progress.shown() as report:
+            return evaluator.submit(home, plan, report)
+    except KeyboardInterrupt:
+        progress.warn("stopped. Give the same command again, and it goes on from here.")
+        raise
+
+
+@click.command("status")
+@click.argument("run", type=_RUN)
+@json_option
+def status_command(run: int, as_json: bool) -> None:
+    """Say where a run stands, and what it waits for."""
+    home = Home()
+    custody.follow_or_warn(home)
+    _show(home, waiting.status(home, run), as_json)
+
+
+def _show(home: Home, run: RunStatus, as_json: bool) -> None:
+    (described,) = waiting.describe(home, [run])
+    if as_json:
+        text.print_json(described)
+        return
+    lines = [f"plan: {run.name}; dataset: {run.dataset}"]
+    if run.job:
+        lines.append(f"job: {run.job.id}" + (f" on {run.job.node}" if run.job.node else ""))
+    if run.report:
+        lines.append(f"courier, {run.courier_silent_seconds} s ago: {run.report.doing}")
+    if run.reason:
+        lines.append(f"reason: {explain(run.reason, run.detail)}")
+    lines = [f"  {printable(line)}" for line in lines] + text.metrics(run.metrics)
+    click.echo("\n".join([f"Run {run.run}: {waiting.words(run)}", *lines, *described["notes"]]))
+
+
+@click.command("list")
+@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option("--before", type=_RUN, metavar="RUN", help="Only runs with a lower number.")
+@json_option
+def list_command(limit: int, before: int | None, as_json: bool) -> None:
+    """List runs, newest first."""
+    home = Home()
+    custody.follow_or_warn(home)
+    runs: list[RunStatus] = []
+    while len(runs) < limit and (page := home.desk.runs(before, min(50, limit - len(runs)))):
+        runs, before = runs + page, page[-1].run
+    described = waiting.describe(home, runs)
+    if as_json:
+        text.print_json({"runs": described})
+        return
+    rows = [(run.run, run.name, run.dataset, waiting.words(run)) for run in runs]
+    heads = ("RUN", "PLAN", "DATASET", "STATE")
+    click.echo(text.table(heads, rows) if rows else "There are no runs. See `heldout submit`.")
+    if any(run["needs_broker"] for run in described):
+        click.echo("Some of these need your broker: keep `heldout broker` running.")
+
+
+@click.command("fetch")
+@click.argument("run", type=_RUN)
+@bundle_option
+@json_option
+def fetch_command(run: int, output: Path | None, as_json: bool) -> int:
+    """Write the bundle of a run that has ended, once it verifies."""
+    home, output = Home(), output or Path(f"run-{run}.zip")
+    evaluator.check_bundle_output(output)
+    custody.follow_or_warn(home)
+    if (found := waiting.status(home, run)).state != "recorded":
+        raise InputError(
+            f"run {run} has no record yet: it is {waiting.words(found)}. Use `heldout wait {run}`."
+        )
+    return report_run(evaluator.fetch(home, run, output), as_json)
 
 
 @click.command("wait")
-@click.argument("run", type=int)
+@click.argument("run", type=_RUN)
 @bundle_option
 @json_option
 def wait_command(run: int, output: Path | None, as_json: bool) -> int:
     """Pick up a run, wait for its record, and write its bundle."""
-    evaluator.check_bundle_output(output or Path("run.zip"))
+    evaluator.check_bundle_output(output or Path(f"run-{run}.zip"))
     return report_run(follow(Home(), run, output), as_json)
 
 
 @click.command("cancel")
-@click.argument("run", type=int)
+@click.argument("run", type=_RUN)
 @bundle_option
+@click.option("--no-wait", is_flag=True, help="Do not wait for the record.")
 @json_option
-def cancel_command(run: int, output: Path | None, as_json: bool) -> None:
+def cancel_command(run: int, output: Path | None, no_wait: bool, as_json: bool) -> None:
     """End a run. It is wiped and recorded like any other."""
     home = Home()
-    evaluator.check_bundle_output(output or Path("run.zip"))
-    home.desk.cancel(run)
-    report_run(follow(home, run, output), as_json)
+    if not no_wait:
+        evaluator.check_bundle_output(output or Path(f"run-{run}.zip"))
+    custody.follow(home)
+    stopping = home.desk.cancel(run)
+    if no_wait:
+        _show(home, stopping, as_json)
+    else:
+        report_run(follow(home, run, output), as_json)
 
 
 def follow(home: Home, number: int, output: Path | None) -> evaluator.RunResult:
+    with _leaving(number), progress.shown() as report:
+        return evaluator.collect(home, number, output or Path(f"run-{number}.zip"), report)
+
+
+@contextmanager
+def _leaving(number: int) -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with progress.shown() as report:
-            return evaluator.collect(home, number, output or Path(f"run-{number}.zip"), report)
+        yield
     except KeyboardInterrupt:
         click.echo(
             f"heldout: run {number} goes on. Pick it up with `heldout wait {number}`, "
-            f"or end it with `heldout cancel {number}`.",
+            f"or end it with `heldout cancel {number}`. A job waits ten minutes for its key.",
             err=True,
         )
         raise

@@ -53,6 +53,8 @@ def lab_command(command: tuple[str, ...]) -> int:
     if os.geteuid():
         raise InputError("the lab needs root, to start Slurm. Use sudo, or try `heldout demo`.")
     home = _home()
+    if home.joined:
+        raise InputError("the lab needs a home of its own. Point $HELDOUT_HOME at a new folder.")
     kinds = [(home.site.name, home.site.kind), *((s.name, s.kind) for s in home.trust.sites)]
     if real := [name for name, kind in kinds if kind in ("account", "centre")]:
         raise InputError(

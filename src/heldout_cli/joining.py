@@ -1,0 +1,179 @@
+"""Joins a home to somebody else's control plane. Any step may be cut off, and then repeated."""
+
+import re
+import shutil
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from heldout import files, typed_files
+from heldout.encoding import sha256
+from heldout.errors import EvidenceError, InputError
+from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
+from heldout.keys import PublicKey
+from heldout_cli import making
+from heldout_cli.home import Home, connect
+from heldout_cli.making import CA, CREDENTIAL, Credential
+from heldout_control.interface import SiteView
+from heldout_control.remote import Connection, RemoteDesk, sign_in
+
+_DRAFT = ".joining"  # keeps the keys that a lost reply may have enrolled
+_OWN: tuple[KeyRole, ...] = ("evaluator", "broker")
+
+
+@dataclass(frozen=True)
+class Joined:
+    credential: Credential
+    sites: list[TrustedSite]
+
+
+def join(path: Path, url: str, code: str, ca: Path | None, site_key: str | None) -> Joined:
+    url = url.rstrip("/")
+    if site_key:
+        _fingerprint(site_key)  # before the code is spent
+    making.make_folder(path)
+    with making.locked(path):
+        if new := not making.exists(path):
+            if not (path / _DRAFT).exists():
+                making.refuse_taken(path, ("keys", "trust.toml", "site.toml", CA, CREDENTIAL))
+            folder = path / _DRAFT
+            folder.mkdir(mode=0o700, exist_ok=True)
+        else:
+            folder = path
+            _check_same_plane(Home(path), url)
+        credential = _sign_in(folder, url, code, ca)
+        view = RemoteDesk(connect(folder, url)).site_view()
+        if new:
+            _install(folder, path, credential, view, site_key)
+        shutil.rmtree(path / _DRAFT, ignore_errors=True)
+    home = Home(path)
+    if not new:
+        _compare(home, view)
+        if site_key:
+            confirm(home, site_key)
+    return Joined(credential, home.trust.sites)
+
+
+def _check_same_plane(home: Home, url: str) -> None:
+    if not home.joined:
+        raise InputError(
+            f"{home.path} has a control plane of its own. Point $HELDOUT_HOME at a new folder."
+        )
+    if home.settings.url != url:
+        raise InputError(
+            f"{home.path} is joined to {home.settings.url}. Point $HELDOUT_HOME at a new folder, "
+            "or, if that service has moved, change the url in home.toml first."
+        )
+
+
+def _sign_in(folder: Path, url: str, code: str, ca: Path | None) -> Credential:
+    (folder / "keys").mkdir(mode=0o700, exist_ok=True)
+    evaluator, broker = (making.own_key(folder, role) for role in _OWN)
+    making.make_identities(folder)
+    authority, spent = ca.read_bytes() if ca else None, sha256(code.encode())
+    held = folder / CREDENTIAL
+    credential = typed_files.load(Credential, held, "credential") if held.exists() else None
+    if not credential or (credential.url, credential.code) != (url, spent):
+        ca = ca or (folder / CA if (folder / CA).exists() else None)
+        given = sign_in(Connection(url, None, ca), code, evaluator, broker)
+        credential = Credential(
+            version=1, url=url, token=given.token, role=given.role, name=given.name, code=spent
+        )
+        making.write_toml(held, credential, 0o600)
+    elif ca:
+        RemoteDesk(Connection(url, credential.token, ca)).site_view()  # keep no CA that fails
+    if authority:
+        files.write(folder / CA, authority)
+    return credential
+
+
+def _install(
+    draft: Path, path: Path, credential: Credential, view: SiteView, site_key: str | None
+) -> None:
+    keys, sites = _offered(view)
+    origins = [key.name for key in keys if key.role == "ledger"]
+    if not origins:
+        raise EvidenceError("the control plane names no ledger key. Tell its operator.")
+    if site_key:
+        named = _matching(sites, site_key)
+        confirmed = TrustedSite(name=named.name, kind=named.kind, key=named.key)
+        sites = [confirmed if site is named else site for site in sites]
+    keys += [
+        TrustedKey(role=role, name=f"own-{role}", key=making.read_key(draft, role).public.text)
+        for role in _OWN
+    ]
+    trust = Trust.parse({"version": 1, "keys": keys, "sites": sites})
+    (path / "keys").mkdir(mode=0o700, exist_ok=True)
+    for made in (*draft.glob("keys/[!.]*"), *draft.glob(CA), draft / CREDENTIAL):
+        files.write(path / made.relative_to(draft), made.read_bytes(), made.stat().st_mode & 0o777)
+    making.write_toml(path / "trust.toml", trust)
+    if credential.role == "courier":  # it is at the site, so it needs no ssh to get there
+        site = view.site
+        slurm = site.slurm and site.slurm.model_copy(update={"ssh": None})
+        making.write_toml(path / "site.toml", site.model_copy(update={"slurm": slurm}))
+    settings = making.Settings(version=1, origin=origins[0], url=credential.url)
+    making.write_toml(path / "home.toml", settings)
+
+
+def _offered(view: SiteView) -> tuple[list[TrustedKey], list[TrustedSite]]:
+    """Never an evaluator's key: this home's broker would obey it."""
+    keys = [
+        key
+        for key in view.trust.keys
+        if key.role in ("operator", "ledger")
+        or (key.role == "broker" and PublicKey.from_text(key.key).id == view.broker)
+    ]
+    return keys, [site.model_copy(update={"unconfirmed": True}) for site in view.trust.sites]
+
+
+def _compare(home: Home, view: SiteView) -> None:
+    keys, sites = _offered(view)
+    known = {(key.role, key.key) for key in home.trust.keys}
+    changed = [(str(key.role), key.key) for key in keys if (key.role, key.key) not in known]
+    for site in sites:
+        if (ours := home.trust.site(site.name)) and (ours.key, ours.kind) != (site.key, site.kind):
+            changed.append((f"site {site.name} ({site.kind})", site.key))
+    if changed:
+        listed = "".join(f"\n  {whose}: {key}" for whose, key in changed)
+        raise EvidenceError(
+            f"the control plane shows keys other than those that this home trusts:{listed}\n"
+            "The credential is renewed, and trust.toml is unchanged. Ask each key's owner by "
+            "another route, and only then put the key in trust.toml."
+        )
+    home.add_to_trust(*(site for site in sites if not home.trust.site(site.name)))
+
+
+def confirm(home: Home, site_key: str) -> TrustedSite:
+    """Mark the site that has this key as confirmed. The rest of trust.toml stays as it is."""
+    with making.locked(home.path):
+        site, file = _matching(home.trust.sites, site_key), home.path / "trust.toml"
+        tables = re.split(r"(?m)^(?=\[\[)", file.read_text(encoding="utf-8-sig"))
+        mark = re.compile(r"(?m)^unconfirmed *= *true.*\n?")
+        text = "".join(mark.sub("", table) if site.key in table else table for table in tables)
+        edited = typed_files.validate(Trust, tomllib.loads(text), "the trust file")
+        expected = [s.unconfirmed and s.key != site.key for s in home.trust.sites]
+        if [s.unconfirmed for s in edited.sites] != expected:
+            raise InputError(f"cannot edit {file}. Remove `unconfirmed` from {site.name} by hand.")
+        files.write(file, text.encode())
+    return site
+
+
+def _fingerprint(given: str) -> str:
+    if re.fullmatch(r"SHA256:[A-Za-z0-9+/]{43}", given.strip()):
+        return given.strip()
+    try:
+        return PublicKey.from_text(" ".join(given.split()[:2])).id
+    except ValueError:
+        raise InputError(
+            "--site-key is 'ssh-ed25519 BASE64' or 'SHA256:...'. Get it from the centre itself."
+        ) from None
+
+
+def _matching(sites: list[TrustedSite], site_key: str) -> TrustedSite:
+    for site in sites:
+        if PublicKey.from_text(site.key).id == _fingerprint(site_key):
+            return site
+    raise InputError(
+        f"no site that the control plane named has the key {_fingerprint(site_key)}, so none was "
+        "confirmed. Check it with the centre. If it is right, do not trust this control plane."
+    )

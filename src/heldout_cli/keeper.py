@@ -1,0 +1,64 @@
+"""Runs a joined home's own broker against its control plane, with outbound requests only."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from heldout import statements
+from heldout.encoding import sha256
+from heldout.errors import HeldoutError
+from heldout.formats.base import printable
+from heldout.formats.node import Release
+from heldout.formats.plan import Terms
+from heldout.reasons import explain
+from heldout_cli import custody
+from heldout_cli.home import Home
+from heldout_control.broker import LedgerRewound
+from heldout_control.keydesk import read_answer
+
+
+class Keeper:
+    def __init__(self, home: Home, say: Callable[[str], None]) -> None:
+        self._home, self._say = home, say
+        self._told: set[bytes | str] = set()
+
+    def step(self) -> None:
+        """Answer what waits. Raises LedgerRewound, and OSError if the plane cannot be reached."""
+        broker, plane = self._home.broker, self._home.desk
+        custody.follow(self._home)
+        for statement in broker.undelivered():
+            with self._surviving("an earlier answer"):
+                self._tell("an earlier run", statement)
+                broker.deliver(plane, statement)
+        for case in plane.key_cases():
+            if case.broker == broker.id:
+                with self._surviving(f"run {case.run}"):
+                    statement = broker.decide(case)
+                    self._tell(f"run {case.run}", statement)
+                    broker.deliver(plane, statement)
+
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        """One bad case must not keep the others from their keys."""
+        try:
+            yield
+        except LedgerRewound as error:
+            raise custody.rewound(self._home, str(error), self._home.broker.checkpoint()) from None
+        except (HeldoutError, OSError) as error:
+            line = printable(f"{what}: no key was handed over: {error}")
+            self._once(line, line)
+
+    def _tell(self, run: str, statement: bytes) -> None:
+        answer = read_answer(statement)
+        if isinstance(answer, Release):
+            envelope = next(e for e in self._home.broker.envelopes() if sha256(e) == answer.terms)
+            terms = statements.unverified(Terms, envelope)
+            count = f"release {answer.number} of {terms.max_runs or 'any number'}"
+            line = f"released the key of {terms.name} ({count})"
+        else:
+            line = f"denied the key ({answer.reason}): {explain(answer.reason, answer.detail)}"
+        self._once(statement, printable(f"{run}: {line}"))
+
+    def _once(self, what: bytes | str, line: str) -> None:
+        if what not in self._told:
+            self._told.add(what)
+            self._say(line)
