@@ -84,7 +84,7 @@ class Courier:
             self._plane.close(self._number, {}, None)
             return "cancelled"
         try:
-            self._transport.put(self._mailbox / Member.PLAN, lambda write: write(self._envelope))
+            self._transport.put(self._mailbox / Member.PLAN, self._envelope)
         except OSError as error:
             self._give_up("submit-failed", f"cannot write the spool: {error}")
             return "not submitted"
@@ -158,7 +158,7 @@ class Courier:
             self._plane.note(self._number, "stopping", stop=stop_for(error))
             return
         if answer:
-            self._transport.put(self._mailbox / spool.ANSWER, lambda write: write(answer.encode()))
+            self._transport.put(self._mailbox / spool.ANSWER, answer.encode())
             self._answered = True
 
     def _keep_deadlines(self) -> None:
@@ -220,9 +220,8 @@ class Courier:
     def _read(self, names: tuple[str, ...]) -> dict[str, bytes]:
         sizes, found = self._transport.sizes(self._mailbox), {}
         for name in filter(sizes.get, names):
-            with self._transport.get(self._mailbox / name) as file:
-                if data := file.read(bundle.MAX_MEMBER_BYTES):
-                    found[name] = data
+            if data := self._transport.read(self._mailbox / name, 0, bundle.MAX_MEMBER_BYTES):
+                found[name] = data
         return found
 
     def _fetch_results(self) -> str | None:
@@ -231,9 +230,8 @@ class Courier:
             return None
 
         def produce(write: Callable[[bytes], object]) -> None:
-            with self._transport.get(self._mailbox / Member.RESULTS) as source:
-                while piece := source.read(1 << 20):
-                    write(piece)
+            for offset in range(0, size, 1 << 20):
+                write(self._transport.read(self._mailbox / Member.RESULTS, offset, 1 << 20))
 
         digest = hashlib.sha256()
         produce(digest.update)

@@ -1,17 +1,20 @@
 """The site file: how this home reaches the place where its jobs run."""
 
 from collections.abc import Callable
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from heldout.formats.base import Count, Format, Positive, SiteKind, Version, Word
 from heldout.formats.trust import Trust
 
 CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
+SSH_HOST = r"^([A-Za-z0-9_][A-Za-z0-9_.@-]{0,200}@)?[A-Za-z0-9_][A-Za-z0-9_.:-]{0,253}$"
 
 
 class SlurmSettings(Format):
     partition: Word
+    ssh: str | None = Field(default=None, pattern=SSH_HOST)  # the login node, if not this host
     submit_as: str | None = None  # for a courier that runs as root, as in the lab
     options: list[str] = []  # more arguments for sbatch, such as --account
     whole_memory: bool = True  # --mem=0 where a plan names no memory; some sites reject --mem
@@ -29,4 +32,15 @@ class Site(Format):
     node_memory: Positive | None = None  # bytes; this host's if not given
     queue_seconds: Positive = 14 * 86400
     receipt_seconds: Count = 90  # a network file system may show a new file late
+    submit_seconds: Positive = 120  # for a claimed run's job to show, while the scheduler answers
+    max_jobs: Positive = 16  # of ours in the scheduler at once
     slurm: SlurmSettings | None = None
+
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if self.slurm and self.slurm.ssh:
+            if not self.spool.startswith("/"):
+                raise ValueError("with ssh, spool must be an absolute path at the centre")
+            if self.slurm.submit_as:
+                raise ValueError("with ssh, name the account as USER@HOST, not in submit_as")
+        return self

@@ -1,6 +1,7 @@
 """Slurm, through its own commands."""
 
 import math
+import re
 from collections.abc import Collection
 
 from heldout import slurm, spool
@@ -13,6 +14,7 @@ from heldout_control.transport import Transport
 
 _NAME = "heldout-"
 _SCRIPT = "#!/bin/sh\nexec /usr/local/lib/heldout/bin/job {nonce}\n"
+_NO_ANSWER = re.compile("timed out|Unable to contact|Zero Bytes|Connection re")
 
 
 class SlurmCommands:
@@ -23,6 +25,8 @@ class SlurmCommands:
     def submit(self, request: JobRequest) -> None:
         result = self._transport.run(self.sbatch(request), _SCRIPT.format(nonce=request.nonce))
         if result.returncode or not slurm.read_job_id(result.stdout):
+            if _NO_ANSWER.search(result.stderr):  # a busy controller may still queue it
+                raise OSError(printable(result.stderr, 300))
             raise Rejected(result.stderr.strip() or "sbatch printed no job id")
 
     def sbatch(self, request: JobRequest) -> list[str]:

@@ -5,74 +5,118 @@ import hashlib
 import os
 import pwd
 import shutil
+import socket
+import stat
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import IO, Protocol
+from typing import Protocol
 
 from heldout import files, spool
+from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout_control.filestore import Write
 from heldout_control.interface import Held
 
-_SECONDS = 60
+SECONDS = 60
+# Commands get no other variables: SBATCH_* and SQUEUE_* would change what they do and print.
+KEPT_VARIABLES = ("LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER")
 
 
 class Transport(Protocol):
-    """Every method raises OSError if the site cannot be reached."""
+    """Every method raises OSError if the site cannot be reached, and may be called from any thread.
+
+    Others can write to the spool, so no link is followed at a path's end, and no FIFO blocks.
+    What is made is readable by all, whatever the umask.
+    """
 
     def run(self, command: Sequence[str], stdin: str = "") -> subprocess.CompletedProcess[str]: ...
 
-    def put(self, path: PurePosixPath, fill: Callable[[Write], object]) -> None:
+    def put(self, path: PurePosixPath, data: bytes) -> None:
         """Write the whole file, and any folders above it, or nothing."""
 
-    def get(self, path: PurePosixPath) -> AbstractContextManager[IO[bytes]]: ...
+    def read(self, path: PurePosixPath, offset: int, size: int) -> bytes: ...
 
-    def sizes(self, folder: PurePosixPath) -> dict[str, int]:
-        """Of the regular files in a folder; empty if there is no such folder."""
+    def digest(self, path: PurePosixPath) -> str: ...
+
+    def sizes(self, folder: PurePosixPath, prefix: str = "") -> dict[str, int]:
+        """Of the regular files in a folder that start so; empty if there is no such folder."""
 
     def remove(self, path: PurePosixPath) -> None: ...
 
-    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> None: ...
+    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> bool:
+        """False, with nothing written, if that would leave a hole or reach another file."""
 
-    def rename_if(self, path: PurePosixPath, digest: str, target: PurePosixPath) -> bool:
-        """Sync and rename the file if it has this digest."""
+    def rename(self, path: PurePosixPath, target: PurePosixPath) -> None:
+        """Sync the file, and put it in the place of whatever bears that name."""
 
 
 class SpoolBlobs:
-    """The spool as a `Receiver`."""
+    """The spool as a `Receiver`.
 
-    def __init__(self, transport: Transport, folder: PurePosixPath) -> None:
+    Each sender has pieces of their own, so that none spoils another's. Two processes of one sender
+    write the same bytes to the same places. Whoever ends first ends the transfer for all.
+    """
+
+    def __init__(self, transport: Transport, folder: PurePosixPath, sender: str = "") -> None:
         self._transport, self._spool = transport, folder
+        self._sender = sha256((sender or f"{os.getuid()}@{socket.gethostname()}").encode())[:16]
+
+    def _partial(self, digest: str) -> PurePosixPath:
+        return spool.blob(self._spool, f"{digest}.{self._sender}.partial")
+
+    def _sizes(self, digest: str) -> dict[str, int]:
+        return self._transport.sizes(self._partial(digest).parent, digest)
 
     def held(self, digest: str) -> Held:
-        sizes = self._transport.sizes(spool.blob(self._spool, digest).parent)
-        return Held(
-            size=sizes.get(digest, sizes.get(f"{digest}.partial", 0)), whole=digest in sizes
-        )
+        sizes = self._sizes(digest)
+        size = sizes.get(digest, sizes.get(self._partial(digest).name, 0))
+        return Held(size=size, whole=digest in sizes)
 
     def append(self, digest: str, offset: int, piece: bytes) -> None:
-        self._transport.append(spool.blob(self._spool, f"{digest}.partial"), offset, piece)
+        partial = self._partial(digest)
+        if self._transport.append(partial, offset, piece) or self.held(digest).whole:
+            return
+        self._transport.remove(partial)
+        if not self._transport.append(partial, offset, piece):
+            raise InputError("what had arrived of the file is gone from the spool. Send it again.")
 
     def commit(self, digest: str) -> None:
-        partial = spool.blob(self._spool, f"{digest}.partial")
-        if not self._transport.rename_if(partial, digest, spool.blob(self._spool, digest)):
+        partial = self._partial(digest)
+        with suppress(FileNotFoundError):  # another sender may have ended first
+            if self._transport.digest(partial) == digest:
+                self._transport.rename(partial, spool.blob(self._spool, digest))
+        sizes = self._sizes(digest)
+        if digest not in sizes:
             self._transport.remove(partial)
             raise InputError("the file was changed on its way, or while read. Send it again.")
+        for name in sizes.keys() - {digest}:
+            with suppress(OSError):
+                self._transport.remove(partial.with_name(name))
+
+    def drop(self, digest: str) -> None:
+        self._transport.remove(spool.blob(self._spool, digest))
+
+    def drop_if_changed(self, digest: str) -> None:
+        if self._transport.digest(spool.blob(self._spool, digest)) != digest:
+            self.drop(digest)
 
 
 class Local:
     """The site's files and commands are on this machine. Root acts there as `account`."""
 
     def __init__(self, account: str | None = None) -> None:
-        self._account = pwd.getpwnam(account) if account else None
+        try:
+            found = pwd.getpwnam(account) if account else None
+        except KeyError:
+            raise InputError(f"there is no account {account}. Mend submit_as.") from None
+        self._account = None if found and found.pw_uid == os.geteuid() else found
+        if self._account and os.geteuid():
+            raise InputError(f"this site's jobs are submitted as {account}. Use that account.")
 
     def run(self, command: Sequence[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
-        # SBATCH_* and SQUEUE_* variables would change what the commands do and print.
-        kept = ("PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER")
-        env = {name: os.environ[name] for name in kept if name in os.environ}
-        env |= {"PATH": f"{env.get('PATH', '')}:/usr/bin:/bin".lstrip(":"), "LC_ALL": "C"}
+        env = {name: os.environ[name] for name in KEPT_VARIABLES if name in os.environ}
+        env |= {"PATH": f"{os.environ.get('PATH', '')}:/usr/bin:/bin".lstrip(":"), "LC_ALL": "C"}
         account = self._account
         try:
             return subprocess.run(
@@ -83,74 +127,100 @@ class Local:
                 errors="replace",
                 env=env,
                 cwd="/",
-                timeout=_SECONDS,
+                timeout=SECONDS,
                 start_new_session=True,  # Ctrl-C must not cut a submission in half
                 user=account.pw_uid if account else None,
                 group=account.pw_gid if account else None,
                 extra_groups=[] if account else None,
             )
         except subprocess.TimeoutExpired:
-            raise TimeoutError(f"{command[0]} gave no answer in {_SECONDS} s") from None
+            raise TimeoutError(f"{command[0]} gave no answer in {SECONDS} s") from None
 
-    def put(self, path: PurePosixPath, fill: Callable[[Write], object]) -> None:
-        with (
-            self._acting(),
-            files.replacing(self._made(Path(path))) as file,
-            self._acting(as_self=True),
-        ):
-            fill(file.write)
-
-    def get(self, path: PurePosixPath) -> IO[bytes]:
+    def put(self, path: PurePosixPath, data: bytes) -> None:
         with self._acting():
-            return files.open_regular(Path(path))
+            _make_folder(Path(path.parent))
+            files.write(Path(path), data)
 
-    def sizes(self, folder: PurePosixPath) -> dict[str, int]:
+    def read(self, path: PurePosixPath, offset: int, size: int) -> bytes:
+        with self._acting(), files.open_regular(Path(path)) as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def digest(self, path: PurePosixPath) -> str:
+        with self._acting(), files.open_regular(Path(path)) as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def sizes(self, folder: PurePosixPath, prefix: str = "") -> dict[str, int]:
         found = {}
         with self._acting(), suppress(FileNotFoundError, NotADirectoryError):
             for entry in os.scandir(folder):
                 with suppress(FileNotFoundError):
-                    if entry.is_file(follow_symlinks=False):
+                    if entry.name.startswith(prefix) and entry.is_file(follow_symlinks=False):
                         found[entry.name] = entry.stat(follow_symlinks=False).st_size
         return found
 
     def remove(self, path: PurePosixPath) -> None:
         with self._acting():
-            if os.path.isdir(path):
+            if _is_folder(path):
                 shutil.rmtree(path)
             else:
                 Path(path).unlink(missing_ok=True)
 
-    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> None:
+    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> bool:
+        flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | (0 if offset else os.O_CREAT)
         with self._acting():
-            flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-            with open(os.open(self._made(Path(path)), flags, 0o644), "wb") as file:
+            _make_folder(Path(path.parent))
+            try:
+                with suppress(FileNotFoundError):
+                    if not stat.S_ISREG(os.lstat(path).st_mode):
+                        return False
+                descriptor = os.open(path, flags, 0o644)
+            except FileNotFoundError:
+                return False
+            with open(descriptor, "wb") as file:
+                found = os.fstat(descriptor)
+                if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1 or found.st_size < offset:
+                    return False
+                os.fchmod(descriptor, 0o644)
                 file.seek(offset)
                 file.write(piece)
+        return True
 
-    def rename_if(self, path: PurePosixPath, digest: str, target: PurePosixPath) -> bool:
+    def rename(self, path: PurePosixPath, target: PurePosixPath) -> None:
         with self._acting(), files.open_regular(Path(path)) as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != digest:
-                return False
             os.fsync(file.fileno())
+            if _is_folder(target):
+                shutil.rmtree(target)
             Path(path).replace(target)
-            return True
-
-    @staticmethod
-    def _made(path: Path) -> Path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+            files.sync_folder(Path(target.parent))
 
     @contextmanager
-    def _acting(self, as_self: bool = False) -> Iterator[None]:
+    def _acting(self) -> Iterator[None]:
         """The account controls the spool's paths, so this thread follows them with its rights."""
         if self._account is None:
             yield
             return
         libc = ctypes.CDLL(None)
-        gid = libc.setfsgid(os.getegid() if as_self else self._account.pw_gid)
-        uid = libc.setfsuid(os.geteuid() if as_self else self._account.pw_uid)
+        gid = libc.setfsgid(self._account.pw_gid)
+        uid = libc.setfsuid(self._account.pw_uid)
         try:
             yield
         finally:
             libc.setfsuid(uid)
             libc.setfsgid(gid)
+
+
+def _is_folder(path: PurePosixPath) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        with suppress(FileExistsError):
+            folder.mkdir(0o755)
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                os.fchmod(descriptor, stat.S_IMODE(os.fstat(descriptor).st_mode) | 0o755)
+            finally:
+                os.close(descriptor)

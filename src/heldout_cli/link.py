@@ -9,6 +9,7 @@ from heldout_control.plane import ControlPlane
 from heldout_control.scheduler import Scheduler
 from heldout_control.site import Site
 from heldout_control.slurm import SlurmCommands
+from heldout_control.ssh import Ssh
 from heldout_control.transport import Local, SpoolBlobs, Transport
 
 
@@ -19,7 +20,8 @@ class Link:
 
     @cached_property
     def transport(self) -> Transport:
-        return Local(self._site.slurm.submit_as if self._site.slurm else None)
+        slurm = self._site.slurm
+        return Ssh(slurm.ssh) if slurm and slurm.ssh else Local(slurm.submit_as if slurm else None)
 
     @cached_property
     def scheduler(self) -> Scheduler:

@@ -30,8 +30,8 @@ def configure() -> None:
         kernel.mount("tmpfs", folder, "mode=755")
     for line in shipped_lines("sysusers.conf"):
         _, name, _, comment, home, shell = shlex.split(line)
-        _add_account(name, comment, home, shell)
-    _add_account(layout.BYSTANDER, "Another user of the cluster", "/", "/bin/sh")
+        add_account(name, comment, home, shell)
+    add_account(layout.BYSTANDER, "Another user of the cluster", "/", "/bin/sh")
     [subordinate_range] = shipped_lines("subuid")
     for name in ("subuid", "subgid"):
         _set_entry(name, subordinate_range)
@@ -56,7 +56,7 @@ def shipped_lines(name: str) -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def _add_account(name: str, comment: str, home: str, shell: str) -> None:
+def add_account(name: str, comment: str, home: str, shell: str) -> None:
     taken = {user.pw_uid for user in pwd.getpwall()} | {group.gr_gid for group in grp.getgrall()}
     number = next(number for number in itertools.count(_FIRST_ID) if number not in taken)
     _set_entry("passwd", f"{name}:x:{number}:{number}:{comment}:{home}:{shell}")

@@ -17,8 +17,11 @@ PROBE_UDP_PORT = 7053
 JOB_ACCOUNT = "heldout-job"
 RUNNER_ACCOUNT = "heldout-run"
 BYSTANDER = "other"
+PARTIES = ("evaluator", "operator", "auditor")
+SSH_HOST = "centre"  # in the parties' SSH configuration
 
 SHARED = Path("/run/lab")
+BIN = SHARED / "bin"
 LOG = SHARED / "log"
 PIDS = SHARED / "pids"
 SPOOL = SHARED / "spool"

@@ -1,6 +1,7 @@
 """Process 1 of the login node: brings the cluster up, and runs the caller's command."""
 
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -64,7 +65,9 @@ def _boot(lab: Lab) -> None:
     for folder in (layout.LOG, layout.PIDS, layout.SPOOL):
         folder.mkdir()
     shutil.chown(layout.SPOOL, layout.JOB_ACCOUNT, layout.JOB_ACCOUNT)
-    site.configure_login(lab.site_file)
+    site.configure_login(lab.site_file, lab.site_key)
+    parties = shlex.join([sys.executable, "-m", "heldout_simulate.lab.parties"])
+    etc.write(layout.BIN / "parties", f"#!/bin/sh\nexec {parties}\n", 0o755)
     network.start_bridge()
     network.start_listeners()
     slurm.start_controller()

@@ -22,7 +22,7 @@ exec /usr/bin/nsenter --target "$pid" --mount --net --pid --uts --ipc -- "$@"
 
 def start(site_key: PrivateKey, disks: Path) -> None:
     """Start every node. Each gets a folder under `disks` for its /tmp."""
-    etc.write(layout.SHARED / "bin/on", _ON, 0o755)
+    etc.write(layout.BIN / "on", _ON, 0o755)
     for node in layout.NODES:
         _start(node, site_key, disks / node)
 

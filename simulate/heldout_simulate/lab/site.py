@@ -23,7 +23,7 @@ def read_key(path: Path) -> PrivateKey:
         raise InputError(f"cannot read the lab's key {path}: {error}. Use a new home.") from error
 
 
-def configure_login(site_file: Path) -> None:
+def configure_login(site_file: Path, site_key: PrivateKey) -> None:
     """Cover `site_file`, so that the home points at the lab inside it and nowhere else."""
     etc.write(_POLICY, _policy())
     site: dict[str, object] = {
@@ -34,9 +34,14 @@ def configure_login(site_file: Path) -> None:
         "policy": str(_POLICY),
         "node_memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "receipt_seconds": 2,
-        "slurm": {"partition": "heldout", "submit_as": layout.JOB_ACCOUNT, "poll_seconds": 0.25},
+        "max_jobs": 3 * len(layout.NODES),
     }
-    etc.write(layout.SHARED / "site.toml", tomli_w.dumps(site))
+    ways = {"site": {"submit_as": layout.JOB_ACCOUNT}, "site-ssh": {"ssh": layout.SSH_HOST}}
+    for name, way in ways.items():
+        site["slurm"] = {"partition": "heldout", **way, "poll_seconds": 0.25}
+        etc.write(layout.SHARED / f"{name}.toml", tomli_w.dumps(site))
+    entry = {"name": layout.SITE, "kind": "lab", "key": site_key.public.text}
+    etc.write(layout.SHARED / "site-trust.toml", f"\n[[sites]]\n{tomli_w.dumps(entry)}")
     kernel.bind(layout.SHARED / "site.toml", site_file)
 
 

@@ -1,4 +1,4 @@
-"""Put Slurm, sudo, Apptainer and the node code at their usual paths, inside the lab alone."""
+"""Put Slurm, sudo, SSH, Apptainer and the node code at their usual paths, inside the lab alone."""
 
 import os
 import shutil
@@ -11,7 +11,8 @@ from heldout_control import images, tools
 from heldout_node import install
 from heldout_simulate.lab import etc, kernel, layout
 
-_PACKAGES = ("iproute2", "munge", "slurm-client", "slurmctld", "slurmd", "sudo", "uidmap")
+_SLURM = ("munge", "slurm-client", "slurmctld", "slurmd")
+_PACKAGES = (*_SLURM, "iproute2", "openssh-client", "openssh-server", "sudo", "uidmap")
 _SET_UID = ("sudo", "newuidmap", "newgidmap")
 
 
