@@ -6,7 +6,7 @@ import re
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import httpx
 from pydantic import TypeAdapter, ValidationError
@@ -44,13 +44,13 @@ class Connection:
         self._client.close()
 
     def ask(
-        self, kind: type[T] | Any, method: str, path: str, body: Format | None = None, **query: int
+        self, kind: type[T], method: str, path: str, body: Format | None = None, **query: int
     ) -> T:
         """The JSON reply, as a `kind`."""
         reply = io.BytesIO()
         self.send(method, path, body, query, reply.write)
         try:
-            value: T = _adapter(kind).validate_python(read_json(reply.getvalue()))
+            value: T = _adapter(cast(Any, kind)).validate_python(read_json(reply.getvalue()))
         except (EvidenceError, ValidationError):
             raise OSError(f"{self.url} did not answer as this release of heldout does") from None
         return value

@@ -22,6 +22,7 @@ from heldout_control.site import CurrentTrust
 DAY = 86400
 INVITATION_DAYS = 7
 _ASK_AGAIN = "Ask the operator for a new invitation, and run `heldout join` with it."
+_BAD_CODE = f"the invitation code is wrong, used or expired. {_ASK_AGAIN}"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS invitations (
     name TEXT PRIMARY KEY, role TEXT NOT NULL, code TEXT NOT NULL UNIQUE, days INTEGER NOT NULL,
@@ -89,10 +90,12 @@ class Credentials:
         with self._db.transaction():
             query = "SELECT name, role, days, used FROM invitations WHERE code = ? AND expires > ?"
             invited = self._db.rows(query, sha256(request.code.encode()), now)
-            name, role, days, used = invited[0] if invited else (None,) * 4
+            if not invited:
+                raise Denied(_BAD_CODE)
+            name, role, days, used = invited[0]
             known = self._db.rows("SELECT evaluator, broker FROM credentials WHERE name = ?", name)
-            if not invited or (used and known != [keys]):
-                raise Denied(f"the invitation code is wrong, used or expired. {_ASK_AGAIN}")
+            if used and known != [keys]:
+                raise Denied(_BAD_CODE)
             query = "SELECT 1 FROM credentials WHERE token = ? AND name != ?"
             if self._db.one(query, request.token_digest, name):
                 raise InputError("that token is in use. Make a new, random one.")

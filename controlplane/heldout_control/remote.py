@@ -147,7 +147,7 @@ class RemoteDesk:
 
     def log_answer(self, statement: bytes, since: int) -> Logged | None:
         body = wire.BrokerAnswer(statement=statement, since=since)
-        return self._to.ask(Logged | None, "POST", "/broker/answers", body)
+        return self._to.ask(wire.Answered, "POST", "/broker/answers", body).logged
 
     def give_key(self, release: bytes, wrapped_key: str) -> None:
         body = wire.KeyGift(release=release, wrapped_key=wrapped_key)
@@ -195,7 +195,7 @@ class RemoteCourier:
 
     def request_key(self, number: int, members: Mapping[str, bytes]) -> Answer | None:
         body = wire.KeyAsk(members={n: members[n] for n in Member.FOR_KEY if n in members})
-        return self._to.ask(Answer | None, "POST", f"/courier/runs/{number}/key", body)
+        return self._to.ask(wire.KeyReply, "POST", f"/courier/runs/{number}/key", body).answer
 
     def close(
         self,

@@ -4,7 +4,6 @@ from typing import Annotated
 
 from fastapi import Query, Response
 
-from heldout.formats.node import Answer
 from heldout.formats.record import Summary
 from heldout_control.filestore import PIECE
 from heldout_control.interface import Work
@@ -54,9 +53,9 @@ def note(number: int, body: wire.Note, plane: Plane) -> wire.Taken:
 
 
 @router.post("/runs/{number}/key")
-def request_key(number: int, body: wire.KeyAsk, plane: Plane) -> Answer | None:
-    """Null while the evaluator's broker has not answered."""
-    return plane.request_key(number, body.members)
+def request_key(number: int, body: wire.KeyAsk, plane: Plane) -> wire.KeyReply:
+    """`answer` is null while the evaluator's broker has not answered."""
+    return wire.KeyReply(answer=plane.request_key(number, body.members))
 
 
 @router.post("/runs/{number}/close")

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from heldout.bundle import zipping
 from heldout_control.desk import Desk
-from heldout_control.interface import Consistency, DatasetView, KeyCase, Logged, RunStatus, SiteView
+from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
 from heldout_control.service.guard import CallersDesk
 
@@ -121,9 +121,9 @@ def key_cases(desk: CallersDesk) -> list[KeyCase]:
 
 
 @router.post("/broker/answers")
-def log_answer(body: wire.BrokerAnswer, desk: CallersDesk) -> Logged | None:
-    """Null unless it is a release whose run can still take the key."""
-    return desk.log_answer(body.statement, body.since)
+def log_answer(body: wire.BrokerAnswer, desk: CallersDesk) -> wire.Answered:
+    """`logged` is null unless it is a release whose run can still take the key."""
+    return wire.Answered(logged=desk.log_answer(body.statement, body.since))
 
 
 @router.post("/broker/keys", status_code=204)

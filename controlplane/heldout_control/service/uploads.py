@@ -1,5 +1,6 @@
 """A `Receiver` as routes: for the evaluator's blobs, and for the courier's results."""
 
+import threading
 from collections.abc import Callable
 from typing import Annotated
 
@@ -15,6 +16,14 @@ Offset = Annotated[int, Query(ge=0, lt=2**53)]
 OCTETS = {
     "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 }
+
+
+_LOCKS = [threading.Lock() for _ in range(256)]
+
+
+def _turn(caller: Credential, digest: str) -> threading.Lock:
+    """A piece written during a commit would put other bytes under a digest that all share."""
+    return _LOCKS[hash((caller.name, digest)) % len(_LOCKS)]
 
 
 async def _piece(request: Request) -> bytes:
@@ -39,11 +48,13 @@ def router(
         plane: Plane,
         caller: Caller,
     ) -> None:
-        receiver(plane, caller).append(digest, offset, piece)
+        with _turn(caller, digest):
+            receiver(plane, caller).append(digest, offset, piece)
 
     @routes.post("/{digest}/commit", status_code=204)
     def commit(digest: str, plane: Plane, caller: Caller) -> None:
         """Name the file if it has this SHA-256, and otherwise drop its pieces."""
-        receiver(plane, caller).commit(digest)
+        with _turn(caller, digest):
+            receiver(plane, caller).commit(digest)
 
     return routes

@@ -3,7 +3,7 @@
 import ipaddress
 from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from heldout.encoding import canonical, sha256
 from heldout.errors import EvidenceError, HeldoutError, InputError, ReasonError
@@ -18,9 +18,10 @@ from heldout.formats.base import (
     Word,
     printable,
 )
+from heldout.formats.node import Answer
 from heldout.formats.record import Job, Stop
 from heldout.keys import PrivateKey, PublicKey
-from heldout_control.interface import Bytes, CourierEvent, Report, Unknown
+from heldout_control.interface import Bytes, CourierEvent, Logged, Report, Unknown
 
 Role = Literal["operator", "evaluator", "courier", "auditor"]
 Members = Annotated[dict[Word, Bytes], Field(max_length=16)]
@@ -65,7 +66,13 @@ class Problem(Format):
         return kinds.get(self.error, InputError)(self.message)
 
 
-class SignIn(Format):
+class Body(Format):
+    """A request's. FastAPI warns of one that is built late."""
+
+    model_config = ConfigDict(defer_build=False)
+
+
+class SignIn(Body):
     """The caller makes their own token and sends its digest, so a lost reply loses nothing."""
 
     code: Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
@@ -110,7 +117,7 @@ class Health(Format):
     status: Literal["ok"] = "ok"
 
 
-class Envelope(Format):
+class Envelope(Body):
     envelope: Bytes
 
 
@@ -118,7 +125,7 @@ class Registration(Envelope):
     data_key: Bytes | None
 
 
-class Resumption(Format):
+class Resumption(Body):
     releases: Count
 
 
@@ -126,21 +133,25 @@ class Admitted(Format):
     run: Positive
 
 
-class BrokerAnswer(Format):
+class BrokerAnswer(Body):
     statement: Bytes
     since: Count
 
 
-class KeyGift(Format):
+class Answered(Format):
+    logged: Logged | None
+
+
+class KeyGift(Body):
     release: Bytes
     wrapped_key: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]{1,4096}$")]
 
 
-class Claim(Format):
+class Claim(Body):
     token: Annotated[str, Field(pattern=r"^[ -~]{1,200}$")]
 
 
-class Note(Format):
+class Note(Body):
     kind: CourierEvent
     documents: Members = {}
     job: Job | None = None
@@ -156,15 +167,19 @@ class RunReport(Format):
     report: Report
 
 
-class Reports(Format):
+class Reports(Body):
     reports: list[RunReport]
 
 
-class KeyAsk(Format):
+class KeyAsk(Body):
     members: Members
 
 
-class Closing(Format):
+class KeyReply(Format):
+    answer: Answer | None
+
+
+class Closing(Body):
     from_node: Members
     job: Job | None
     stop: Stop | None = None
