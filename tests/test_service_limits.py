@@ -1,5 +1,6 @@
 """The service past its limits, on failing storage, and started where it must not be."""
 
+import asyncio
 import http.server
 import json
 import shutil
@@ -10,7 +11,7 @@ import threading
 from contextlib import closing, contextmanager
 
 import pytest
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.testclient import TestClient
 
 from heldout import age, statements
@@ -21,7 +22,7 @@ from heldout_cli import home as homes
 from heldout_cli.commands.serving import credentials_of
 from heldout_control import filestore
 from heldout_control.remote import Connection, RemoteCourier, RemoteDesk
-from heldout_control.service import app, guard, limits, server, wire
+from heldout_control.service import app, guard, limits, problems, server, wire
 from rig import until
 from service_rig import Served, certificates
 
@@ -86,6 +87,14 @@ def test_an_endless_body_is_refused_while_it_streams(home):
             with socket.create_connection(("127.0.0.1", served.port), 20) as link:
                 link.sendall(head + unfinished)
                 assert link.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_body_that_stops_arriving_is_given_up(monkeypatch):
+    monkeypatch.setattr(limits, "SILENT_SECONDS", 0.01)
+    silent = Request({"type": "http"}, lambda: asyncio.Event().wait())
+    with pytest.raises(problems.Refusal) as refused:
+        asyncio.run(limits.read_body(silent, 100))
+    assert refused.value.status == 408
 
 
 @pytest.mark.parametrize(
