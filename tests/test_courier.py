@@ -1,79 +1,28 @@
 """The courier, stopped at each step: a spool that lies, deadlines, takeovers and sbatch's line."""
 
 import base64
-import copy
 import shutil
-import time
 from pathlib import Path, PurePosixPath
 
 import pytest
 
+from courier_rig import Crash, Trip, raising
 from heldout import spool
 from heldout.formats.plan import Resources
 from heldout.formats.record import Member, Stop
-from heldout_control.courier import Courier, job_seconds
+from heldout_control.courier import job_seconds
 from heldout_control.scheduler import JobRequest, Rejected
 from heldout_control.site import SlurmSettings
 from heldout_control.slurm import SlurmCommands
 from heldout_control.transport import Local
-from heldout_simulate.scheduler import Simulator
-from office import Office, changed, keys_given
+from office import Office, changed
 from rig import ECHO_MODEL, Desk, until
-
-
-class Crash(BaseException):
-    """The courier's process ends here."""
 
 
 @pytest.fixture(scope="module")
 def office(tmp_path_factory):
     model = "print('loading', flush=True)\n" + ECHO_MODEL
     return Office(Desk(tmp_path_factory.mktemp("courier")), model_program=model)
-
-
-class Trip(Simulator):
-    """One admitted run, and the simulator with a hook on each side of its submission."""
-
-    def __init__(self, office):
-        self.office, self.home, self.plane = office, office.home, office.plane
-        super().__init__(self.home.path / "simulator", Path(self.home.link.spool))
-        office.stage()
-        self.plan = office.fresh()
-        self.number = office.admit(self.plan)
-        self.mailbox = Path(spool.mailbox(self.home.link.spool, self.plan.nonce))
-        self.job = self.home.path / "simulator/jobs" / self.plan.nonce
-        self.before = self.after = lambda: None
-        self.transport, self.submissions, self.ahead = self.home.link.transport, 0, 0
-        self._keys = keys_given(self.home, self.plan.terms)
-
-    def submit(self, request):
-        self.before()
-        self.submissions += 1
-        super().submit(request)
-        self.after()
-
-    def courier(self):
-        parts = (self.plane, self, self.transport, self.home.link.spool, self.number)
-        return Courier(*parts, clock=lambda: time.time() + self.ahead)
-
-    def reach(self, event):
-        courier = self.courier()
-        until(lambda: event in self.plane.runs.get(self.number) or not courier.step(), 30)
-        assert event in self.plane.runs.get(self.number)
-
-    def await_request(self):
-        self.reach("started")
-        until((self.mailbox / Member.REQUEST).exists)
-
-    def await_end(self):
-        until((self.job / "ended.json").exists, 30)
-
-    def finish(self):
-        """Outcome, reason, and how many keys the run was given."""
-        self.reach("recorded")
-        ledger, broker = keys_given(self.home, self.plan.terms)
-        assert ledger - self._keys[0] == broker - self._keys[1]
-        return *self.office.ending(self.number), ledger - self._keys[0]
 
 
 @pytest.fixture
@@ -93,13 +42,6 @@ def cut(path):
 
 def empty(path):
     path.write_bytes(b"")
-
-
-def raising(error):
-    def fail(*arguments):
-        raise error.with_traceback(None)
-
-    return fail
 
 
 @pytest.mark.parametrize(
@@ -160,7 +102,7 @@ def test_a_changed_answer_gives_no_success(trip, change, reason):
 
 
 def test_a_new_courier_at_every_step_submits_once_and_gets_one_key(trip):
-    until(lambda: trip.courier().step() is None)
+    until(lambda: trip.courier().step() and "recorded" in trip.run)
     assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
     assert not trip.mailbox.exists()
 
@@ -168,8 +110,9 @@ def test_a_new_courier_at_every_step_submits_once_and_gets_one_key(trip):
 def test_a_courier_that_takes_over_finds_the_submitted_job(trip):
     trip.after = raising(Crash())
     with pytest.raises(Crash):
-        trip.courier().step()
-    assert list(trip.plane.runs.get(trip.number).events) == ["admitted", "submitting"]
+        trip.step()
+    trip.courier()
+    assert list(trip.run.events) == ["admitted", "submitting"]
     assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
 
 
@@ -198,7 +141,7 @@ def test_a_job_forgotten_after_its_end_is_judged_on_the_nodes_evidence(trip):
     trip.await_end()
     shutil.rmtree(trip.job)
     assert trip.finish() == ("succeeded", None, 1)
-    job = trip.plane.runs.record(trip.plane.runs.get(trip.number)).job
+    job = trip.record.job
     assert (job.state, job.exit_code) == ("UNKNOWN", None)
 
 
@@ -207,39 +150,41 @@ def test_a_job_past_its_time_limit_is_ended_and_wiped(trip):
     until((trip.mailbox / Member.PROLOG).exists)
     trip.observe = raising(OSError("the controller is down"))
     trip.ahead = job_seconds(trip.plan) + 700
-    assert "the controller is down" in trip.courier().step()
+    assert "the controller is down" in trip.outlast_grace()
     del trip.observe
-    trip.ahead = 0
     assert trip.finish() == ("failed", "job-timeout", 0)
-    assert trip.plane.runs.record(trip.plane.runs.get(trip.number)).summary.wipe.clean
+    assert trip.record.summary.wipe.clean
 
 
-def test_a_site_that_never_answers_gets_a_record_at_the_deadline(trip):
-    trip.submit = trip.observe = raising(TimeoutError("no answer"))
-    assert "no answer" in trip.courier().step()
+@pytest.mark.parametrize("claimed", [False, True])
+def test_a_site_that_never_answers_gets_a_record_at_the_deadline(trip, claimed):
+    if claimed:
+        trip.before = raising(TimeoutError("no answer"))
+        trip.step()
+    trip.observe = raising(TimeoutError("no answer"))
+    assert "no answer" in trip.step()
     trip.ahead = trip.plane.site.queue_seconds - 60
-    trip.courier().step()
-    assert trip.plane.runs.get(trip.number).stop is None
+    trip.step()
+    assert (trip.run.stop, "submitting" in trip.run) == (None, claimed)
     trip.ahead += 120
+    trip.step()
+    trip.outlast_grace()
     assert trip.finish() == ("failed", "queue-timeout", 0)
 
 
 def test_a_job_found_running_is_not_past_its_queue_deadline(trip):
-    trip.plane = copy.copy(trip.plane)
-    trip.plane.site = changed(trip.plane.site, queue_seconds=60)
-    trip.reach("submitted")
+    trip.set_site(queue_seconds=60)
+    trip.reach("submitting")
     trip.ahead = 120
     assert trip.finish() == ("succeeded", None, 1)
 
 
 def test_a_spool_that_fails_for_a_moment_costs_no_evidence(trip):
     trip.await_request()
-    failing = Local()
-    failing.get = raising(OSError("stale file handle"))
     for event in ("released", "recorded"):
-        trip.transport = failing
-        assert "stale file handle" in trip.courier().step()
-        trip.transport = Local()
+        trip.transport.read = raising(OSError("stale file handle"))
+        assert "stale file handle" in trip.step()
+        del trip.transport.read
         trip.reach(event)
         trip.await_end()
     assert trip.finish() == ("succeeded", None, 1)
@@ -248,9 +193,10 @@ def test_a_spool_that_fails_for_a_moment_costs_no_evidence(trip):
 def test_a_spool_that_fails_for_good_still_gives_a_record(trip):
     trip.reach("released")
     trip.await_end()
-    trip.transport = Local()
-    trip.transport.get = raising(OSError("stale file handle"))
+    trip.transport.read = raising(OSError("stale file handle"))
     trip.ahead = job_seconds(trip.plan) + 700
+    trip.outlast_grace()
+    trip.outlast_grace()
     assert trip.finish() == ("failed", "no-receipt", 1)
 
 

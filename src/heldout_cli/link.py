@@ -4,8 +4,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from heldout_control.courier import Courier
-from heldout_control.interface import Receiver
-from heldout_control.plane import ControlPlane
+from heldout_control.interface import CourierPlane, Receiver
 from heldout_control.scheduler import Scheduler
 from heldout_control.site import Site
 from heldout_control.slurm import SlurmCommands
@@ -35,5 +34,5 @@ class Link:
     def blobs(self) -> Receiver:
         return SpoolBlobs(self.transport, self.spool)
 
-    def courier(self, plane: ControlPlane, only: int) -> Courier:
-        return Courier(plane, self.scheduler, self.transport, self.spool, only)
+    def courier(self, plane: CourierPlane, only: int | None = None) -> Courier:
+        return Courier(plane, self._site, self.scheduler, self.transport, self.spool, only)

@@ -1,0 +1,38 @@
+"""Carries a job's key request to the control plane, and the answer back."""
+
+from collections.abc import Collection
+
+from heldout import spool
+from heldout.errors import ReasonError
+from heldout.formats.record import Member
+from heldout_control.courier.case import Case
+from heldout_control.courier.mailbox import lacking_for_key
+
+
+class Keying:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._whole: dict[str, bytes] | None = None
+        self._answered = False
+
+    def step(self, present: Collection[str]) -> str | None:
+        """What the request is waiting for, if anything."""
+        case = self._case
+        if Member.REQUEST not in present or (self._answered and spool.ANSWER in present):
+            return None
+        messages = self._whole or case.mailbox.read(Member.FOR_KEY)
+        # A run asks once, so a request goes only when it is whole or will not become so.
+        if not (lacking := lacking_for_key(messages)):
+            self._whole = messages
+        elif not case.waited("request", case.means.site.receipt_seconds):
+            return f"waiting for the whole of {lacking}"
+        try:
+            answer = case.means.plane.request_key(case.run.number, messages)
+        except ReasonError as error:
+            case.stop(error.code, error.detail)
+            return None
+        if not answer:
+            return "waiting for the evaluator's key broker"
+        case.mailbox.put(spool.ANSWER, answer.encode())
+        self._answered = True
+        return None

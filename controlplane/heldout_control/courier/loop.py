@@ -1,0 +1,132 @@
+"""Goes over the open runs, a step each, and tells the control plane how they stand."""
+
+import math
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from heldout.errors import HeldoutError
+from heldout_control import logs
+from heldout_control.courier.case import Case, Means
+from heldout_control.courier.errand import Errand
+from heldout_control.courier.staging import Staging
+from heldout_control.courier.transfers import Lane
+from heldout_control.courier.trouble import Backoff, Clock
+from heldout_control.courier.watch import Watch
+from heldout_control.interface import CourierPlane, Report, Work
+from heldout_control.scheduler import Scheduler
+from heldout_control.site import Site
+from heldout_control.transport import SpoolBlobs, Transport
+
+_REPORT_SECONDS = 15
+_LONGEST_PAUSE = 30
+_NEW_RUNS = 20  # taken up in one step, since each costs a request
+_PLANE_FAILURES = (OSError, sqlite3.OperationalError)
+
+
+class Courier:
+    """Carries every open run or, with `only`, the one that somebody is waiting for."""
+
+    def __init__(
+        self,
+        plane: CourierPlane,
+        site: Site,
+        scheduler: Scheduler,
+        transport: Transport,
+        spool: PurePosixPath,
+        only: int | None = None,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self._plane, self._only, self._clock = plane, only, clock
+        self._watch = Watch(scheduler, site.max_jobs, clock)
+        self._staging = Staging(plane, SpoolBlobs(transport, spool))
+        self._means = Means(plane, site, transport, spool, self._watch, self._staging, Lane())
+        self._tick = min(max(scheduler.poll_seconds, 0.1), 2)
+        self._errands: dict[int, Errand] = {}
+        self._posted: dict[int, Report] = {}
+        self._posted_at = -math.inf
+        self._backoff, self._trouble = self._new_backoff(), ""
+
+    def _new_backoff(self) -> Backoff:
+        return Backoff(self._clock, self._tick, min(16 * self._tick, _LONGEST_PAUSE))
+
+    def follow(self, report: Callable[[str], None]) -> None:
+        """Until no run is open."""
+        started = time.monotonic()
+        while words := self.step():
+            report(words)
+            time.sleep(min(0.5, 0.02 + (time.monotonic() - started) / 200))
+
+    def serve(self, stop: threading.Event, until_idle: bool = False) -> None:
+        """`stop` takes effect between steps, so never between a claim and its submission."""
+        while not stop.is_set() and (self.step() or not until_idle):
+            stop.wait(self._tick)
+
+    def step(self) -> str | None:
+        """Do what can be done now. Returns the state in words, or None if no run is open."""
+        if self._backoff.waiting:
+            return self._trouble
+        try:
+            self._take(self._plane.work(self._only))
+        except _PLANE_FAILURES as error:
+            self._backoff.failed()
+            self._trouble = f"waiting for the control plane: {error}"
+            logs.event("plane-unreachable", cause=str(error))
+            return self._trouble
+        self._backoff.clear()
+        if not self._errands:
+            return None
+        self._go_round()
+        self._post()
+        if self._only:
+            return self._errands[self._only].case.report.doing
+        return f"{len(self._errands)} open runs"
+
+    def _take(self, work: Work) -> None:
+        for number in self._errands.keys() - {run.number for run in work.runs}:
+            errand = self._errands.pop(number)
+            errand.tidy()
+            logs.event("recorded", run=number)
+            if self._only:
+                self._staging.await_drop(errand.case.plan)
+        new = [run for run in work.runs if run.number not in self._errands]
+        for index, run in enumerate(new):
+            if index < _NEW_RUNS or "submitting" in run:
+                self._errands[run.number] = Errand(Case(self._means, run), self._new_backoff())
+        for run in work.runs:
+            if known := self._errands.get(run.number):
+                known.case.run, known.case.now = run, work.now
+
+    def _go_round(self) -> None:
+        errands = self._errands
+        hurry = bool(self._only and errands[self._only].about_to_end)
+        self._watch.look({e.case.plan.nonce for e in errands.values() if e.claimed}, hurry)
+        preparing = 0
+        # Jobs that may want a key come before new submissions.
+        for number, errand in sorted(errands.items(), key=lambda e: (not e[1].claimed, e[0])):
+            try:
+                errand.step(its_turn=preparing < self._watch.room)
+            except _PLANE_FAILURES as error:
+                errand.failed(f"waiting for the control plane: {error}")
+            except Exception as error:  # one run's trouble must not stop the others
+                if self._only:
+                    raise
+                logs.event("fault", run=number, **logs.fault(error))
+                known = isinstance(error, HeldoutError)
+                errand.failed(f"trying again: {error if known else 'the courier met a bug'}")
+            preparing += errand.wants_room
+
+    def _post(self) -> None:
+        reports = {n: e.case.report for n, e in self._errands.items() if not e.recorded}
+        changed = {n: report for n, report in reports.items() if self._posted.get(n) != report}
+        for number, report in changed.items():
+            logs.event("report", run=number, doing=report.doing)
+        self._posted = reports
+        if self._clock() >= self._posted_at + _REPORT_SECONDS:
+            changed, self._posted_at = reports, self._clock()
+        if changed:
+            with suppress(*_PLANE_FAILURES):  # they all go again soon
+                self._plane.report(changed)

@@ -1,0 +1,104 @@
+"""One run's folder in the spool, and whether the messages found there are whole.
+
+A network file system may show a file late or in part. The checks here only decide whether to wait:
+broker and recorder verify the signatures.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from heldout import bundle, statements
+from heldout.encoding import sha256
+from heldout.errors import EvidenceError
+from heldout.formats.base import Statement
+from heldout.formats.node import KeyRequest, Prolog, Receipt, RunStatement
+from heldout.formats.record import Member
+from heldout_control.courier.transfers import copy
+from heldout_control.courier.trouble import at_site
+from heldout_control.interface import Receiver
+from heldout_control.transport import Transport
+
+JOB_LOG = "job.log"
+S = TypeVar("S", bound=Statement)
+
+
+class Mailbox:
+    """Every method raises SiteTrouble if the spool fails."""
+
+    def __init__(self, transport: Transport, path: PurePosixPath) -> None:
+        self._transport, self.path = transport, path
+
+    def sizes(self) -> dict[str, int]:
+        with at_site():
+            return self._transport.sizes(self.path)
+
+    def put(self, name: str, data: bytes) -> None:
+        with at_site():
+            self._transport.put(self.path / name, data)
+
+    def read(self, names: Iterable[str]) -> dict[str, bytes]:
+        present = filter(self.sizes().get, names)
+        found = {name: self._piece(name, 0, bundle.MAX_MEMBER_BYTES) for name in present}
+        return {name: data for name, data in found.items() if data}
+
+    def fetch_results(self, receiver: Receiver, only: str | None) -> str | None:
+        """The digest of the results that were sent. With `only`, no others are."""
+        size = self.sizes().get(Member.RESULTS, 0)
+        if not 0 < size <= bundle.MAX_RESULTS_BYTES:
+            return None
+        with at_site():
+            digest = self._transport.digest(self.path / Member.RESULTS)
+        if only not in (None, digest):
+            return None
+        copy(partial(self._piece, Member.RESULTS), size, receiver, digest)
+        return digest
+
+    def remove(self) -> None:
+        with at_site():
+            self._transport.remove(self.path)
+
+    def _piece(self, name: str, offset: int, size: int) -> bytes:
+        with at_site():
+            return self._transport.read(self.path / name, offset, size)
+
+
+def lacking_for_key(messages: Mapping[str, bytes]) -> str | None:
+    """The first message of a key request that is missing or not whole."""
+    if not (request := _parsed(KeyRequest, messages, Member.REQUEST)):
+        return Member.REQUEST
+    return _lacking_from_prolog(messages, request.prolog)
+
+
+def lacking_for_record(messages: Mapping[str, bytes]) -> str | None:
+    """The same for a job that has ended, but for its results. The receipt leads to the rest."""
+    if not (receipt := _parsed(Receipt, messages, Member.RECEIPT)):
+        return Member.RECEIPT
+    named = {Member.RUN: receipt.run}
+    if run := _parsed(RunStatement, messages, Member.RUN):
+        named |= {Member.REQUEST: run.request, Member.START_LOG: run.start_log}
+    return _lacking_from_prolog(messages, receipt.prolog) or _differing(messages, named)
+
+
+def signed_results(messages: Mapping[str, bytes]) -> str | None:
+    run = _parsed(RunStatement, messages, Member.RUN)
+    return run.results if run else None
+
+
+def _lacking_from_prolog(messages: Mapping[str, bytes], digest: str) -> str | None:
+    if not (prolog := _parsed(Prolog, messages, Member.PROLOG)):
+        return Member.PROLOG
+    named = {Member.CERTIFICATE: prolog.certificate, Member.POLICY: prolog.policy}
+    return _differing(messages, {Member.PROLOG: digest, **named})
+
+
+def _differing(messages: Mapping[str, bytes], named: Mapping[str, str | None]) -> str | None:
+    return next((n for n, d in named.items() if d and sha256(messages.get(n, b"")) != d), None)
+
+
+def _parsed(kind: type[S], messages: Mapping[str, bytes], name: str) -> S | None:
+    try:
+        return statements.unverified(kind, messages.get(name, b""))
+    except EvidenceError:
+        return None

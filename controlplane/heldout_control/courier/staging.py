@@ -1,0 +1,75 @@
+"""Brings a plan's ciphertext, images and inputs from the control plane to the spool."""
+
+from contextlib import suppress
+from functools import partial
+
+from heldout.errors import InputError
+from heldout.formats.plan import Plan
+from heldout_control.courier.transfers import Lane, copy
+from heldout_control.courier.trouble import SiteTrouble, at_site
+from heldout_control.interface import CourierPlane, Unknown
+from heldout_control.transport import SpoolBlobs
+
+
+class Missing(Exception):
+    """A file is neither in the spool nor at the control plane. Its owner may yet send it."""
+
+
+class Staging:
+    def __init__(self, plane: CourierPlane, blobs: SpoolBlobs) -> None:
+        self._plane, self._blobs, self._lane = plane, blobs, Lane()
+
+    def under_way(self, plan: Plan) -> str | None:
+        """What is still being copied. Runs that need the same file share one transfer."""
+        for digest, (what, size) in _files(plan).items():
+            if digest in self._lane or self._wanted(digest, size, what):
+                if not (task := self._lane.poll(digest, partial(self._fetch, digest, size))):
+                    return what
+                task.result()
+        return None
+
+    def drop_changed(self, plan: Plan) -> None:
+        """After the node found a file changed. Queued jobs may need the others."""
+
+        def check() -> None:
+            for digest in _files(plan):
+                with suppress(OSError):
+                    self._blobs.drop_if_changed(digest)
+
+        self._lane.poll(plan.nonce, check)
+
+    def await_drop(self, plan: Plan) -> None:
+        self._lane.drain(plan.nonce)
+
+    def _wanted(self, digest: str, size: int, what: str) -> bool:
+        with at_site():
+            held = self._blobs.held(digest)
+        if held.whole and held.size == size:
+            return False
+        with suppress(Unknown):
+            # Only the control plane's copy shows that the spool's size is wrong, not the plan's.
+            if len(self._plane.read_blob(digest, size - 1, 2)) == 1:
+                return True
+        if held.whole:
+            return False  # the node will refuse it
+        raise Missing(
+            f"waiting for {what} ({digest}), which is neither in the spool nor at the "
+            "control plane: the evaluator must send it"
+        )
+
+    def _fetch(self, digest: str, size: int) -> None:
+        try:
+            with at_site():
+                if (held := self._blobs.held(digest)).whole and held.size != size:
+                    self._blobs.drop(digest)
+                copy(partial(self._plane.read_blob, digest), size, self._blobs, digest)
+        except InputError as error:
+            raise SiteTrouble(str(error)) from None
+
+
+def _files(plan: Plan) -> dict[str, tuple[str, int]]:
+    files = {plan.ciphertext: ("the sealed data", plan.data.size)}
+    for role, part in plan.parts().items():
+        files[part.image.digest] = (f"the {role}'s image", part.image.size)
+        files |= {b.digest: (f"the {role}'s input {n}", b.size) for n, b in part.inputs.items()}
+    return files

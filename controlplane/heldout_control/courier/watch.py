@@ -1,0 +1,89 @@
+"""The courier's one line to the scheduler, which sets the rate of its calls.
+
+A round starts with one question about all jobs. Every other call belongs to a round that was just
+answered, so none goes to a scheduler that is known to be down.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from heldout import slurm
+from heldout.formats.record import Job
+from heldout_control.courier.trouble import Backoff, Clock, SiteTrouble, at_site
+from heldout_control.scheduler import JobRequest, Scheduler, Status
+
+_SUBMISSIONS = 2  # in a round
+_HURRY = 5  # times the site's rate
+
+
+class Watch:
+    def __init__(self, scheduler: Scheduler, max_jobs: int, clock: Clock) -> None:
+        self._scheduler, self._max_jobs, self._clock = scheduler, max_jobs, clock
+        poll = scheduler.poll_seconds
+        self._backoff, self._asked = Backoff(clock, 2 * poll, 16 * poll), -math.inf
+        self._configuration: bytes | None = None
+        self._submissions = self._jobs = 0
+        self.statuses: dict[str, Status] = {}
+        self.fresh = False  # the scheduler has answered in this step
+        self.trouble: str | None = None
+
+    def look(self, nonces: Collection[str], hurry: bool) -> None:
+        """Start a round, if one is due."""
+        self.fresh = False
+        pause = self._scheduler.poll_seconds / (_HURRY if hurry else 1)
+        if self._backoff.waiting or self._clock() < self._asked + pause:
+            return
+        self._asked = self._clock()
+        try:
+            self.statuses = self._scheduler.observe(nonces)
+        except OSError as error:
+            self._down(error)
+            return
+        self._backoff.clear()
+        self.fresh, self.trouble, self._configuration, self._submissions = True, None, None, 0
+        self._jobs = sum(not slurm.is_finished(s.state) for s in self.statuses.values())
+
+    @property
+    def room(self) -> int:
+        """How many more of our jobs the scheduler may be given."""
+        return self._max_jobs - self._jobs
+
+    @property
+    def may_submit(self) -> bool:
+        return self.fresh and self.room > 0 and self._submissions < _SUBMISSIONS
+
+    def submit(self, request: JobRequest) -> None:
+        self._submissions += 1
+        self._jobs += 1
+        with self._asking(fatal=OSError):  # the next run must not spend its one try on this
+            self._scheduler.submit(request)
+
+    def describe(self, status: Status, nonce: str) -> Job:
+        with self._asking():
+            return self._scheduler.describe(status.id, nonce)
+
+    def configuration(self) -> bytes:
+        with self._asking():
+            self._configuration = self._configuration or self._scheduler.configuration()
+        return self._configuration
+
+    def cancel(self, nonce: str) -> None:
+        with self._asking():
+            self._scheduler.cancel(nonce)
+
+    @contextmanager
+    def _asking(self, fatal: type[OSError] = TimeoutError) -> Iterator[None]:
+        """A fatal error ends the round. Any other may concern one job alone."""
+        if not self.fresh:
+            raise SiteTrouble(self.trouble)
+        with at_site():
+            try:
+                yield
+            except fatal as error:
+                self._down(error)
+                raise
+
+    def _down(self, error: OSError) -> None:
+        self.fresh, self.trouble = False, str(error)
+        self._backoff.failed()
