@@ -4,6 +4,7 @@ import asyncio
 import http.server
 import json
 import shutil
+import signal
 import socket
 import sqlite3
 import stat
@@ -23,7 +24,6 @@ from heldout_cli.commands.serving import credentials_of
 from heldout_control import filestore
 from heldout_control.remote import Connection, RemoteCourier, RemoteDesk
 from heldout_control.service import app, guard, limits, problems, server, wire
-from rig import until
 from service_rig import Served, certificates
 
 BLOB = f"/v1/blobs/{'0' * 64}?offset=0"
@@ -190,7 +190,8 @@ def test_a_ledger_that_went_back_is_noticed_at_the_start(home, tmp_path):
     shutil.move(tmp_path / "old", home.path / "ledger.sqlite")
     with Served(home.path) as served:
         assert served.party("ann", "auditor").desk.datasets()[0].standing == "frozen"
-        assert served.events()[1]["event"] == "ledger-rewound"
+        served.process.send_signal(signal.SIGINT)  # the log stays JSON to its end
+        assert (served.process.wait(), served.events()[1]["event"]) == (0, "ledger-rewound")
 
 
 def test_beyond_loopback_it_needs_tls_or_a_proxy(tmp_path):
@@ -234,9 +235,8 @@ def test_tls_is_verified_and_the_services_files_are_private(home, tmp_path):
         for ca in (None, certificates(tmp_path)[0]):
             with pytest.raises(InputError, match="does not verify"):
                 RemoteDesk(Connection(served.url, alice.token, ca)).runs()
-        until(lambda: served.events()[-1].get("status") == 204)
     with pytest.raises(OSError, match="cannot reach"):
-        alice.desk.runs()
+        RemoteDesk(served.connection(alice.token)).runs()
     made = set(home.path.rglob("*")) - before
     assert {stat.S_IMODE(path.stat().st_mode) for path in made} == {0o600}
 

@@ -3,6 +3,7 @@
 import socket
 import ssl
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -91,4 +92,5 @@ def serve(service: Service, home: Path, listening: Listening) -> None:
             message="the ledger is older than the broker has seen. Open runs are stopped, and "
             "each dataset is frozen until its owner runs `heldout resume`.",
         )
-    uvicorn.Server(config).run([listener])
+    with suppress(KeyboardInterrupt):  # uvicorn raises it again, once it has shut down
+        uvicorn.Server(config).run([listener])
