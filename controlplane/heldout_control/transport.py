@@ -84,7 +84,7 @@ class SpoolBlobs:
     def commit(self, digest: str) -> None:
         partial = self._partial(digest)
         with suppress(FileNotFoundError):  # another sender may have ended first
-            if self._transport.digest(partial) == digest:
+            if self._transport.digest(partial) == digest and not self.held(digest).whole:
                 self._transport.rename(partial, spool.blob(self._spool, digest))
         sizes = self._sizes(digest)
         if digest not in sizes:
