@@ -23,7 +23,7 @@ from heldout_cli.home import Home
 from heldout_cli.progress import Reporter, warn
 from heldout_control import gate
 
-_LOST_FILE = ("image-mismatch", "ciphertext-mismatch", "submit-failed")
+_LOST_FILE = ("image-mismatch", "ciphertext-mismatch")
 
 
 @dataclass(frozen=True, kw_only=True)

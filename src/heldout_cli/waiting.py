@@ -100,8 +100,8 @@ def until_recorded(home: Home, number: int, report: Reporter) -> None:
     while (run := patiently(poll, warn)).state != "recorded":
         if run.state != last:
             last, since = run.state, time.monotonic()
-        unheard = _unheard(run)
-        report(f"run {number}: {words(run)}{f'; {unheard}' if unheard else ''}", None)
+        news = _unheard(run) or (run.report and run.report.doing)
+        report(printable(f"run {number}: {words(run)}; {news}"), None)
         time.sleep(min(_SLOWEST, _FASTEST + (time.monotonic() - since) / 20))
 
 
