@@ -1,5 +1,6 @@
 """A home driven in-process, one step at a time, and a stand-in for a job that asks for its key."""
 
+import copy
 import secrets
 
 from heldout import age, bundle, planfile, statements
@@ -33,6 +34,13 @@ class Office:
         typed = planfile.read(desk.plan(**plan))
         self.resolved = resolve.resolve(self.home, typed, desk.folder, silent)
         self.plan = self.resolved.plan
+
+    def moved(self, home):
+        """The same desk and plan, on a copy of the home."""
+        other = copy.copy(self)
+        other.home = Home(home)
+        other.plane = other.home.plane
+        return other
 
     def stage(self):
         blobs.stage(self.home, self.resolved.sources, silent)

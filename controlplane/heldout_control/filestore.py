@@ -21,7 +21,10 @@ Write = Callable[[bytes], object]
 
 class FileStore:
     def __init__(self, folder: Path, sender: str = "") -> None:
-        """Each sender has pieces of their own, so that nobody can spoil another's transfer."""
+        """Each sender has pieces of their own, so that nobody can spoil another's transfer.
+
+        The service keeps one sender's `append` and `commit` from overlapping.
+        """
         self._folder, self._suffix = folder, f".{sha256(sender.encode())[:16]}.partial"
 
     def for_sender(self, sender: str) -> "FileStore":

@@ -43,6 +43,12 @@ def generate_identity() -> str:
     return _bech32(_IDENTITY_PREFIX, os.urandom(32)).upper()
 
 
+def derive_identity(identity: str, purpose: bytes) -> str:
+    """Another identity, whose public half cannot be told from the first one's."""
+    secret = _derive(_private_key(identity).private_bytes_raw(), b"", purpose)
+    return _bech32(_IDENTITY_PREFIX, secret).upper()
+
+
 def recipient_of(identity: str) -> str:
     """The public half of an identity. Raises ValueError if it is not one."""
     return _bech32(_RECIPIENT_PREFIX, _private_key(identity).public_key().public_bytes_raw())
