@@ -87,13 +87,15 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
             time.sleep(0.2)
         before = calls().total()
         time.sleep(HELD_SECONDS)
-        held, started = calls().total(), time.monotonic()
+        held, started = calls(), time.monotonic()
         partition("UP")
     minutes, made = (time.monotonic() - started) / 60, calls()
     ended = Counter(
         evaluator.fetch(home, n, Path("run.zip")).reason or "succeeded" for n in numbers
     )
-    rates = (held - before) * 60 / HELD_SECONDS, (made.total() - held) / minutes
+    # The first submissions belong to the drain, or a short queue would seem to cost less a run.
+    draining = made.total() - held["squeue"]
+    rates = (held.total() - before) * 60 / HELD_SECONDS, draining / minutes
     print(
         f"{length} runs: verified {dict(ended)} in {minutes * 60:.0f} s, with {dict(made)}\n"
         f"  Slurm calls a minute: {rates[0]:.0f} held, {rates[1]:.0f} draining",

@@ -118,7 +118,8 @@ class Errand:
         if "started" in case.run:
             self._attend()
         elif status and status.state == "PENDING":
-            case.say(f"job {status.id} is queued ({status.reason})", status.reason)
+            why = None if status.reason == "None" else status.reason  # Slurm has not looked yet
+            case.say(f"job {status.id} is queued" + (f" ({why})" if why else ""), why)
         elif status:
             case.say(f"job {status.id}: starting the containers")
         elif not case.run.job:
