@@ -4,7 +4,8 @@
 
 It needs root. Calls are counted by wrappers on the courier's PATH, first while the partition is
 down and then while the queue drains. The status is 1 if a run is lost or submitted twice, or if
-the longest queue gets a quarter more calls a minute than the shortest.
+the longest queue gets a quarter more calls than the shortest: a minute while held, or a run beside
+`squeue`. The rate while draining is printed too. It follows the rate at which runs end.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def partition(state: str) -> None:
 
 
 def drain(home: Home, length: int) -> tuple[bool, float, float]:
-    """Whether each run succeeded with one job, and the calls a minute held and draining."""
+    """Whether each run succeeded with one job, the calls a minute held, and the calls a run."""
     partition("DOWN")
     CALLS.write_text("")
     numbers = [evaluator.submit(home, Path("plan.toml").absolute(), silent) for _ in range(length)]
@@ -96,12 +97,13 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
     # The first submissions belong to the drain, or a short queue would seem to cost less a run.
     draining = made.total() - held["squeue"]
     rates = (held.total() - before) * 60 / HELD_SECONDS, draining / minutes
+    each = (made.total() - made["squeue"]) / length
     print(
         f"{length} runs: verified {dict(ended)} in {minutes * 60:.0f} s, with {dict(made)}\n"
-        f"  Slurm calls a minute: {rates[0]:.0f} held, {rates[1]:.0f} draining",
+        f"  Slurm calls a minute: {rates[0]:.0f} held, {rates[1]:.0f} draining; {each:.1f} a run",
         flush=True,
     )
-    return ended["succeeded"] == made["sbatch"] == length, *rates
+    return ended["succeeded"] == made["sbatch"] == length, rates[0], each
 
 
 def main() -> bool:
