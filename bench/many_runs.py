@@ -3,9 +3,9 @@
     .venv/bin/python bench/many_runs.py [--poll SECONDS] [LENGTH...]
 
 It needs root. Calls are counted by wrappers on the courier's PATH, first while the partition is
-down and then while the queue drains. The status is 1 if a run is lost or submitted twice, or if
-the longest queue gets a quarter more calls than the shortest: a minute while held, or a run beside
-`squeue`. The rate while draining is printed too. It follows the rate at which runs end.
+down and then while the queue drains. The status is 1 if a run is lost or submitted twice, or if a
+long queue gets a quarter more calls a minute than a short one, held or draining. Draining rates are
+compared within the longest drain, since a short one is mostly start-up and tail.
 """
 
 import argparse
@@ -76,7 +76,7 @@ def partition(state: str) -> None:
 
 
 def drain(home: Home, length: int) -> tuple[bool, float, float]:
-    """Whether each run succeeded with one job, the calls a minute held, and the calls a run."""
+    """Whether each run succeeded with one job; calls a minute held; early over late draining."""
     partition("DOWN")
     CALLS.write_text("")
     numbers = [evaluator.submit(home, Path("plan.toml").absolute(), silent) for _ in range(length)]
@@ -90,6 +90,12 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
         time.sleep(HELD_SECONDS)
         held, started = calls(), time.monotonic()
         partition("UP")
+        passed: dict[int, tuple[float, int]] = {}  # by runs still open: the time, and the calls
+        while courier.poll() is None:
+            left = home.plane.ledger.db.one("SELECT count(*) FROM runs WHERE outcome IS NULL")
+            for mark in range(left, length):
+                passed.setdefault(mark, (time.monotonic(), calls().total()))
+            time.sleep(0.2)
     minutes, made = (time.monotonic() - started) / 60, calls()
     ended = Counter(
         evaluator.fetch(home, n, Path("run.zip")).reason or "succeeded" for n in numbers
@@ -98,12 +104,19 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
     draining = made.total() - held["squeue"]
     rates = (held.total() - before) * 60 / HELD_SECONDS, draining / minutes
     each = (made.total() - made["squeue"]) / length
+    early, late = ((length * high // 10, length * low // 10) for high, low in ((9, 6), (5, 2)))
+    steady = [
+        (passed[low][1] - passed[high][1]) * 60 / (passed[low][0] - passed[high][0])
+        for high, low in (early, late)
+    ]
     print(
         f"{length} runs: verified {dict(ended)} in {minutes * 60:.0f} s, with {dict(made)}\n"
-        f"  Slurm calls a minute: {rates[0]:.0f} held, {rates[1]:.0f} draining; {each:.1f} a run",
+        f"  Slurm calls a minute: {rates[0]:.0f} held, {rates[1]:.0f} draining; {each:.1f} a run\n"
+        f"  draining from {early[0]} to {early[1]} open runs: {steady[0]:.0f}; "
+        f"from {late[0]} to {late[1]}: {steady[1]:.0f}",
         flush=True,
     )
-    return ended["succeeded"] == made["sbatch"] == length, rates[0], each
+    return ended["succeeded"] == made["sbatch"] == length, rates[0], steady[0] / steady[1]
 
 
 def main() -> bool:
@@ -121,7 +134,7 @@ def main() -> bool:
     print(f"poll_seconds {options.poll}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     home = Home()
     rows = [drain(home, length) for length in sorted(options.lengths)]
-    flat = all(rows[-1][column] <= 1.25 * rows[0][column] for column in (1, 2))
+    flat = rows[-1][1] <= 1.25 * rows[0][1] and rows[-1][2] <= 1.25
     return flat and all(row[0] for row in rows)
 
 

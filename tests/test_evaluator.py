@@ -105,6 +105,7 @@ def running(user, *arguments):
             yield process
         finally:
             process.terminate()
+            process.communicate()  # its last words need the pipes open
 
 
 @pytest.fixture(scope="module")
@@ -436,8 +437,59 @@ def test_a_home_restored_in_secret_gets_no_spent_release_again(tmp_path):
         assert evidence.read_text().startswith(Home(theirs).settings.origin)
         assert eve.json("datasets")["datasets"][2]["standing"] == "revoked"
         assert "counts 0 releases" in eve.says(4, "submit", second)
-        (eve.home / "releases" / predicate(eve.folder / "run-1.zip", "plan.json")["terms"]).unlink()
+        terms = predicate(eve.folder / "run-1.zip", "plan.json")["terms"]
+        Home(eve.home).broker._db.rows("UPDATE datasets SET heard = 0 WHERE terms = ?", terms)
         with world.carrying():  # the gate has forgotten the release, and the broker has not
             assert eve.json("run", plan, status=3)["reason"] == "max-runs-reached"
         eve.says(0, "resume", shared, "--releases", 1)
         assert "used: 1 of" in eve.says(0, "check", second)
+
+
+def test_a_restored_evaluator_gives_the_count_and_the_operator_cannot_lower_it(world, eve):
+    sealed, ledger = eve.seal(*HELD, "--max-runs", 2), Home(world.operator.home).plane.ledger
+    plan = eve.plan(sealed=sealed)
+    eve.says(0, "backup", "-o", "backup")
+    waiting, later = (eve.json("submit", plan)["run"] for _ in range(2))
+    eve.home.rename(eve.folder / "old")
+    assert "frozen" in eve.says(0, "restore", "backup", "--storage-key", "old/keys/storage.key")
+    assert "heldout resume" in eve.says(2, "submit", plan)
+    LocalDesk(Home(world.operator.home).plane, None).cancel(later)
+    with world.carrying():
+        assert eve.json("wait", waiting, status=3)["reason"] == "dataset-frozen"
+    eve.says(0, "resume", sealed, "--releases", 1)
+    last = eve.json("submit", plan)["run"]
+    assert sequences(world.operator, [{"run": last}]) == [3]
+    eve.says(0, "resume", sealed, "--releases", 2)
+    ledger.db.rows(
+        "UPDATE datasets SET releases = 0 WHERE ciphertext = ?", sha256(sealed.read_bytes())
+    )
+    with world.carrying():
+        assert eve.json("wait", last, status=3)["reason"] == "max-runs-reached"
+
+
+def test_a_cancel_that_the_operator_ignores_still_gets_no_key(world, eve, monkeypatch):
+    run = eve.json("submit", eve.plan(sealed=eve.seal(*HELD)))["run"]
+    monkeypatch.setattr(RemoteDesk, "cancel", RemoteDesk.status)
+    eve.says(0, "cancel", run, "--no-wait")
+    with world.carrying():
+        assert eve.json("wait", run, status=3)["reason"] == "cancelled"
+    assert eve.json("datasets")["datasets"][0]["releases_known_here"] == 0
+
+
+def test_a_plane_that_hangs_cannot_put_off_a_revocation(eve, monkeypatch):
+    sealed, real = eve.seal(*HELD), RemoteDesk.consistency
+
+    def meanwhile(desk, since):
+        monkeypatch.setattr(RemoteDesk, "consistency", real)
+        eve.says(0, "revoke", sealed, "--yes")
+        return real(desk, since)
+
+    monkeypatch.setattr(RemoteDesk, "consistency", meanwhile)
+    custody.follow(Home(eve.home))
+    assert eve.key(sealed) is None
+
+
+def test_submit_remembers_a_checkpoint_that_holds_its_run(world, eve):
+    eve.json("submit", eve.plan())
+    size = Home(world.operator.home).plane.ledger.size()
+    assert Home(eve.home).broker.checkpoint().split()[1] == b"%d" % size

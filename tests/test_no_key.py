@@ -233,9 +233,8 @@ def cancel(own):
 def pass_the_deadline(own):
     script = (
         "import sys, time; from pathlib import Path; from heldout_cli.home import Home; "
-        "from heldout_control.courier import Courier; h = Home(Path(sys.argv[1])); "
-        "late = lambda: time.time() + h.site.queue_seconds + 1; "
-        "Courier(h.plane, h.link.scheduler, h.link.transport, h.link.spool, 1, late).step()"
+        "h = Home(Path(sys.argv[1])); late = time.time() + h.site.queue_seconds + 1; "
+        "time.time = lambda: late; h.courier(1).step()"
     )
     own.lab.sh(f"{sys.executable} -c '{script}' {own.home}")
 

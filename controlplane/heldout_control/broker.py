@@ -4,7 +4,9 @@ It trusts no control plane. It keeps its own count of releases, and the last che
 """
 
 import base64
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from heldout import age, merkle, statements
 from heldout.encoding import sha256
@@ -19,11 +21,16 @@ from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
 from heldout.verdict.logged import logged_events, trusted_checkpoint
 from heldout_control.database import Database
-from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Unknown
+from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, Unknown
 from heldout_control.site import CurrentTrust
 
+C = TypeVar("C", Consistency, Logged | None)
+
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS datasets (terms TEXT PRIMARY KEY, envelope BLOB NOT NULL, key BLOB);
+CREATE TABLE IF NOT EXISTS datasets (
+    terms TEXT PRIMARY KEY, envelope BLOB NOT NULL, key BLOB,
+    heard INTEGER NOT NULL DEFAULT 0, frozen INTEGER NOT NULL DEFAULT 0);
+CREATE TABLE IF NOT EXISTS withdrawn (plan TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS answers (
     terms TEXT, nonce TEXT, request TEXT NOT NULL, statement BLOB NOT NULL UNIQUE, number INTEGER,
     wrapped_key TEXT, delivered INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (terms, nonce));
@@ -53,7 +60,9 @@ class Broker:
         terms = statements.verified(Terms, envelope, self._trust().keys_of("evaluator"))
         self._opened(data_key)
         row = (terms.digest, envelope, data_key)
-        self._db.rows("INSERT OR IGNORE INTO datasets VALUES (?, ?, ?)", *row)
+        self._db.rows(
+            "INSERT OR IGNORE INTO datasets (terms, envelope, key) VALUES (?, ?, ?)", *row
+        )
 
     def envelopes(self) -> list[bytes]:
         """The terms of every dataset whose key is here, or was."""
@@ -79,12 +88,37 @@ class Broker:
             self._db.rows("UPDATE answers SET wrapped_key = NULL WHERE terms = ?", terms)
 
     def releases(self, terms: str) -> int:
-        return int(self._db.one("SELECT max(number) FROM answers WHERE terms = ?", terms) or 0)
+        own = self._db.one("SELECT max(number) FROM answers WHERE terms = ?", terms) or 0
+        return max(int(own), self.heard(terms))
+
+    def heard(self, terms: str) -> int:
+        """The most releases that the ledger, or the key's owner, has ever told of."""
+        return int(self._db.one("SELECT heard FROM datasets WHERE terms = ?", terms) or 0)
+
+    def hear(self, terms: str, releases: int) -> None:
+        if releases > self.heard(terms):
+            query = "UPDATE datasets SET heard = max(heard, ?) WHERE terms = ?"
+            self._db.rows(query, releases, terms)
+
+    def freeze_all(self) -> None:
+        """For a broker from a backup, whose counts are too low until their owner gives them."""
+        self._db.rows("UPDATE datasets SET frozen = 1")
+
+    def is_frozen(self, terms: str) -> bool:
+        return bool(self._db.one("SELECT frozen FROM datasets WHERE terms = ?", terms))
+
+    def thaw(self, terms: str, releases: int) -> None:
+        with self._db.transaction():
+            self.hear(terms, releases)
+            self._db.rows("UPDATE datasets SET frozen = 0 WHERE terms = ?", terms)
+
+    def withdraw(self, plan: str) -> None:
+        """A signed plan stays valid, so the broker itself must know that it was cancelled."""
+        self._db.rows("INSERT OR IGNORE INTO withdrawn VALUES (?)", plan)
 
     def follow(self, plane: BrokerPlane) -> None:
         """Move on to the ledger's latest checkpoint. Raises LedgerRewound."""
-        with self._db.transaction():
-            self._remember(plane.consistency(self._seen()[0]))
+        self._ask(plane.consistency)
 
     def checkpoint(self) -> bytes | None:
         seen: bytes | None = self._db.one("SELECT checkpoint FROM seen")
@@ -99,8 +133,19 @@ class Broker:
         rows = self._db.rows("SELECT size, root FROM seen")
         return rows[0] if rows else (0, merkle.EMPTY_ROOT)
 
-    def _remember(self, shown: Consistency) -> None:
-        (size, root), new = self._seen(), trusted_checkpoint(shown.checkpoint, self._trust())
+    def _ask(self, question: Callable[[int], C]) -> C:
+        """No lock is held while the plane answers: by hanging, it could put off a revocation."""
+        while True:
+            seen = self._seen()
+            shown = question(seen[0])
+            with self._db.transaction():
+                if seen == self._seen():
+                    if shown:
+                        self._remember(shown, *seen)
+                    return shown
+
+    def _remember(self, shown: Consistency, size: int, root: bytes) -> None:
+        new = trusted_checkpoint(shown.checkpoint, self._trust())
         path = [bytes.fromhex(node) for node in shown.path]
         if not merkle.verify_consistency(size, root, new.size, new.root, path):
             raise LedgerRewound(
@@ -145,6 +190,10 @@ class Broker:
         try:
             if (key := self.data_key(case.terms)) is None:
                 raise ReasonError("dataset-revoked")
+            if self.is_frozen(case.terms):
+                raise ReasonError("dataset-frozen", "the broker's own home was restored")
+            if self._db.one("SELECT 1 FROM withdrawn WHERE plan = ?", plan):
+                raise ReasonError("cancelled")
             if faults:
                 raise EvidenceError(next(iter(faults.values())))
             checked = Case.of(e, case.job, number)
@@ -169,19 +218,16 @@ class Broker:
 
     def deliver(self, plane: BrokerPlane, statement: bytes) -> None:
         """Have an answer logged. A key goes out only once the ledger proves that it holds it."""
-        with self._db.transaction():
-            try:
-                logged = plane.log_answer(statement, self._seen()[0])
-            except Unknown:  # a restored ledger has lost the run; the release stays counted here
-                logged = None
-            query = "SELECT terms, wrapped_key FROM answers WHERE statement = ?"
-            terms, wrapped = self._db.rows(query, statement)[0]
-            if logged:
-                self._remember(logged)
-                events = logged_events(logged.checkpoint, logged.proof, self._trust())
-                held = {(e.kind, e.terms, e.documents.get(Member.RELEASE)) for e in events}
-                if ("released", terms, sha256(statement)) not in held:
-                    raise EvidenceError("the ledger does not hold this release")
+        try:
+            logged = self._ask(lambda since: plane.log_answer(statement, since))
+        except Unknown:  # a restored ledger has lost the run; the release stays counted here
+            logged = None
+        query = "SELECT terms, wrapped_key FROM answers WHERE statement = ?"
+        terms, wrapped = self._db.rows(query, statement)[0]
         if logged and wrapped:
+            events = logged_events(logged.checkpoint, logged.proof, self._trust())
+            held = {(e.kind, e.terms, e.documents.get(Member.RELEASE)) for e in events}
+            if ("released", terms, sha256(statement)) not in held:
+                raise EvidenceError("the ledger does not hold this release")
             plane.give_key(statement, wrapped)
         self._db.rows("UPDATE answers SET delivered = 1 WHERE statement = ?", statement)

@@ -46,7 +46,9 @@ class Datasets:
             said = statements.unverified(Terms, envelope).model_dump(
                 include={"name", "ciphertext", "key_holder", "max_runs"}
             )
-            counted = {"releases": releases, "standing": standing}
+            latest = "SELECT sequence FROM runs WHERE terms = ? AND nonce > '' ORDER BY run DESC"
+            sequence = int((self._db.one(f"{latest} LIMIT 1", digest) or "0").split()[-1])
+            counted = {"releases": releases, "sequence": sequence, "standing": standing}
             views.append(DatasetView(terms=digest, envelope=envelope, **said, **counted))
         return views
 

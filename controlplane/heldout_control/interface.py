@@ -62,6 +62,7 @@ class DatasetView(Format):
     key_holder: KeyHolder
     max_runs: Positive | None
     releases: Count
+    sequence: Count  # of its latest plan
     standing: Literal["open", "frozen", "revoked"]
 
 

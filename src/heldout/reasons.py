@@ -10,7 +10,7 @@ REFUSALS = {
     "site-policy": "the plan asks for more than the site's policy allows",
     "max-runs-reached": "the dataset has used all the key releases that its terms allow",
     "dataset-revoked": "the dataset was revoked, and its key destroyed",
-    "dataset-frozen": "the ledger was restored, so the dataset waits for `heldout resume`",
+    "dataset-frozen": "a backup was restored, so the dataset waits for `heldout resume`",
     "bad-key-request": "the key request is not signed by this job on a certified node",
     "key-already-requested": "this run has already asked for the key with another request",
     "image-mismatch": "an image or input on the node differs from its digest in the plan",

@@ -61,7 +61,7 @@ def _entries(home: Path, folder: Path) -> Iterator[archive.Entry]:
 
 
 def restore(backup: Path, storage_key: Path, path: Path) -> Home:
-    """The home appears only once its ledger says that it was restored."""
+    """The home appears only once its datasets are frozen."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise InputError(
             f"{path} is in use. Move it aside, or point $HELDOUT_HOME at a new folder."
@@ -73,8 +73,10 @@ def restore(backup: Path, storage_key: Path, path: Path) -> Home:
         _unpack(backup, key, draft)
         if not os.environ.get("HELDOUT_STORAGE_KEY_FILE"):
             files.write(draft / "keys" / "storage.key", f"{key}\n".encode(), 0o600)
-        if (draft / "ledger.sqlite").exists():
-            Home(draft).plane.mark_restored()
+        if (restored := Home(draft)).joined:
+            restored.broker.freeze_all()
+        else:
+            restored.plane.mark_restored()
         os.sync()
         draft.replace(path)
     except BaseException:

@@ -1,6 +1,7 @@
 """An evaluator's datasets: what this home knows of them, against what the control plane says."""
 
 import re
+import sqlite3
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,6 @@ from heldout.formats.plan import KeyHolder, Terms
 from heldout.statements import Signed
 from heldout_cli import blobs
 from heldout_cli.home import Home
-from heldout_cli.making import locked
 from heldout_cli.progress import Reporter, warn
 from heldout_control.broker import LedgerRewound
 from heldout_control.interface import DatasetView, Unknown
@@ -112,7 +112,7 @@ def find(home: Home, named: str, report: Reporter) -> Signed[Terms]:
 def checked(home: Home, ciphertext: str) -> tuple[Signed[Terms], int]:
     """A registered dataset's terms and its releases. Raises Unknown, and LedgerRewound."""
     terms = own(home).get(ciphertext)
-    seen = home.count("releases", terms.digest) if terms else 0  # before asking: runs go on
+    seen = home.broker.heard(terms.digest) if terms else 0  # before asking: runs go on
     view = home.desk.dataset(ciphertext)
     if terms is None:
         raise Unknown("that dataset was not sealed in this home. Seal it first.")
@@ -124,18 +124,13 @@ def checked(home: Home, ciphertext: str) -> tuple[Signed[Terms], int]:
     if view.releases < seen:
         what = f"the control plane counts {view.releases} releases of {terms.body.name}, not {seen}"
         raise rewound(home, what, None)
-    note_releases(home, terms.digest, view.releases)
+    if home.broker.is_frozen(terms.digest):
+        raise InputError(
+            f"this home was restored, and may not know every release of {terms.body.name}. "
+            "See `heldout datasets`, and run `heldout resume X.sealed --releases N`."
+        )
+    home.broker.hear(terms.digest, view.releases)
     return terms, view.releases
-
-
-def note_releases(home: Home, terms: str, count: int) -> None:
-    with locked(home.folder("releases")):
-        if count > home.count("releases", terms):
-            files.write(home.path / "releases" / terms, b"%d\n" % count)
-
-
-def releases_known(home: Home, terms: str) -> int:
-    return max(home.broker.releases(terms), home.count("releases", terms))
 
 
 def holdings(home: Home) -> list[Holding]:
@@ -145,7 +140,7 @@ def holdings(home: Home) -> list[Holding]:
         view, body = views.get(terms.digest), terms.body
         key_here = home.broker.data_key(terms.digest) is not None
         if view:
-            note_releases(home, terms.digest, view.releases)
+            home.broker.hear(terms.digest, view.releases)
         if view or key_here:
             found.append(
                 Holding(
@@ -154,23 +149,28 @@ def holdings(home: Home) -> list[Holding]:
                     key_holder=body.key_holder,
                     max_runs=body.max_runs,
                     releases=view.releases if view else None,
-                    releases_known_here=releases_known(home, terms.digest),
-                    standing=_standing(view, key_here),
+                    releases_known_here=home.broker.releases(terms.digest),
+                    standing=_standing(view, key_here, home.broker.is_frozen(terms.digest)),
                     key_here=key_here,
                 )
             )
     return found
 
 
-def _standing(view: DatasetView | None, key_here: bool) -> str:
+def _standing(view: DatasetView | None, key_here: bool, frozen_here: bool) -> str:
     if view is None:
         return "unregistered"
-    return view.standing if key_here or view.standing == "revoked" else "revoked-here-only"
+    if key_here == (view.standing == "revoked"):  # `heldout revoke` again mends either
+        return "revoked-there-only" if key_here else "revoked-here-only"
+    return "frozen" if key_here and frozen_here else view.standing
 
 
 def revoke(home: Home, terms: Signed[Terms]) -> None:
     """The key here goes first. No state of the ledger is a reason to keep either copy."""
-    home.broker.destroy(terms.digest)
+    try:
+        home.broker.destroy(terms.digest)
+    except sqlite3.OperationalError as error:
+        raise InputError(f"nothing was revoked: {error}. Mend that, and revoke again.") from None
     try:
         with suppress(Unknown):
             home.desk.revoke(terms.body.ciphertext)
@@ -185,7 +185,7 @@ def revoke(home: Home, terms: Signed[Terms]) -> None:
 
 def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
     """Reopen a dataset, and accept the ledger. True if the ledger had been rewound."""
-    key, known = home.broker.data_key(terms.digest), releases_known(home, terms.digest)
+    key, known = home.broker.data_key(terms.digest), home.broker.releases(terms.digest)
     if key is None:
         raise InputError(
             f"{terms.body.name} was revoked, and has no key. "
@@ -198,8 +198,9 @@ def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
         home.desk.dataset(terms.body.ciphertext)
     except Unknown:  # it was sealed after the backup was made
         register(home, next(e for e in home.broker.envelopes() if sha256(e) == terms.digest), key)
-    home.desk.resume(terms.body.ciphertext, releases)
-    note_releases(home, terms.digest, releases)
+    view = home.desk.resume(terms.body.ciphertext, releases)
+    home.skip_sequences(terms.digest, view.sequence)
+    home.broker.thaw(terms.digest, releases)
     return accept_ledger(home) or was_rewound
 
 

@@ -190,7 +190,10 @@ def submit(home: Home, plan: Path, report: Reporter) -> int:
 def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> int:
     resolved = resolve.resolve(home, typed, folder, report)
     blobs.stage(home, resolved.sources, report)
-    return outbox.admit(home, resolved.plan)
+    number = outbox.admit(home, resolved.plan)
+    with suppress(OSError):  # a ledger that later loses this run then shows as rewound
+        custody.follow_or_warn(home)
+    return number
 
 
 def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResult:
@@ -247,7 +250,7 @@ def fetch(home: Home, number: int, output: Path, *, patient: bool = False) -> Ru
 def _learn(home: Home, verdict: verifier.Verdict, read: bundle.Bundle) -> None:
     if Member.RELEASE in read.content:
         release = statements.unverified(Release, read.content[Member.RELEASE])
-        custody.note_releases(home, release.terms, release.number)
+        home.broker.hear(release.terms, release.number)
     elif verdict.reason in _LOST_FILE:
         blobs.forget_sent(home, statements.unverified(Plan, read.content[Member.PLAN]))
     if verdict.site and (site := home.trust.site(verdict.site.name)) and site.unconfirmed:

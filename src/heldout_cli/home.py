@@ -111,6 +111,12 @@ class Home:
             files.write(self.path / "sequences" / terms, b"%d\n" % number)
         return number
 
+    def skip_sequences(self, terms: str, used: int) -> None:
+        """After a restore, when the counter has fallen behind the ledger."""
+        with locked(self.folder("sequences")):
+            if used > self.count("sequences", terms):
+                files.write(self.path / "sequences" / terms, b"%d\n" % used)
+
     def trust_own_site(self, name: str, kind: SiteKind) -> Path:
         """List a site whose key this home keeps, and return that key's file."""
         with locked(self.path):

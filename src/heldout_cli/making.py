@@ -71,6 +71,8 @@ def make_folder(path: Path) -> None:
             "Point $HELDOUT_HOME at a shorter one."
         )
     path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not any(path.iterdir()):
+        path.chmod(0o700)
 
 
 def refuse_taken(path: Path, names: Iterable[str]) -> None:

@@ -37,8 +37,6 @@ def restore_command(file: Path, storage_key: Path) -> None:
     """Make $HELDOUT_HOME anew from a backup."""
     restored = backup.restore(file, storage_key, home.default_path())
     click.echo(f"Restored {restored.path}. Revoke again any key or dataset revoked since then.")
-    if (restored.path / "ledger.sqlite").exists():
-        click.echo(
-            "The ledger notes the restore. Open runs are being stopped, and each dataset is frozen "
-            "until its owner runs `heldout resume`. No credential came back: invite everyone again."
-        )
+    click.echo("Each dataset is frozen until its owner runs `heldout resume`.")
+    if not restored.joined:
+        click.echo("Open runs are being stopped. No credential came back: invite everyone again.")

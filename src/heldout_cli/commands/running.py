@@ -13,7 +13,7 @@ from heldout.errors import InputError
 from heldout.formats.base import ROLES, printable
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout_cli import custody, evaluator, progress, text, waiting
+from heldout_cli import custody, evaluator, outbox, progress, text, waiting
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.home import Home
 from heldout_control.interface import RunStatus
@@ -148,6 +148,8 @@ def cancel_command(run: int, output: Path | None, no_wait: bool, as_json: bool) 
     home = Home()
     if not no_wait:
         evaluator.check_bundle_output(output or Path(f"run-{run}.zip"))
+    if home.joined and (plan := outbox.plan_of(home, run)):
+        home.broker.withdraw(plan)
     custody.follow(home)
     stopping = home.desk.cancel(run)
     if no_wait:
