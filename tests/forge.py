@@ -17,7 +17,7 @@ from pathlib import Path
 
 import tomli_w
 
-from heldout import bundle, dsse
+from heldout import bundle, dsse, verdicts
 from heldout.encoding import read_json, sha256
 from heldout.formats.node import Certificate, Denial, KeyRequest, Prolog, Receipt, Release
 from heldout.formats.node import RunStatement as Run
@@ -25,7 +25,7 @@ from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Job, Member, Record, Stop
 from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey, PublicKey
-from heldout.verdict import chain, verifier
+from heldout.verdict import chain
 from heldout.verdict.summary import summarise
 from heldout_control.ledger import Ledger
 from rig import ECHO_MODEL, Desk
@@ -131,11 +131,11 @@ class Forged:
 
     def verdict(self):
         digests = {name: sha256(data) for name, data in self.members.items()}
-        return verifier.verify(self.members, digests, self.trust)
+        return verdicts.verify(self.members, digests, self.trust)
 
     def verdict_from_zip(self):
         read = bundle.read_from(io.BytesIO(zipped(self.members.items())))
-        return verifier.verify(read.content, read.digests, self.trust)
+        return verdicts.verify(read.content, read.digests, self.trust)
 
     def _hooked(self, name, value):
         return changed(value, self._hooks.pop(name, {}))

@@ -3,13 +3,12 @@
 import copy
 import secrets
 
-from heldout import age, bundle, planfile, statements
+from heldout import age, bundle, planfile, statements, verdicts
 from heldout.encoding import sha256
 from heldout.formats.node import Denial, KeyRequest, Prolog
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
-from heldout.verdict import verifier
 from heldout_cli import blobs, resolve
 from heldout_cli.home import Home
 from heldout_cli.progress import silent
@@ -66,7 +65,7 @@ class Office:
         path = self.desk.folder / f"run-{number}.zip"
         self.home.desk.write_bundle(number, path)
         read = bundle.read(path)
-        verdict = verifier.verify(read.content, read.digests, self.home.trust)
+        verdict = verdicts.verify(read.content, read.digests, self.home.trust)
         assert [check for check in verdict.checks if check.status == "failed"] == []
         assert bool(verdict.metrics) == (verdict.outcome == "succeeded")
         return verdict.outcome, verdict.reason

@@ -10,7 +10,8 @@ from heldout.encoding import canonical, read_json, sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.trust import Trust, TrustedKey
 from heldout.keys import PrivateKey
-from heldout.verdict.logged import logged_events, trusted_checkpoint
+from heldout.verdict import logged
+from heldout.verdict.logged import trusted_checkpoint
 from heldout_control.ledger import Ledger
 
 ORIGIN, KEY, TERMS = "heldout/test", PrivateKey.generate(), "a" * 64
@@ -28,7 +29,8 @@ def ledger(path):
 
 
 def proven(ledger, run, kinds=("admitted",)):
-    return [(e.run, e.kind) for e in logged_events(*ledger.prove(run, kinds), TRUST)]
+    entries = logged.proven(*ledger.prove(run, kinds), TRUST).entries
+    return [(entry.event.run, entry.event.kind) for entry in entries]
 
 
 def test_every_event_is_proven_at_every_size(ledger):
@@ -54,7 +56,7 @@ def test_a_changed_proof_fails(ledger, change):
     content = read_json(proof)
     content["entries"][0] |= change
     with pytest.raises(EvidenceError, match="not under the checkpoint"):
-        logged_events(checkpoint, canonical(content), TRUST)
+        logged.proven(checkpoint, canonical(content), TRUST)
 
 
 def test_an_event_rewritten_in_the_database_cannot_be_proven(ledger):

@@ -15,11 +15,10 @@ from hypothesis import HealthCheck, given, seed, settings
 from prometheus_client.parser import text_string_to_metric_families
 from schemathesis.checks import not_a_server_error
 
-from heldout import age, bundle, statements
+from heldout import age, bundle, statements, verdicts
 from heldout.encoding import sha256
 from heldout.errors import HeldoutError, InputError, ReasonError
 from heldout.formats.record import Member, Stop
-from heldout.verdict import verifier
 from heldout_control import filestore
 from heldout_control.broker import Broker
 from heldout_control.desk import Desk as LocalDesk
@@ -257,7 +256,7 @@ def test_a_fetched_bundle_verifies(office, parties, tmp_path):
     office.home.desk.write_bundle(1, tmp_path / "local.zip")
     read = bundle.read(tmp_path / "remote.zip")
     assert read == bundle.read(tmp_path / "local.zip")
-    verdict = verifier.verify(read.content, read.digests, office.home.trust)
+    verdict = verdicts.verify(read.content, read.digests, office.home.trust)
     assert (verdict.verified, verdict.outcome) == (True, "succeeded")
 
 

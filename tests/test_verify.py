@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from forge import KEYS, OTHER, STATEMENTS, Forged, changed, real_run
+from forge import KEYS, ORIGIN, OTHER, STATEMENTS, Forged, changed, real_run
+from heldout import note
 from heldout.encoding import canonical
 from heldout.errors import EvidenceError
 from heldout.formats.observed import NAMESPACES
@@ -79,6 +80,31 @@ def proof(hook):
     return {"after": change}
 
 
+def site_entry(key, name="lab", kind="lab"):
+    return {"name": name, "kind": kind, "key": KEYS[key].public.text}
+
+
+def revoked(name, kept=None, origin=ORIGIN):
+    """The forged ledger holds the terms, then admission, release and record, at 1, 2 and 3."""
+    entry = {"key": KEYS[name].public.id, "kept": {origin: kept} if kept else {}}
+    return {"trust": {"revoked": [entry]}}
+
+
+def witnessed(*signers, required=1, listed=("w1", "w2"), spoil=bytes, **trust):
+    """`w1+2` is another key under the name `w1`."""
+    keys = [
+        {"role": "witness", "name": name.partition("+")[0], "key": KEYS[name].public.text}
+        for name in listed
+    ]
+
+    def cosign(members):
+        for name in signers:
+            signed = spoil(members[M.CHECKPOINT])
+            members[M.CHECKPOINT] += note.cosignature(signed, name.partition("+")[0], KEYS[name], 1)
+
+    return {"after": cosign, "trust": {"witnesses": required, "keys": lambda k: k + keys, **trust}}
+
+
 NODE_NETWORK = {"plan": {"harness.network": "node"}, **seen(harness_on_node)}
 ALLOWS_NETWORK = {"terms": {"allow": ["node-network"]}}
 GPU = {"plan": {"resources.gpus": 1}}
@@ -106,6 +132,8 @@ BAD = {
         ("was changed", {"record": lambda r: r["members"].update({M.RESULTS: OTHER})}),
     ],
     "ledger": [
+        ("not trusted", revoked("ledger", 9)),
+        ("cosignature of w1", witnessed("w1", spoil=lambda c: c.replace(b"\n4\n", b"\n5\n"))),
         ("not trusted", {"trust": {"keys.3.name": "another/ledger"}}),
         ("not signed by the trusted key", {"signers": {"ledger": "operator"}}),
         ("not canonical", {"after": lambda m: m.update({M.PROOF: m[M.PROOF] + b" "})}),
@@ -123,6 +151,14 @@ BAD = {
         ("another release.json", {"events": {"1.documents": {M.RELEASE: b"x"}}}),
         ("another record.json", {"events": {"2.documents": {M.RECORD: b"x"}}}),
         ("another refusal", {**REFUSED, "events": {"0.stop": Stop(reason="unknown-signer")}}),
+    ],
+    "witnesses": [
+        ("only 0 of the 1", witnessed()),
+        ("only 0 of the 1", witnessed("stranger")),
+        ("only 0 of the 1", witnessed("w1+2")),
+        ("only 0 of the 1", witnessed("w1", **revoked("w1", 9)["trust"])),
+        ("only 1 of the 2", witnessed("w1", "w1", required=2)),
+        ("only 1 of the 2", witnessed("w1", "w1+2", required=2, listed=("w1", "w1+2", "w2"))),
     ],
     "terms": [("not trusted", {"signers": {"terms": "operator"}})],
     "plan": [
@@ -199,6 +235,17 @@ BAD = {
         ("another job's receipt", {"receipt": {"prolog": OTHER}}),
         ("another run statement", {"receipt": {"run": OTHER}}),
         ("or none", {"receipt": {"run": None}}),
+    ],
+    "revocation": [
+        (M.TERMS, revoked("evaluator", 1)),
+        (M.CERTIFICATE, revoked("site", 2)),
+        (M.PROLOG, revoked("node", 2)),
+        (M.RELEASE, revoked("broker", 2)),
+        (M.RECEIPT, revoked("node", 3)),
+        (M.RECORD, revoked("operator", 3)),
+        (M.RECORD, revoked("operator")),
+        (M.RECORD, revoked("operator", 9, "another/ledger")),
+        (M.DENIAL, DENIED | revoked("broker", 2)),
     ],
     "within-terms": [
         ("gives operator", {"prolog": {"level": "operator"}}),
@@ -365,6 +412,29 @@ def test_a_forged_bundle_without_a_defect_verifies(request, run, level):
     assert (verdict.metrics, verdict.key_holder) == ({"accuracy": 1}, "operator")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        *(revoked(*pair) for pair in [("evaluator", 2), ("site", 3), ("broker", 3), ("node", 4)]),
+        revoked("operator", 4),
+        {"trust": {"sites": lambda sites: [*sites, site_entry("next")]}},
+        {"trust": {"keys.5.replaces": [KEYS["broker"].public.id]}}
+        | {"signers": {"release": "other-broker"}},
+    ],
+)
+def test_what_was_signed_before_a_key_changed_still_verifies(centre, change):
+    assert Forged(centre, **change).verdict().outcome == "succeeded"
+
+
+def test_witnesses_take_the_ledger_off_the_operators_word(centre):
+    alone = Forged(centre).verdict()
+    seen = Forged(centre, **witnessed("w1", "w2", "stranger", required=2)).verdict()
+    assert (alone.witnesses, seen.witnesses) == ([], ["w1", "w2"])
+    [gone] = set(alone.operators_word) - set(seen.operators_word)
+    assert "same ledger" in gone
+    assert set(alone.operators_word) < set(alone.not_established)
+
+
 def allowed(allowance, **prolog):
     return {"terms": {"allow": [allowance]}, "prolog": prolog}
 
@@ -437,7 +507,7 @@ def test_a_true_record_of_a_bad_run_verifies_without_metrics(centre, outcome, re
 def test_an_operator_who_passes_a_run_off_as_refused_is_not_taken_at_their_word(centre):
     hidden = lacking(M.REQUEST, M.RELEASE, *NO_RUN)
     gaps = " ".join(Forged(centre, stop="node-shared", **hidden).verdict().not_established)
-    for gap in ("the reason is the operator's word", "no key was released", "this bundle lacks"):
+    for gap in ("Why the run was stopped", "no key was released", "this bundle lacks"):
         assert gap in gaps
 
 
@@ -485,7 +555,8 @@ def test_a_statement_with_an_unknown_field_fails(centre, name):
     [
         ("listed twice", {"sites.0.key": KEYS["operator"].public.text}),
         ("one name", {"keys.4.role": "ledger", "keys.4.name": "test/ledger"}),
-        ("one name", {"sites": lambda s: [*s, s[0] | {"key": KEYS["stranger"].public.text}]}),
+        ("one name", {"sites": lambda s: [*s, site_entry("stranger", s[0]["name"], "centre")]}),
+        ("more witnesses", {"witnesses": 1}),
         ("reads version 1", {"version": 2}),
     ],
 )

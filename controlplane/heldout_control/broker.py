@@ -19,7 +19,7 @@ from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey
 from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
-from heldout.verdict.logged import logged_events, trusted_checkpoint
+from heldout.verdict.logged import proven, trusted_checkpoint
 from heldout_control.database import Database
 from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, Unknown
 from heldout_control.site import CurrentTrust
@@ -196,6 +196,7 @@ class Broker:
                 raise ReasonError("cancelled")
             if faults:
                 raise EvidenceError(next(iter(faults.values())))
+            chain.check_unrevoked(e)
             checked = Case.of(e, case.job, number)
             for condition in CONDITIONS.values():
                 condition(checked)
@@ -225,7 +226,8 @@ class Broker:
         query = "SELECT terms, wrapped_key FROM answers WHERE statement = ?"
         terms, wrapped = self._db.rows(query, statement)[0]
         if logged and wrapped:
-            events = logged_events(logged.checkpoint, logged.proof, self._trust())
+            log = proven(logged.checkpoint, logged.proof, self._trust())
+            events = [entry.event for entry in log.entries]
             held = {(e.kind, e.terms, e.documents.get(Member.RELEASE)) for e in events}
             if ("released", terms, sha256(statement)) not in held:
                 raise EvidenceError("the ledger does not hold this release")

@@ -13,7 +13,7 @@ SIMULATOR_PARTITION = "simulated"
 
 
 def signed_plan(envelope: bytes, terms: Terms, trust: Trust) -> Signed[Plan]:
-    signers = [key for key in trust.keys_of("evaluator") if key.id in terms.signers]
+    signers = [key for key in trust.live().keys_of("evaluator") if key.id in terms.signers]
     try:
         return verified(Plan, envelope, signers)
     except EvidenceError as error:
@@ -25,7 +25,7 @@ def check(
 ) -> None:
     if (plan.ciphertext, plan.data) != (terms.ciphertext, terms.data):
         raise ReasonError("terms-mismatch")
-    trusted = trust.site(plan.site)
+    trusted = trust.live().site(plan.site)
     if trusted is None or plan.site != site.name:
         raise ReasonError(
             "site-not-allowed", f"{plan.site} is not this control plane's trusted site"

@@ -109,7 +109,7 @@ class KeyDesk:
         answer = read_answer(statement)
         run = self._runs.of_plan(answer.plan, self._owner)
         named = statements.unverified(Terms, self._ledger.document(run.terms)).broker
-        dsse.verify(statement, [k for k in self._trust().keys_of("broker") if k.id == named])
+        dsse.verify(statement, self._trust().live().brokers(named))
         documents = run.documents
         request = documents.get(Member.REQUEST, sha256(b""))
         if "requested" not in run or answer.request != request:

@@ -110,6 +110,11 @@ def scan(
         raise InputError(f"cannot read {_show(error.filename or path)}: {error.strerror}") from None
 
 
+def scan_image(path: Path) -> list[Entry]:
+    """A folder image or an input, as a plan pins it."""
+    return scan(path, links="inside", skip={"__pycache__"})
+
+
 def packed_size(entries: Iterable[Entry]) -> int:
     """The exact number of bytes that `pack` writes."""
     total = len(_END)

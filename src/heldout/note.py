@@ -7,8 +7,8 @@
     — NAME BASE64(KEY-ID SIGNATURE)
 
 The signature (https://c2sp.org/signed-note) covers the first three lines, and our key's name is
-the origin. Witnesses may add signature lines of their own. We write no extension lines and accept
-none.
+the origin. We write no extension lines and accept none. A witness adds a line of its own, whose
+signature begins with a time (https://c2sp.org/tlog-cosignature).
 """
 
 import base64
@@ -26,6 +26,7 @@ _NAME = r"[^\s+\x00-\x1f\x7f]+"
 _BODY = re.compile(rf"({_NAME})\n(0|[1-9][0-9]{{0,19}})\n(\S+)\n")
 _SIGNATURE = re.compile(rf"— ({_NAME}) (\S+)")
 _ED25519 = b"\x01"
+_COSIGNATURE = b"\x04"
 _KEY_ID_SIZE = 4
 
 
@@ -65,14 +66,35 @@ def open_checkpoint(data: bytes, origin: str, key: PublicKey) -> Checkpoint:
     return checkpoint
 
 
-def _signed_body(note: str, name: str, key: PublicKey) -> str:
+def cosignature(opened: bytes, name: str, key: PrivateKey, time: int) -> bytes:
+    """The line that a witness appends to a checkpoint that `open_checkpoint` accepted."""
+    body, _ = _signatures(opened.decode(), name, b"")
+    signed = time.to_bytes(8) + key.sign(_cosigned(body, time))
+    return f"— {name} {_base64(_key_id(name, key.public, _COSIGNATURE) + signed)}\n".encode()
+
+
+def is_cosigned(opened: bytes, name: str, key: PublicKey) -> bool:
+    body, theirs = _signatures(opened.decode(), name, _key_id(name, key, _COSIGNATURE))
+    if not all(key.verifies(s[8:], _cosigned(body, int.from_bytes(s[:8]))) for s in theirs):
+        raise EvidenceError(f"the cosignature of {name} does not match the checkpoint")
+    return bool(theirs)
+
+
+def _cosigned(body: str, time: int) -> bytes:
+    return f"cosignature/v1\ntime {time}\n{body}".encode()
+
+
+def _signatures(note: str, name: str, key_id: bytes) -> tuple[str, list[bytes]]:
+    """The text, and one key's signatures of it."""
     text, blank_line, signatures = note.rpartition("\n\n")
     if not blank_line or not signatures.endswith("\n"):
         raise ValueError("it does not end in signature lines")
-    body = text + "\n"
-    signer = (name, _key_id(name, key))
     lines = map(_read_signature, signatures[:-1].split("\n"))
-    ours = [signature for who, signature in lines if who == signer]
+    return text + "\n", [signature for who, signature in lines if who == (name, key_id)]
+
+
+def _signed_body(note: str, name: str, key: PublicKey) -> str:
+    body, ours = _signatures(note, name, _key_id(name, key))
     if not ours:
         raise EvidenceError(f"the checkpoint is not signed by the trusted key of {name!r}")
     if len(ours) > 1:
@@ -97,8 +119,8 @@ def _read_body(body: str) -> Checkpoint:
     return Checkpoint(match[1], int(match[2]), _from_base64(match[3]))
 
 
-def _key_id(name: str, key: PublicKey) -> bytes:
-    return hashlib.sha256(name.encode() + b"\n" + _ED25519 + key.raw).digest()[:_KEY_ID_SIZE]
+def _key_id(name: str, key: PublicKey, kind: bytes = _ED25519) -> bytes:
+    return hashlib.sha256(name.encode() + b"\n" + kind + key.raw).digest()[:_KEY_ID_SIZE]
 
 
 def _base64(data: bytes) -> str:

@@ -11,7 +11,9 @@ from pathlib import Path
 from heldout.errors import EvidenceError, HeldoutError, InputError
 from heldout.formats.base import Level, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
-from heldout.verdict.verifier import Check, Site, Verdict
+from heldout.verdict.demands import Demands
+from heldout.verdict.verifier import Check
+from heldout.verdicts import Site, Verdict
 from heldout_cli import auditor as _auditor
 from heldout_cli import evaluator as _evaluator
 from heldout_cli import home as _home
@@ -22,6 +24,7 @@ from heldout_cli.progress import silent as _silent
 __all__ = [
     "Check",
     "Dataset",
+    "Demands",
     "EvidenceError",
     "HeldoutError",
     "InputError",
@@ -96,9 +99,9 @@ def wait(run: int, bundle: _Path, *, home: _Path | None = None) -> RunResult:
     return _evaluator.collect(_opened(home), run, Path(bundle), _silent)
 
 
-def verify(bundle: _Path, *, trust: _Path) -> Verdict:
+def verify(bundle: _Path, *, trust: _Path, require: Demands | None = None) -> Verdict:
     """Check a bundle offline. Read `verified` and `outcome`: a failed run has a true record too."""
-    return _auditor.verify(Path(bundle), _auditor.read_trust(Path(trust)))
+    return _auditor.verify(Path(bundle), _auditor.read_trust(Path(trust)), require or Demands())
 
 
 def open_results(bundle: _Path, output: _Path, *, home: _Path | None = None) -> Path:

@@ -1,20 +1,59 @@
-"""What an auditor does. It needs no home, no network and nothing of Linux."""
+"""What an auditor does with a bundle. It needs no home, no network and nothing of Linux."""
 
+import hashlib
+import re
 from pathlib import Path
+from typing import Any
 
-from heldout import bundle, typed_files
-from heldout.errors import EvidenceError
+from heldout import archive, bundle, dsse, typed_files, verdicts
+from heldout.encoding import read_json
+from heldout.errors import EvidenceError, InputError
+from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import verifier
+from heldout.verdict.demands import Demands
 
 
 def read_trust(path: Path) -> Trust:
     return typed_files.load(Trust, path, "trust file")
 
 
-def verify(path: Path, trust: Trust) -> verifier.Verdict:
+def verify(path: Path, trust: Trust, demands: Demands = verdicts.NO_DEMANDS) -> verdicts.Verdict:
     try:
         read = bundle.read(path)
     except EvidenceError as error:
-        return verifier.unreadable(str(error))
-    return verifier.verify(read.content, read.digests, trust)
+        return verdicts.unreadable(str(error))
+    return verdicts.verify(read.content, read.digests, trust, demands)
+
+
+def digest_of(given: str, *, packed: bool = False) -> str:
+    """A digest as it is, or the one that a plan would pin for a file or folder."""
+    if found := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", given.lower()):
+        return found[1]
+    path, digest = Path(given), hashlib.sha256()
+    if not (given and path.exists()):
+        raise InputError(f"{given!r} is neither a SHA-256 digest nor a file or folder. Check it.")
+    if packed or path.is_dir():
+        archive.pack(archive.scan_image(path), digest.update)
+        return digest.hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def contents(path: Path) -> dict[str, Any]:
+    """What each member says, with nothing checked."""
+    read = bundle.read(path)
+    shown: dict[str, Any] = {}
+    for name in (name for name in Member.ALL if name in read.digests):
+        shown[name] = {"sha256": read.digests[name]}
+        if data := read.content.get(name):
+            shown[name] |= _says(data)
+    return shown
+
+
+def _says(data: bytes) -> dict[str, Any]:
+    try:
+        payload, signer, _ = dsse.split(data)
+        statement = read_json(payload)
+        return {"claimed_signer": signer, "says": statement["predicate"]}
+    except (EvidenceError, TypeError, KeyError):
+        return {"text": data.decode(errors="replace")}

@@ -49,7 +49,7 @@ def file(path: Path, what: str, report: Reporter) -> Source:
 def packed(path: Path, what: str, report: Reporter) -> Source:
     if not path.exists():
         raise InputError(f"{what} {path} does not exist. Check the plan's path.")
-    entries = archive.scan(path, links="inside", skip={"__pycache__"})
+    entries = archive.scan_image(path)
     if not entries:
         raise InputError(f"{what} {path} is empty. Check the plan's path.")
     size = archive.packed_size(entries)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from heldout import age, bundle, files, planfile, sealing, statements, typed_files
+from heldout import age, bundle, files, planfile, sealing, statements, typed_files, verdicts
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL, Level, Outcome, SiteKind, printable
@@ -17,7 +17,6 @@ from heldout.formats.node import Release
 from heldout.formats.plan import Allowance, KeyHolder, Plan, Terms
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout.verdict import verifier
 from heldout_cli import blobs, custody, outbox, plaintext, resolve, waiting
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter, warn
@@ -247,7 +246,7 @@ def fetch(home: Home, number: int, output: Path, *, patient: bool = False) -> Ru
     )
 
 
-def _learn(home: Home, verdict: verifier.Verdict, read: bundle.Bundle) -> None:
+def _learn(home: Home, verdict: verdicts.Verdict, read: bundle.Bundle) -> None:
     if Member.RELEASE in read.content:
         release = statements.unverified(Release, read.content[Member.RELEASE])
         home.broker.hear(release.terms, release.number)
@@ -274,9 +273,9 @@ def open_results(home: Home, path: Path, folder: Path) -> None:
             ) from None
 
 
-def _verified(home: Home, path: Path, what: str) -> tuple[verifier.Verdict, bundle.Bundle]:
+def _verified(home: Home, path: Path, what: str) -> tuple[verdicts.Verdict, bundle.Bundle]:
     read = bundle.read(path)
-    verdict = verifier.verify(read.content, read.digests, home.trust)
+    verdict = verdicts.verify(read.content, read.digests, home.trust)
     if failed := [check for check in verdict.checks if check.status == "failed"]:
         raise EvidenceError(
             f"{what} does not verify against this home's trust.toml "

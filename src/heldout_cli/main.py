@@ -37,6 +37,12 @@ _COMMANDS = {
     "backup": "operator",
     "restore": "operator",
     "verify": "auditor",
+    "show": "auditor",
+    "ledger": "auditing",
+    "audit": "auditing",
+    "report": "reporting",
+    "witness": "witnessing",
+    "trust": "trusting",
     "demo": "trying",
     "lab": "trying",
 }

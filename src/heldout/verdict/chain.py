@@ -7,7 +7,7 @@ its link has passed, so later code never sees an unchecked one.
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from heldout.errors import EvidenceError
 from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level
@@ -23,7 +23,7 @@ from heldout.formats.node import (
 from heldout.formats.observed import Observed
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
-from heldout.formats.record import Member
+from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust, TrustedSite
 from heldout.keys import PublicKey
 from heldout.statements import Signed, verified
@@ -48,6 +48,22 @@ class Evidence:
     run: Signed[RunStatement] | None = None
     has_results: bool = False
     receipt: Signed[Receipt] | None = None
+    record: Signed[Record] | None = None
+
+    @property
+    def signers(self) -> dict[str, str]:
+        """By member, the id of each lasting key that has signed. A job's key ends with its job."""
+        signed: dict[str, Signed[Any] | None] = {
+            Member.TERMS: self.terms,
+            Member.PLAN: self.plan,
+            Member.CERTIFICATE: self.certificate,
+            Member.PROLOG: self.prolog,
+            Member.RELEASE: self.release,
+            Member.DENIAL: self.denial,
+            Member.RECEIPT: self.receipt,
+            Member.RECORD: self.record,
+        }
+        return {member: statement.signer.id for member, statement in signed.items() if statement}
 
     @property
     def level(self) -> Level | None:
@@ -73,6 +89,13 @@ def need(value: T | None, what: str) -> T:
     return value
 
 
+def check_unrevoked(e: Evidence, origin: str = "", places: Mapping[str, int] = {}) -> None:
+    """`places` says where the ledger holds each member. Without, they count as signed now."""
+    for member, key in e.signers.items():
+        unrevoked = e.trust.counts(key, origin, places.get(member, 0))
+        require(unrevoked, f"{member} is signed by {key}, which had been revoked")
+
+
 def _terms(e: Evidence, data: bytes) -> str:
     e.terms = verified(Terms, data, e.trust.keys_of("evaluator"))
     return f"a trusted evaluator signed the terms of dataset {e.terms.body.name}"
@@ -91,8 +114,10 @@ def _plan(e: Evidence, data: bytes) -> str:
 
 def _certificate(e: Evidence, data: bytes) -> str:
     name = need(e.plan, "the plan").body.site
-    site = need(e.trust.site(name), f"the trust file's entry for site {name}")
-    certificate = verified(Certificate, data, [PublicKey.from_text(site.key)])
+    need(e.trust.site(name), f"the trust file's entry for site {name}")
+    entries = {site.public: site for site in e.trust.sites if site.name == name}
+    certificate = verified(Certificate, data, entries)
+    site = entries[certificate.signer]
     require(certificate.body.site == name, "the certificate is for another site")
     e.site, e.certificate = site, certificate
     return f"site {name} ({site.kind}) certified node {certificate.body.node}"
@@ -133,8 +158,7 @@ def _request(e: Evidence, data: bytes) -> str:
 
 
 def _brokers(e: Evidence) -> list[PublicKey]:
-    named = need(e.terms, "the terms").body.broker
-    return [key for key in e.trust.keys_of("broker") if key.id == named]
+    return e.trust.brokers(need(e.terms, "the terms").body.broker)
 
 
 def _release(e: Evidence, data: bytes) -> str:

@@ -1,22 +1,44 @@
-"""Checks that events are in a trusted ledger."""
+"""Checks that events are in a trusted ledger, and who else has seen its checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from heldout import merkle, note
 from heldout.encoding import read_json
-from heldout.formats.ledger import Event, Proof
+from heldout.formats.ledger import Entry, Proof
 from heldout.formats.trust import Trust
-from heldout.keys import PublicKey
 from heldout.verdict.chain import require
+
+
+@dataclass(frozen=True)
+class Log:
+    """Entries that lie under a trusted checkpoint, in the ledger's order."""
+
+    tree: note.Checkpoint
+    witnesses: list[str]
+    entries: Sequence[Entry]
 
 
 def trusted_checkpoint(signed: bytes, trust: Trust) -> note.Checkpoint:
     origin = signed.partition(b"\n")[0].decode(errors="replace")
-    keys = [k.key for k in trust.keys if (k.role, k.name) == ("ledger", origin)]
+    keys = [k.public for k in trust.live().keys if (k.role, k.name) == ("ledger", origin)]
     require(keys, f"the checkpoint is of ledger {origin[:80]!r}, which is not trusted")
-    return note.open_checkpoint(signed, origin, PublicKey.from_text(keys[0]))
+    return note.open_checkpoint(signed, origin, keys[0])
 
 
-def logged_events(checkpoint: bytes, proof: bytes, trust: Trust) -> list[Event]:
-    """The proof's events, in the ledger's order."""
+def witnesses(signed: bytes, trust: Trust) -> list[str]:
+    """The trusted witnesses who cosigned a checkpoint that `trusted_checkpoint` has opened."""
+    listed = (k for k in trust.live().keys if k.role == "witness")
+    return sorted({k.name for k in listed if note.is_cosigned(signed, k.name, k.public)})
+
+
+def check_witnessed(names: list[str], trust: Trust) -> str:
+    count = f"{len(names)} of the {trust.witnesses} required witnesses"
+    require(len(names) >= trust.witnesses, f"only {count} cosigned; fetch it again once they have")
+    return f"cosigned by {', '.join(names)}" if names else "the trust file requires no witness"
+
+
+def proven(checkpoint: bytes, proof: bytes, trust: Trust) -> Log:
     tree = trusted_checkpoint(checkpoint, trust)
     parsed = Proof.parse(read_json(proof))
     # Nobody signs the proof, so only one spelling of it is accepted.
@@ -28,4 +50,4 @@ def logged_events(checkpoint: bytes, proof: bytes, trust: Trust) -> list[Event]:
         require(included, f"the {entry.event.kind} event is not under the checkpoint")
         require(entry.index > previous, f"the {entry.event.kind} event is out of order")
         previous = entry.index
-    return [entry.event for entry in parsed.entries]
+    return Log(tree, witnesses(checkpoint, trust), parsed.entries)

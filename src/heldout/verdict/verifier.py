@@ -1,22 +1,19 @@
 """Decides whether a bundle is a true record. No option skips a check."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from heldout.errors import EvidenceError, ReasonError
-from heldout.formats.base import Level, Outcome, SiteKind, printable
-from heldout.formats.plan import KeyHolder
+from heldout.formats.base import printable
 from heldout.formats.record import Member, Record
-from heldout.formats.trust import Trust
-from heldout.keys import PublicKey
 from heldout.reasons import REFUSALS, explain
 from heldout.statements import verified
-from heldout.verdict import gaps
-from heldout.verdict.chain import LINKS, Evidence, Link, need, require
+from heldout.verdict import logged
+from heldout.verdict.chain import LINKS, Evidence, Link, check_unrevoked, need, require
 from heldout.verdict.conditions import CONDITIONS, Case
-from heldout.verdict.logged import logged_events
+from heldout.verdict.demands import Demands
 from heldout.verdict.summary import summarise
 
 
@@ -27,68 +24,27 @@ class Check:
     detail: str
 
 
-@dataclass(frozen=True)
-class Site:
-    name: str
-    kind: SiteKind
-    key: str
+@dataclass
+class Findings(Evidence):
+    log: logged.Log | None = None  # an audit gives it; a bundle proves its own
 
 
-@dataclass(frozen=True, kw_only=True)
-class Verdict:
-    """Unless `verified` is true, only `checks` says anything."""
-
-    verified: bool
-    run: int | None = None
-    outcome: Outcome | None = None
-    reason: str | None = None
-    message: str | None = None
-    level: Level | None = None
-    site: Site | None = None
-    key_holder: KeyHolder | None = None
-    metrics: dict[str, float] = field(default_factory=dict)
-    calls: dict[str, int] | None = None  # the relay's counts
-    checks: list[Check]
-    not_established: list[str] = field(default_factory=list)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+def examine(e: Findings, demands: Demands) -> list[Check]:
+    """The bundle is a true record, and meets the demands, if none of these has failed."""
+    first = _attempt("record", partial(_record, e))
+    if e.record is None:
+        return [first]
+    own = [_attempt(name, partial(check, e, e.record.body)) for name, check in CHECKS.items()]
+    return [first, *own, *(_attempt(n, partial(check, e)) for n, check in demands.checks().items())]
 
 
-def unreadable(fault: str) -> Verdict:
-    return Verdict(verified=False, checks=[Check("bundle", "failed", printable(fault))])
-
-
-def verify(content: Mapping[str, bytes], digests: Mapping[str, str], trust: Trust) -> Verdict:
+def _record(e: Findings) -> str:
     try:
-        require(Member.RECORD in content, "it is missing")
-        record = verified(Record, content[Member.RECORD], trust.keys_of("operator")).body
+        require(Member.RECORD in e.content, "it is missing")
+        e.record = verified(Record, e.content[Member.RECORD], e.trust.keys_of("operator"))
     except EvidenceError as error:
-        fault = printable(f"{Member.RECORD}: {error}")
-        return Verdict(verified=False, checks=[Check("record", "failed", fault)])
-    e = Evidence(trust, content, digests)
-    checks = [
-        Check("record", "passed", f"a trusted operator signed the record of run {record.run}")
-    ]
-    checks += [_attempt(name, partial(check, e, record)) for name, check in CHECKS.items()]
-    if any(check.status == "failed" for check in checks):
-        return Verdict(verified=False, checks=checks)
-    summary = summarise(e, record.job, record.stop)
-    message = explain(summary.reason, printable(summary.detail)) if summary.reason else None
-    return Verdict(
-        verified=True,
-        run=record.run,
-        outcome=summary.outcome,
-        reason=summary.reason,
-        message=message,
-        level=summary.level,
-        site=Site(e.site.name, e.site.kind, PublicKey.from_text(e.site.key).id) if e.site else None,
-        key_holder=e.terms.body.key_holder if e.terms else None,
-        metrics=summary.metrics,
-        calls=summary.counts.model_dump() if summary.counts else None,
-        checks=checks,
-        not_established=list(gaps.not_established(e, record)),
-    )
+        raise EvidenceError(f"{Member.RECORD}: {error}") from None
+    return f"a trusted operator signed the record of run {e.record.body.run}"
 
 
 def _attempt(name: str, check: Callable[[], str | None]) -> Check:
@@ -104,8 +60,8 @@ def _attempt(name: str, check: Callable[[], str | None]) -> Check:
     return Check(name, "passed", printable(detail))
 
 
-def _members(e: Evidence, record: Record) -> str:
-    required = {*record.members, *Member.UNLISTED, Member.TERMS, Member.PLAN}
+def _members(e: Findings, record: Record) -> str:
+    required = {*record.members, *(() if e.log else Member.UNLISTED), Member.TERMS, Member.PLAN}
     for name in sorted(required | set(e.digests)):
         require(name in e.digests, f"{name} is missing")
         require(name in Member.ALL, f"{name} does not belong in a bundle")
@@ -115,9 +71,13 @@ def _members(e: Evidence, record: Record) -> str:
     return f"the record names all {len(record.members)} other members by digest"
 
 
-def _ledger(e: Evidence, record: Record) -> str:
-    checkpoint = need(e.content.get(Member.CHECKPOINT), "the checkpoint")
-    events = logged_events(checkpoint, need(e.content.get(Member.PROOF), "the proof"), e.trust)
+def _ledger(e: Findings, record: Record) -> str:
+    e.log = e.log or logged.proven(
+        need(e.content.get(Member.CHECKPOINT), "the checkpoint"),
+        need(e.content.get(Member.PROOF), "the proof"),
+        e.trust,
+    )
+    events = [entry.event for entry in e.log.entries]
     expected = {"admitted" if record.admitted else "refused": Member.PLAN}
     if Member.RELEASE in e.digests:
         expected["released"] = Member.RELEASE
@@ -134,7 +94,24 @@ def _ledger(e: Evidence, record: Record) -> str:
     return f"{kinds}: in that order, under a trusted ledger's checkpoint"
 
 
-def _link(link: Link, e: Evidence, record: Record) -> str | None:
+def _witnesses(e: Findings, _: Record) -> str:
+    return logged.check_witnessed(need(e.log, "the checkpoint").witnesses, e.trust)
+
+
+def _revocation(e: Findings, _: Record) -> str:
+    log = need(e.log, "the ledger's proof")
+    index = {entry.event.kind: entry.index for entry in log.entries}
+    # Each signature is no later than the first event that binds it, through digests.
+    places = dict.fromkeys(e.signers, index.get("recorded", log.tree.size))
+    if "released" in index:
+        places |= dict.fromkeys((*Member.FOR_KEY, Member.RELEASE), index["released"])
+    if "admitted" in index:
+        places |= dict.fromkeys((Member.TERMS, Member.PLAN), index["admitted"])
+    check_unrevoked(e, log.tree.origin, places)
+    return "no key had been revoked when its signature was logged"
+
+
+def _link(link: Link, e: Findings, record: Record) -> str | None:
     # The gate may have refused the plan for its very signature.
     if link.member == Member.PLAN and not record.admitted:
         return None
@@ -146,13 +123,13 @@ def _link(link: Link, e: Evidence, record: Record) -> str | None:
     return detail
 
 
-def _condition(condition: Callable[[Case], str], e: Evidence, record: Record) -> str | None:
+def _condition(condition: Callable[[Case], str], e: Findings, record: Record) -> str | None:
     if Member.RELEASE not in e.digests:
         return None
     return condition(Case.of(e, record.job, need(e.release, "the key release").body.number))
 
 
-def _scheduler(e: Evidence, record: Record) -> str | None:
+def _scheduler(e: Findings, record: Record) -> str | None:
     job, config = record.job, e.digests.get(Member.SCHEDULER_CONFIG)
     require(config == (job.config if job else None), "the configuration's digest differs")
     require(config or not e.release, "the scheduler's configuration is missing")
@@ -161,7 +138,7 @@ def _scheduler(e: Evidence, record: Record) -> str | None:
     return f"the operator says that {job.scheduler} reported {job.state} {job.exit_code}"
 
 
-def _metrics(e: Evidence, _: Record) -> str | None:
+def _metrics(e: Findings, _: Record) -> str | None:
     if not (e.run and e.plan) or e.run.body.reason:
         return None
     metrics, declared = e.run.body.metrics, e.plan.body.metrics
@@ -173,7 +150,7 @@ def _metrics(e: Evidence, _: Record) -> str | None:
     return "the metrics are declared, and rounded from within their ranges"
 
 
-def _outcome(e: Evidence, record: Record) -> str:
+def _outcome(e: Findings, record: Record) -> str:
     if not record.admitted:
         refused = record.stop and record.stop.reason in REFUSALS and not record.job
         require(refused, "the gate refused the run, but the record says otherwise")
@@ -183,10 +160,12 @@ def _outcome(e: Evidence, record: Record) -> str:
     return f"the evidence gives what the record says: {derived.outcome}"
 
 
-CHECKS: dict[str, Callable[[Evidence, Record], str | None]] = {
+CHECKS: dict[str, Callable[[Findings, Record], str | None]] = {
     "members": _members,
     "ledger": _ledger,
+    "witnesses": _witnesses,
     **{link.check: partial(_link, link) for link in LINKS},
+    "revocation": _revocation,
     **{name: partial(_condition, condition) for name, condition in CONDITIONS.items()},
     "scheduler": _scheduler,
     "metrics": _metrics,

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from heldout.errors import InputError
-from heldout_cli import auditor, demo, evaluator, progress, text
+from heldout_cli import auditor, demo, evaluator, progress, text, verdict_text
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.running import explain_failure, follow
 from heldout_cli.home import Home, create, default_path
@@ -35,13 +35,13 @@ def demo_command(output: Path | None, as_json: bool) -> int:
         click.echo(
             f"Sealed the held-out digits and ran the model on them at site {home.site.name}.\n"
         )
-        click.echo(text.verdict(verdict, checks=False))
+        click.echo(verdict_text.whole(verdict, with_checks=False))
         click.echo(
             f"\nSee each check: heldout verify {result.bundle} --trust {home.path / 'trust.toml'}"
         )
     if result.reason:
         click.echo(explain_failure(result), err=True)
-    return text.verdict_status(verdict)
+    return verdict_text.status(verdict)
 
 
 @click.command("lab", context_settings={"allow_interspersed_args": False})

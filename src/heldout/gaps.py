@@ -7,9 +7,10 @@ from heldout.formats.plan import Plan
 from heldout.formats.record import Record
 from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
+from heldout.verdict.logged import Log
 
 _BY_LEVEL = {
-    None: "No site signed anything: that the run went no further rests on the operator's word.",
+    None: "Anything about a node: no site signed anything.",
     "simulated": "SIMULATED: namespaces on one host, with no Slurm, no Apptainer and no centre. "
     "Whoever ran it could read the data and sign any result.",
     "operator": "The node's state rests on the operator's word: the submitting account could "
@@ -34,13 +35,9 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
         yield "The site is a throw-away lab on one host, not a centre."
     if e.site and e.site.unconfirmed:
         yield "That the site's key is the site's: the trust file has it from the operator."
-    if e.terms and e.terms.body.key_holder == "operator":
-        yield "The operator held the data key, and could have used it outside the ledger."
-    yield "That no other run used this dataset: one bundle shows one run."
-    if record.stop:
-        yield "Why the run was stopped: the reason is the operator's word."
-    if e.prolog and not (e.release or e.denial or e.run):
-        yield "That no key was released: neither the broker nor the job says so here."
+    if e.terms and e.terms.body.key_holder == "evaluator":
+        yield "That the evaluator, who held the data key, used it only as the ledger shows."
+    yield "That no other run used this dataset: one bundle shows one run (see `heldout audit`)."
     if record.job and record.job.state == "UNKNOWN":
         yield "How the scheduler saw the job end: it had forgotten the job."
     if e.prolog and not e.receipt:
@@ -49,6 +46,19 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
         yield "How the run ended: the node saw a run statement that this bundle lacks."
     if e.release:
         yield from _ways_out(e)
+
+
+def operators_word(e: Evidence, record: Record, log: Log) -> Iterator[str]:
+    if e.terms and e.terms.body.key_holder == "operator":
+        yield "The operator held the data key, and could have used it outside the ledger."
+    if not log.witnesses:
+        yield "That everybody is shown this same ledger: no trusted witness cosigned it."
+    if record.job:
+        yield "What the scheduler reported: the job's state, partition and configuration."
+    if record.stop:
+        yield "Why the run was stopped."
+    if not (e.release or e.denial or e.run):
+        yield "That no key was released: neither the broker nor the job says so here."
 
 
 def _ways_out(e: Evidence) -> Iterator[str]:

@@ -1,0 +1,67 @@
+"""What an auditor may require beyond a true record. Each demand adds a check and removes none."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from heldout.formats.base import LEVELS, Level, Role, SiteKind
+from heldout.verdict.chain import Evidence, need, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demands:
+    """Images, inputs and the sealed dataset are given by their SHA-256."""
+
+    level: Level | None = None
+    site: str | None = None
+    site_kind: SiteKind | None = None
+    model: str | None = None
+    model_inputs: Mapping[str, str] = field(default_factory=dict)
+    harness: str | None = None
+    dataset: str | None = None
+    max_releases: int | None = None
+
+    def checks(self) -> dict[str, Callable[[Evidence], str]]:
+        asked = {name: value for name, value in vars(self).items() if value not in (None, {})}
+        return {f"required-{n.replace('_', '-')}": partial(_CHECKS[n], v) for n, v in asked.items()}
+
+
+def _same(what: str, found: object, wanted: object) -> str:
+    require(found == wanted, f"{what} is {found}, not {wanted}")
+    return f"{what} is {found}"
+
+
+def _level(wanted: Level, e: Evidence) -> str:
+    level = need(e.level, "the prolog's statement")
+    require(LEVELS.index(level) >= LEVELS.index(wanted), f"the level is {level}, below {wanted}")
+    return f"the level is {level}"
+
+
+def _image(role: Role, wanted: str, e: Evidence) -> str:
+    part = need(e.plan, "the plan").body.parts()[role]
+    more = ", ".join(name for name in ("command", "env", "inputs") if getattr(part, name))
+    pinned = _same(f"the {role}'s image", part.image.digest, wanted)
+    return f"{pinned}; the plan also sets its {more}" if more else pinned
+
+
+def _inputs(wanted: Mapping[str, str], e: Evidence) -> str:
+    inputs = need(e.plan, "the plan").body.model.inputs
+    return _same("the model's input", {n: b.digest for n, b in inputs.items()}, dict(wanted))
+
+
+def _releases(most: int, e: Evidence) -> str:
+    number = need(e.release, "a key release").body.number
+    require(number <= most, f"this was release {number} of the dataset's key, past {most}")
+    return f"this was release {number}; only the ledger shows any later ones"
+
+
+_CHECKS: dict[str, Callable[..., str]] = {
+    "level": _level,
+    "site": lambda name, e: _same("the site", need(e.site, "a site").name, name),
+    "site_kind": lambda kind, e: _same("the site's kind", need(e.site, "a site").kind, kind),
+    "model": partial(_image, "model"),
+    "model_inputs": _inputs,
+    "harness": partial(_image, "harness"),
+    "dataset": lambda d, e: _same("the dataset", need(e.terms, "the terms").body.ciphertext, d),
+    "max_releases": _releases,
+}

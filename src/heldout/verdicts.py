@@ -1,0 +1,95 @@
+"""A verdict: the verifier's checks, and in plain terms what they come to."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from heldout import gaps
+from heldout.formats.base import Level, Outcome, SiteKind, printable
+from heldout.formats.plan import KeyHolder
+from heldout.formats.trust import Trust
+from heldout.reasons import explain
+from heldout.verdict.demands import Demands
+from heldout.verdict.logged import Log
+from heldout.verdict.verifier import Check, Findings, examine
+
+NO_DEMANDS = Demands()
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    kind: SiteKind
+    key: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """Unless `verified` is true, only `checks` says anything."""
+
+    verified: bool
+    run: int | None = None
+    name: str | None = None  # the plan's
+    dataset: str | None = None
+    outcome: Outcome | None = None
+    reason: str | None = None
+    message: str | None = None
+    level: Level | None = None
+    site: Site | None = None
+    key_holder: KeyHolder | None = None
+    release: int | None = None  # which of the dataset's key releases this was
+    digests: dict[str, str] = field(default_factory=dict)  # dataset, terms, model, relay, harness
+    witnesses: list[str] = field(default_factory=list)
+    metrics: dict[str, float] = field(default_factory=dict)
+    calls: dict[str, int] | None = None  # the relay's counts
+    checks: list[Check]
+    not_established: list[str] = field(default_factory=list)
+    operators_word: list[str] = field(default_factory=list)  # part of `not_established`
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def unreadable(fault: str) -> Verdict:
+    return Verdict(verified=False, checks=[Check("bundle", "failed", printable(fault))])
+
+
+def verify(
+    content: Mapping[str, bytes],
+    digests: Mapping[str, str],
+    trust: Trust,
+    demands: Demands = NO_DEMANDS,
+    log: Log | None = None,
+) -> Verdict:
+    """`log` takes the place of a bundle's checkpoint and proof, for a run in an audited ledger."""
+    e = Findings(trust, content, digests, log=log)
+    checks = examine(e, demands)
+    if any(check.status == "failed" for check in checks):
+        return Verdict(verified=False, checks=checks)
+    assert e.record and e.terms and e.log
+    record, terms = e.record.body, e.terms.body
+    summary = record.summary
+    pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
+    for role, part in e.plan.body.parts().items() if e.plan else ():
+        pinned[role] = part.image.digest
+    on_word = list(gaps.operators_word(e, record, e.log))
+    return Verdict(
+        verified=True,
+        run=record.run,
+        name=e.plan.body.name if e.plan else None,
+        dataset=terms.name,
+        outcome=summary.outcome,
+        reason=summary.reason,
+        message=explain(summary.reason, printable(summary.detail)) if summary.reason else None,
+        level=summary.level,
+        site=Site(e.site.name, e.site.kind, e.site.public.id) if e.site else None,
+        key_holder=terms.key_holder,
+        release=e.release.body.number if e.release else None,
+        digests=pinned,
+        witnesses=e.log.witnesses,
+        metrics=summary.metrics,
+        calls=summary.counts.model_dump() if summary.counts else None,
+        checks=checks,
+        not_established=[*gaps.not_established(e, record), *on_word],
+        operators_word=on_word,
+    )

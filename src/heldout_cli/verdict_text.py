@@ -1,0 +1,80 @@
+"""A verdict as text and as an exit status. The JSON comes from the same object."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from heldout.formats.base import printable
+from heldout.verdict.verifier import Check
+from heldout.verdicts import Verdict
+from heldout_cli import text
+
+_MARKS = {"passed": "ok  ", "failed": "FAIL", "not-checked": "-   "}
+
+
+def status(verdict: Verdict) -> int:
+    return 4 if not verdict.verified else 0 if verdict.outcome == "succeeded" else 3
+
+
+def headline(found: Verdict) -> str:
+    if not found.verified:
+        return "NOT VERIFIED"
+    ended = "was refused" if found.outcome == "refused" else found.outcome
+    return f"VERIFIED: run {found.run} {ended}"
+
+
+def brief(found: Verdict) -> str:
+    if failed := next((check for check in found.checks if check.status == "failed"), None):
+        return f"{headline(found)}: {failed.id}: {failed.detail}"
+    where = f" at {found.site.name} (kind {found.site.kind})" if found.site else ""
+    said = found.reason or ", ".join(line.strip() for line in text.metrics(found.metrics))
+    return f"{headline(found)}, level {found.level or 'none'}{where}: {said}"
+
+
+def whole(found: Verdict, *, with_checks: bool = True) -> str:
+    if not found.verified:
+        unmet = all(c.id.startswith("required-") for c in found.checks if c.status == "failed")
+        why = "it is not what you required" if unmet else "do not rely on anything in this bundle"
+        return "\n".join([f"{headline(found)}: {why}.", *checks(found.checks)])
+    lines = [headline(found), *text.metrics(found.metrics), *text.calls(found.calls)]
+    if found.reason:
+        lines.append(f"  reason: {found.reason}: {found.message}")
+    lines.append(f"  level: {found.level or 'none (no site evidence)'}")
+    if found.site:
+        lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
+    lines.append(f"  data key held by: the {found.key_holder}")
+    if with_checks:
+        lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
+        lines += checks(found.checks)
+    else:
+        lines.append(f"  checks passed: {sum(c.status == 'passed' for c in found.checks)}")
+    others = [gap for gap in found.not_established if gap not in found.operators_word]
+    lines += section("Not established:", others)
+    lines += section("On the operator's word alone:", found.operators_word)
+    return "\n".join(lines)
+
+
+def checks(made: Iterable[Check]) -> list[str]:
+    return ["", "Checks:", *(f"  {_MARKS[c.status]} {c.id:<17} {c.detail}" for c in made)]
+
+
+def section(title: str, sentences: list[str]) -> list[str]:
+    wrapped = (
+        textwrap.fill(s, 96, initial_indent="  - ", subsequent_indent="    ") for s in sentences
+    )
+    return ["", title, *wrapped] if sentences else []
+
+
+def outline(value: Any, indent: str = "") -> Iterator[str]:
+    """Nested values from anybody, as lines that are safe to print."""
+    pairs = value.items() if isinstance(value, dict) else (("-", item) for item in value)
+    for key, item in pairs:
+        label = indent + printable(key) + ("" if isinstance(value, list) else ":")
+        if isinstance(item, str) and "\n" in item:
+            yield label
+            yield from (f"{indent}  | {printable(line)}" for line in item.splitlines())
+        elif isinstance(item, dict | list) and item:
+            yield label
+            yield from outline(item, indent + "  ")
+        else:
+            yield f"{label} {printable(str(item))}"
