@@ -1,0 +1,69 @@
+"""What an audit finds. Text, JSON and exit status all come from a `History`."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from heldout.formats.base import Level, Outcome, SiteKind
+from heldout.formats.plan import KeyHolder
+from heldout.verdict.verifier import Check
+
+Standing = Literal["open", "frozen", "revoked"]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AuditedRun:
+    run: int  # the ledger's number, which counts every dataset's runs
+    position: int  # among this dataset's runs, from 1
+    time: int  # of the admission or refusal, by the operator's clock
+    name: str | None = None  # the plan's; this and its digests need a signature that verifies
+    sequence: int | None = None
+    outcome: Outcome | None = None  # None while the run is open
+    reason: str | None = None
+    level: Level | None = None
+    site: str | None = None
+    site_kind: SiteKind | None = None
+    release: int | None = None
+    model: str | None = None
+    harness: str | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetHistory:
+    name: str
+    terms: str
+    ciphertext: str
+    key_holder: KeyHolder
+    max_runs: int | None
+    releases: int  # with those that a restored ledger lost
+    standing: Standing
+    notes: list[str]
+    runs: list[AuditedRun]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Place:
+    """Where a bundle that the auditor holds lies: run `position` of `of` on its dataset."""
+
+    bundle: str
+    terms: str
+    run: int
+    position: int
+    of: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """Unless `verified` is true, only `checks` says anything."""
+
+    verified: bool
+    checks: list[Check]
+    origin: str | None = None
+    size: int | None = None
+    witnesses: list[str] = field(default_factory=list)
+    datasets: list[DatasetHistory] = field(default_factory=list)
+    bundles: list[Place] = field(default_factory=list)
+    not_established: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
