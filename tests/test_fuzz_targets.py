@@ -5,19 +5,29 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fuzz import archive_target, relay_target
-from heldout import archive
+from forge import real_run
+from fuzz import archive_target, bundle_target, relay_target
+from heldout import archive, merkle
+from heldout.verdict import verifier
 from heldout_node.relay import framing
 
+TARGETS = [relay_target, archive_target, bundle_target]
 
-@pytest.mark.parametrize("target", [relay_target, archive_target])
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_run(tmp_path_factory):
+    real_run(tmp_path_factory)
+    bundle_target.sound()
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_seeds(target):
     for seed, accepted in target.seeds():
         assert len(seed) <= target.MAX_INPUT
         assert target.check(seed) == accepted, seed
 
 
-@pytest.mark.parametrize("target", [relay_target, archive_target])
+@pytest.mark.parametrize("target", TARGETS)
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.data())
 def test_the_oracles_hold_for_edited_seeds(target, data):
@@ -34,6 +44,8 @@ def test_the_oracles_hold_for_edited_seeds(target, data):
         (relay_target, framing, "reply_body", lambda reply: framing.SizedBody(0)),
         (archive_target, archive, "_excess", lambda *_: None),
         (archive_target, archive._Tree, "enter", lambda tree, folder: tree._root),
+        (bundle_target, merkle, "verify_inclusion", lambda *_: True),
+        (bundle_target, verifier, "require", lambda *_: None),
     ],
 )
 def test_a_planted_defect_is_found(monkeypatch, target, owner, name, broken):

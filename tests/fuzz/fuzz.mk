@@ -1,14 +1,14 @@
-# Coverage-guided fuzzing, SECONDS for each target. `make -j2 fuzz` runs both at once.
+# Coverage-guided fuzzing, SECONDS for each target. `make -j3 fuzz` runs them all at once.
 SECONDS ?= 600
 FUZZ := build/fuzz
 ATHERIS := $(FUZZ)/atheris/installed
 
-.PHONY: fuzz fuzz-relay fuzz-archive
+.PHONY: fuzz fuzz-relay fuzz-archive fuzz-bundle
 
-fuzz: fuzz-relay fuzz-archive
+fuzz: fuzz-relay fuzz-archive fuzz-bundle
 
-fuzz-relay fuzz-archive: fuzz-%: $(ATHERIS)
-	PYTHONPATH=$(<D) $(BIN)/python tests/fuzz/run.py $* $(FUZZ)/$* \
+fuzz-relay fuzz-archive fuzz-bundle: fuzz-%: $(ATHERIS)
+	PYTHONPATH=$(<D):tests $(BIN)/python tests/fuzz/run.py $* $(FUZZ)/$* \
 		-max_total_time=$(SECONDS) -timeout=30 -print_final_stats=1 > $(FUZZ)/$*.log 2>&1 \
 		|| { tail -n 40 $(FUZZ)/$*.log; exit 1; }
 	@grep DONE $(FUZZ)/$*.log
