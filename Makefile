@@ -16,6 +16,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
+include docs/schemas/schemas.mk
 
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt

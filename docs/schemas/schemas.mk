@@ -1,0 +1,4 @@
+.PHONY: schemas
+
+schemas: .venv/runtime
+	$(BIN)/python -m heldout.schemas docs/schemas
