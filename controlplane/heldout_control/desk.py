@@ -1,11 +1,12 @@
 """The control plane as one evaluator sees it. Somebody else's dataset or run does not exist."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from heldout import bundle, statements
+from heldout import bundle, files, statements
 from heldout.formats.plan import Terms
 from heldout.formats.record import Stop
-from heldout.keys import PublicKey
+from heldout_control import export
 from heldout_control.interface import DatasetView, Receiver, RunStatus, SiteView
 from heldout_control.keydesk import KeyDesk
 from heldout_control.plane import ControlPlane
@@ -24,16 +25,17 @@ class Desk(KeyDesk):
 
     def site_view(self) -> SiteView:
         plane, trust = self._plane, self._trust()
-        shown = [
-            k
-            for k in trust.keys
-            if k.role not in ("evaluator", "broker")
-            or PublicKey.from_text(k.key).id == plane.broker.id
-        ]
+        ours = plane.broker.answers_for
+        theirs = {k.public.id for k in trust.keys if k.role in ("evaluator", "broker")}
+        hidden = {key for key in theirs if not ours(key)}
+        shown = {
+            "keys": [k for k in trust.keys if k.public.id not in hidden],
+            "revoked": [r for r in trust.revoked if r.key not in hidden],
+        }
         return SiteView(
             site=plane.site,
             policy=plane.policy,
-            trust=trust.model_copy(update={"keys": shown}),
+            trust=trust.model_copy(update=shown),
             broker=plane.broker.id,
             recipient=plane.broker.recipient,
         )
@@ -81,6 +83,17 @@ class Desk(KeyDesk):
 
     def write_bundle(self, number: int, path: Path) -> None:
         bundle.write(path, self.bundle(number))
+
+    def export(self, ciphertext: str | None) -> Iterator[bytes]:
+        shown = self.datasets() if ciphertext is None else [self.dataset(ciphertext)]
+        return export.pieces(self._ledger, [dataset.terms for dataset in shown])
+
+    def write_ledger(self, ciphertext: str | None, path: Path) -> None:
+        with files.replacing(path) as file:
+            file.writelines(self.export(ciphertext))
+
+    def cosigned(self, covering: int) -> bytes:
+        return self._plane.cosignatures.best(covering)[1]
 
     def _status(self, run: Run) -> RunStatus:
         ended = self._runs.record(run).summary if "recorded" in run else None

@@ -102,6 +102,16 @@ class Consistency(Format):
     path: list[Digest] = Field(max_length=128)
 
 
+class Offer(Consistency):
+    """The checkpoint that a witness should cosign next, with the cosignatures that it has."""
+
+    more: bool  # the ledger has gone on from it
+
+
+class SignedNote(Format):
+    checkpoint: Bytes
+
+
 class KeyCase(Format):
     """A key request that awaits its broker. The broker believes only what it can verify."""
 
@@ -173,6 +183,12 @@ class EvaluatorPlane(BrokerPlane, Protocol):
     def cancel(self, number: int) -> RunStatus: ...
 
     def write_bundle(self, number: int, path: Path) -> None: ...
+
+    def cosigned(self, covering: int) -> bytes:
+        """The best-cosigned checkpoint of at least this size, or else the latest."""
+
+    def write_ledger(self, ciphertext: str | None, path: Path) -> None:
+        """An export of one dataset, or of all that the caller may see."""
 
 
 class CourierPlane(Protocol):

@@ -22,18 +22,29 @@ from heldout_control.interface import (
     Held,
     KeyCase,
     Logged,
+    Offer,
     Receiver,
     Report,
     RunStatus,
+    SignedNote,
     SiteView,
     Work,
 )
 from heldout_control.service import wire
 from heldout_control.service.wire import Denied
 
-__all__ = ["Connection", "Denied", "RemoteCourier", "RemoteDesk", "SignedIn", "sign_in"]
+__all__ = [
+    "Connection",
+    "Denied",
+    "RemoteCourier",
+    "RemoteDesk",
+    "RemoteWitness",
+    "SignedIn",
+    "sign_in",
+]
 
 _MAX_BUNDLE_BYTES = bundle.MAX_RESULTS_BYTES + bundle.MAX_MEMBERS * bundle.MAX_MEMBER_BYTES
+_MAX_EXPORT_BYTES = 64 << 30
 
 
 @dataclass(frozen=True)
@@ -139,8 +150,16 @@ class RemoteDesk:
                 "GET", f"/runs/{number}/bundle", write=file.write, limit=_MAX_BUNDLE_BYTES
             )
 
+    def write_ledger(self, ciphertext: str | None, path: Path) -> None:
+        one = "" if ciphertext is None else f"/{_segment(ciphertext)}"
+        with files.replacing(path) as file:
+            self._to.send("GET", f"/ledger/export{one}", write=file.write, limit=_MAX_EXPORT_BYTES)
+
     def consistency(self, since: int) -> Consistency:
         return self._to.ask(Consistency, "GET", "/ledger/consistency", since=since)
+
+    def cosigned(self, covering: int) -> bytes:
+        return self._to.ask(SignedNote, "GET", "/ledger/cosigned", covering=covering).checkpoint
 
     def key_cases(self) -> list[KeyCase]:
         return self._to.ask(list[KeyCase], "GET", "/broker/cases")
@@ -152,6 +171,21 @@ class RemoteDesk:
     def give_key(self, release: bytes, wrapped_key: str) -> None:
         body = wire.KeyGift(release=release, wrapped_key=wrapped_key)
         self._to.send("POST", "/broker/keys", body)
+
+
+class RemoteWitness:
+    def __init__(self, connection: Connection) -> None:
+        self._to = connection
+
+    def offer(self, since: int) -> Offer:
+        return self._to.ask(Offer, "GET", "/ledger/offer", since=since)
+
+    def checkpoint(self, size: int) -> bytes:
+        return self._to.ask(SignedNote, "GET", "/ledger/checkpoint", size=size).checkpoint
+
+    def cosign(self, size: int, line: bytes) -> None:
+        body = wire.Cosignature(size=size, line=line.decode())
+        self._to.send("POST", "/ledger/cosignatures", body)
 
 
 class RemoteCourier:

@@ -115,6 +115,24 @@ def consistency(desk: CallersDesk, since: uploads.Offset = 0) -> Consistency:
     return desk.consistency(since)
 
 
+_JSON_LINES = "application/jsonl"
+_EXPORT: dict[str, Any] = {
+    "response_class": StreamingResponse,
+    "responses": {200: {"content": {_JSON_LINES: {}}}},
+}
+
+
+@router.get("/ledger/export", **_EXPORT)
+def export(desk: CallersDesk) -> StreamingResponse:
+    """Every dataset that the caller may see in full, and the others' leaves alone."""
+    return StreamingResponse(desk.export(None), media_type=_JSON_LINES)
+
+
+@router.get("/ledger/export/{ciphertext}", **_EXPORT)
+def export_dataset(ciphertext: str, desk: CallersDesk) -> StreamingResponse:
+    return StreamingResponse(desk.export(ciphertext), media_type=_JSON_LINES)
+
+
 @router.get("/broker/cases")
 def key_cases(desk: CallersDesk) -> list[KeyCase]:
     return desk.key_cases()

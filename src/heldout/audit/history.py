@@ -54,7 +54,10 @@ class Place:
 
 @dataclass(frozen=True, kw_only=True)
 class History:
-    """Unless `verified` is true, only `checks` says anything."""
+    """Unless `verified` is true, only `checks` says anything, with one exception.
+
+    If the only faults are a release with no record or a limit of the auditor's, the rest is true.
+    """
 
     verified: bool
     checks: list[Check]

@@ -1,0 +1,72 @@
+"""Writes the ledger out for an auditor: some datasets in full, and the others' leaves alone."""
+
+import base64
+from collections.abc import Collection, Iterator
+
+from heldout.encoding import read_json
+from heldout.errors import InputError
+from heldout.formats.base import Format
+from heldout.formats.export import MAX_DATASETS, Document, Header, Hidden
+from heldout.formats.ledger import Entry, Event
+from heldout_control.interface import Unknown
+from heldout_control.ledger import Ledger
+
+_PAGE = 500  # events a query, so that no writer waits for an export
+_PIECE = 256 << 10
+
+
+def chosen_checkpoint(ledger: Ledger) -> tuple[int, bytes]:
+    """The size at which an export ends, and its signed checkpoint."""
+    size = ledger.size()
+    return size, ledger.checkpoint(size)
+
+
+def pieces(ledger: Ledger, datasets: Collection[str]) -> Iterator[bytes]:
+    """`datasets` are digests of terms. A refusal is raised at once, before the first piece."""
+    size, checkpoint = chosen_checkpoint(ledger)
+    query = "SELECT 1 FROM events WHERE terms = ? AND kind = 'registered' AND position < ?"
+    shown = [terms for terms in datasets if ledger.db.one(query, terms, size)]
+    if not shown:
+        raise Unknown("the ledger's checkpoint covers no dataset of yours yet. Seal one first.")
+    if len(shown) > MAX_DATASETS:
+        raise InputError(f"an export holds {MAX_DATASETS} datasets at most. Give --dataset.")
+    header = Header(
+        format="heldout-ledger", version=1, checkpoint=checkpoint.decode(), datasets=shown
+    )
+    return _joined(_lines(ledger, header, size))
+
+
+def _lines(ledger: Ledger, header: Header, size: int) -> Iterator[Format]:
+    yield header
+    shown = set(header.datasets)
+    last: dict[str, int] = {}
+    for index, _, event, terms in _rows(ledger, size):
+        if terms in shown:
+            last |= dict.fromkeys(read_json(event)["documents"].values(), index)
+    for index, salt, event, terms in _rows(ledger, size):
+        entry = Entry(index=index, salt=salt, event=Event.parse(read_json(event)))
+        if terms not in shown:
+            yield Hidden(leaf=entry.leaf().hex())
+            continue
+        for digest in entry.event.documents.values():
+            if digest in last:
+                data = base64.b64encode(ledger.document(digest)).decode()
+                yield Document(document=data, last=last.pop(digest))
+        yield entry
+
+
+def _rows(ledger: Ledger, size: int) -> Iterator[tuple[int, str, bytes, str]]:
+    query = """SELECT position, salt, event, terms FROM events
+        WHERE position >= ? AND position < ? ORDER BY position"""
+    for start in range(0, size, _PAGE):
+        yield from ledger.db.rows(query, start, min(start + _PAGE, size))
+
+
+def _joined(lines: Iterator[Format]) -> Iterator[bytes]:
+    piece = bytearray()
+    for line in lines:
+        piece += line.encode() + b"\n"
+        if len(piece) >= _PIECE:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece)

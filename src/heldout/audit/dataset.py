@@ -1,0 +1,151 @@
+"""Follows one dataset's events, in the ledger's order."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from heldout.audit.checks import Tally
+from heldout.audit.history import AuditedRun, DatasetHistory, Standing
+from heldout.audit.numbering import Releases, Sequences
+from heldout.audit.run import FIRST, Run
+from heldout.errors import EvidenceError
+from heldout.formats.ledger import Entry
+from heldout.formats.node import Release
+from heldout.formats.plan import Plan, Terms
+from heldout.formats.record import Member
+from heldout.formats.trust import Trust
+from heldout.keys import PublicKey
+from heldout.statements import S, Signed, verified
+from heldout.verdict.chain import require
+from heldout.verdict.logged import Log
+
+_OF_NO_RUN = ("registered", "revoked", "restored", "resumed")
+
+
+class Dataset:
+    def __init__(self, first: Entry, terms: bytes, trust: Trust, log: Log, tally: Tally) -> None:
+        """Raises EvidenceError unless `first` registers trusted terms."""
+        self._trust, self._log, self._tally = trust, log, tally
+        require((first.event.kind, first.event.run) == ("registered", None), "it is not registered")
+        signed = self._signed(Terms, terms, trust.keys_of("evaluator"), first)
+        require(signed.digest == first.event.terms, "it is registered with other terms")
+        self._terms, self._digest = signed.body, signed.digest
+        self._signers = [k for k in trust.keys_of("evaluator") if k.id in signed.body.signers]
+        self._brokers = trust.brokers(signed.body.broker)
+        self._releases = Releases(signed.body.name, tally)
+        self._sequences = Sequences(signed.body.name, tally)
+        self._standing: Standing = "open"
+        self._runs: dict[int, Run] = {}
+        self._notes: list[str] = []
+
+    def _signed(self, kind: type[S], data: bytes, keys: list[PublicKey], at: Entry) -> Signed[S]:
+        signed = verified(kind, data, keys)
+        unrevoked = self._trust.counts(signed.signer.id, self._log.tree.origin, at.index)
+        require(unrevoked, f"it is signed by {signed.signer.id}, which had been revoked")
+        return signed
+
+    def add(self, entry: Entry, documents: Mapping[str, bytes]) -> None:
+        kind, number = entry.event.kind, entry.event.run
+        what = f"event {entry.index} ({kind}, of {f'run {number}' if number else self._terms.name})"
+        if kind in ("admitted", "released", "lapsed", "resumed"):
+            revoked = self._standing == "revoked"
+            self._tally.require("revoked-datasets", not revoked, f"{what} follows the revocation")
+        if kind == "admitted":
+            frozen = self._standing == "frozen"
+            self._tally.require("restores", not frozen, f"{what} follows a restore, unresumed")
+        try:
+            require((number is None) == (kind in _OF_NO_RUN), "has a run that its kind has not")
+            if number is None:
+                self._stand(entry)
+            else:
+                self._step(self._run(number, entry), entry, documents)
+        except EvidenceError as error:
+            self._tally.fail("event-order", f"{what} {error}")
+
+    def _stand(self, entry: Entry) -> None:
+        kind, count = entry.event.kind, entry.event.count or 0
+        require(kind != "registered", "is repeated")
+        if kind == "revoked":
+            self._standing = "revoked"
+            return
+        self._sequences.breaks += 1
+        if self._standing != "revoked":
+            self._standing = "frozen" if kind == "restored" else "open"
+        if kind == "restored":
+            note = "the ledger was restored from a backup. What followed that backup is lost"
+        else:
+            self._releases.resumed = max(self._releases.resumed, count)
+            note = f"the dataset was resumed, with {count} releases declared spent"
+        self._notes.append(f"At event {entry.index} {note}.")
+
+    def _run(self, number: int, entry: Entry) -> Run:
+        if number not in self._runs:
+            require(entry.event.kind in FIRST, "comes before the gate's decision")
+            shown = AuditedRun(run=number, position=len(self._runs) + 1, time=entry.event.time)
+            self._runs[number] = Run(shown, entry.event.documents.get(Member.PLAN))
+        self._runs[number].add(entry)
+        return self._runs[number]
+
+    def _step(self, run: Run, entry: Entry, documents: Mapping[str, bytes]) -> None:
+        kind, named = entry.event.kind, entry.event.documents
+        try:
+            if kind in FIRST:
+                self._plan(run, entry, documents.get(Member.PLAN, b""))
+            elif kind == "requested":
+                run.request, run.spent = named.get(Member.REQUEST), self._releases.resumed
+            elif kind == "denied":
+                run.denial = named.get(Member.DENIAL)
+            elif kind in ("released", "lapsed"):
+                self._release(run, entry, documents.get(Member.RELEASE, b""))
+            elif kind == "recorded":
+                run.judge(documents, self._trust, self._log)
+        except EvidenceError as error:
+            if kind != "refused":  # the gate may have refused the plan for its very signature
+                check = {"admitted": "plans", "recorded": "records"}.get(kind, "release-signatures")
+                self._tally.fail(check, f"run {run.shown.run}: {error}")
+
+    def _plan(self, run: Run, entry: Entry, data: bytes) -> None:
+        signed = self._signed(Plan, data, self._signers, entry)
+        plan, admitted = signed.body, entry.event.kind == "admitted"
+        require(plan.terms == self._digest, "the plan names other terms")
+        self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
+        images = plan.model.image.digest, plan.harness.image.digest
+        run.shown = replace(
+            run.shown, name=plan.name, sequence=plan.sequence, model=images[0], harness=images[1]
+        )
+
+    def _release(self, run: Run, entry: Entry, data: bytes) -> None:
+        release = self._signed(Release, data, self._brokers, entry).body
+        ours = (self._digest, run.plan, run.request)
+        require((release.terms, release.plan, release.request) == ours, "it is another run's")
+        self._releases.add(release.number, run.shown.run, run.spent)
+        run.shown = replace(run.shown, release=release.number)
+        if entry.event.kind == "lapsed":
+            self._notes.append(
+                f"Release {release.number} was logged after run {run.shown.run} had ended. It "
+                "counts as spent."
+            )
+
+    def close(self) -> DatasetHistory:
+        terms, count = self._terms, self._releases.count
+        fault = f"{terms.name} had {count} releases, and its terms allow {terms.max_runs}"
+        self._tally.require("release-limit", count <= (terms.max_runs or count), fault)
+        for number, run in self._runs.items():
+            self._tally.require(
+                "unrecorded-releases",
+                "recorded" in run.kinds or "released" not in run.kinds,
+                f"run {number} got the key and has no record. It may still be open: get a new "
+                "export later. If it stays so, its result is being withheld",
+            )
+        if self._standing == "frozen":
+            self._notes.append("It has not been resumed since, so it may have had more releases.")
+        return DatasetHistory(
+            name=terms.name,
+            terms=self._digest,
+            ciphertext=terms.ciphertext,
+            key_holder=terms.key_holder,
+            max_runs=terms.max_runs,
+            releases=count,
+            standing=self._standing,
+            notes=[*self._notes, *self._releases.close(), *self._sequences.close()],
+            runs=[run.shown for run in self._runs.values()],
+        )

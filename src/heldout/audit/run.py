@@ -1,0 +1,65 @@
+"""One run's events: their order, and the verdict on its record."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from heldout import statements, verdicts
+from heldout.audit.history import AuditedRun
+from heldout.errors import EvidenceError
+from heldout.formats.ledger import Entry, EventKind
+from heldout.formats.record import Member, Record
+from heldout.formats.trust import Trust
+from heldout.verdict.chain import require
+from heldout.verdict.logged import Log
+
+FIRST = ("admitted", "refused")
+_ANSWERS = ("released", "denied", "lapsed")
+_PROVEN = (*FIRST, "released", "recorded")
+
+
+@dataclass(slots=True)
+class Run:
+    shown: AuditedRun
+    plan: str | None  # this and the next two are digests
+    request: str | None = None
+    denial: str | None = None
+    spent: int = 0  # the releases that had been declared spent when it asked for the key
+    kinds: list[EventKind] = field(default_factory=list)
+    _proven: list[Entry] = field(default_factory=list)
+
+    def add(self, entry: Entry) -> None:
+        """Raises EvidenceError for an event that is out of order."""
+        kind, had = entry.event.kind, self.kinds
+        require(kind not in had, "is repeated")
+        require(not (had and kind in FIRST), "follows the gate's decision")
+        require(("recorded" in had) == (kind == "lapsed"), "is on the wrong side of the record")
+        require("refused" not in had or kind == "recorded", "follows a refusal")
+        if kind in _ANSWERS:
+            require("requested" in had, "answers no request")
+            require(not any(answer in had for answer in _ANSWERS), "follows another answer")
+        had.append(kind)
+        if kind in _PROVEN:
+            self._proven.append(entry)
+
+    def judge(self, documents: Mapping[str, bytes], trust: Trust, log: Log) -> None:
+        """Takes the outcome from the verifier, once `recorded` is added. Raises EvidenceError."""
+        entries, self._proven = self._proven, []
+        digests = dict(entries[-1].event.documents)
+        # The ledger does not keep the sealed results. The verifier ties this digest to the job's.
+        with suppress(EvidenceError, KeyError):
+            record = statements.unverified(Record, documents[Member.RECORD])
+            digests.setdefault(Member.RESULTS, record.members[Member.RESULTS])
+        found = verdicts.verify(documents, digests, trust, log=replace(log, entries=entries))
+        if failed := next((check for check in found.checks if check.status == "failed"), None):
+            raise EvidenceError(f"{failed.id}: {failed.detail}")
+        require(digests.get(Member.DENIAL) == self.denial, "it differs from the ledger on a denial")
+        self.shown = replace(
+            self.shown,
+            outcome=found.outcome,
+            reason=found.reason,
+            level=found.level,
+            site=found.site.name if found.site else None,
+            site_kind=found.site.kind if found.site else None,
+            metrics=found.metrics,
+        )

@@ -1,0 +1,77 @@
+"""Hands each leaf of an export to its dataset, and checks what lies between datasets."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from heldout import statements
+from heldout.audit.checks import Tally
+from heldout.audit.dataset import Dataset
+from heldout.audit.history import DatasetHistory
+from heldout.audit.reading import Shown
+from heldout.audit.run import FIRST
+from heldout.errors import EvidenceError
+from heldout.formats.ledger import Entry, dataset_tag
+from heldout.formats.plan import Terms
+from heldout.formats.record import Member
+from heldout.formats.trust import Trust
+from heldout.verdict.logged import Log
+
+
+class Walk:
+    def __init__(
+        self, exported: Iterable[str], only: str | None, trust: Trust, log: Log, tally: Tally
+    ) -> None:
+        """With `only`, a ciphertext's digest, the other datasets count as hidden."""
+        self._tags = {dataset_tag(terms): terms for terms in exported}
+        self._only, self._trust, self._log, self._tally = only, trust, log, tally
+        self._datasets: dict[str, Dataset | None] = {}
+        self._ciphertexts: dict[str, str] = {}
+        self._index = self._last_run = 0
+        self._unseen = 0  # leaves since the last run began, each of which may begin another
+
+    def add(self, leaf: bytes | Shown) -> bytes:
+        """Returns the leaf's 64 bytes."""
+        index, self._index = self._index, self._index + 1
+        if isinstance(leaf, bytes):
+            self._unseen += 1
+            if terms := self._tags.get(leaf[:32]):
+                self._tally.fail("complete", f"event {index} of dataset {terms[:16]} is hidden")
+            return leaf
+        entry, documents = leaf
+        if entry.event.terms not in self._datasets:
+            self._datasets[entry.event.terms] = self._begin(entry, documents.get(Member.TERMS, b""))
+        elif dataset := self._datasets[entry.event.terms]:
+            self._number(entry)
+            dataset.add(entry, documents)
+        else:
+            self._unseen += 1
+        return entry.leaf()
+
+    def _begin(self, entry: Entry, envelope: bytes) -> Dataset | None:
+        terms = entry.event.terms
+        with suppress(EvidenceError):  # `Dataset` says what is wrong with them
+            ciphertext = statements.unverified(Terms, envelope).ciphertext
+            if self._only not in (None, ciphertext):
+                return None
+            self._tally.require(
+                "one-terms",
+                self._ciphertexts.setdefault(ciphertext, terms) == terms,
+                f"ciphertext {ciphertext} has two sets of terms, each with its own count of runs",
+            )
+        try:
+            return Dataset(entry, envelope, self._trust, self._log, self._tally)
+        except EvidenceError as error:
+            self._tally.fail("terms", f"dataset {terms[:16]}: {error}")
+            return None
+
+    def _number(self, entry: Entry) -> None:
+        if entry.event.kind in FIRST and (run := entry.event.run):
+            follows = 0 <= run - self._last_run - 1 <= self._unseen
+            self._tally.require("run-numbers", follows, f"run {run} follows run {self._last_run}")
+            self._last_run, self._unseen = run, 0
+
+    def close(self) -> list[DatasetHistory]:
+        for terms in self._tags.values():
+            fault = f"dataset {terms[:16]} is listed, but has no event"
+            self._tally.require("terms", terms in self._datasets, fault)
+        return [dataset.close() for dataset in self._datasets.values() if dataset]

@@ -1,0 +1,57 @@
+"""What an auditor does with an exported ledger. It needs no home and no network."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from heldout import bundle, note, verdicts
+from heldout.audit import History
+from heldout.audit.auditor import Asked, conflicts, examine
+from heldout.errors import EvidenceError, InputError
+from heldout.formats.export import MAX_LINE_BYTES
+from heldout.formats.record import Member
+from heldout.formats.trust import Trust
+
+
+def audit(
+    path: Path | None,
+    trust: Trust,
+    *,
+    bundles: Iterable[Path] = (),
+    checkpoints: Iterable[Path] = (),
+    dataset: str | None = None,
+    max_releases: int | None = None,
+) -> History:
+    """`dataset` is a sealed file's digest. With no export, only a fault can be found."""
+    held, found = {}, {}
+    for each in checkpoints:
+        with _opened(each, "checkpoint") as file:
+            held[str(each)] = file.read(note.MAX_NOTE + 1)
+    for each in bundles:
+        try:
+            read = bundle.read(each)
+        except EvidenceError as error:
+            found[str(each)] = verdicts.unreadable(str(error))
+            continue
+        found[str(each)] = verdicts.verify(read.content, read.digests, trust)
+        held[str(each)] = read.content.get(Member.CHECKPOINT, b"")
+    if path is None:
+        if faults := conflicts(held, trust):
+            return History(verified=False, checks=faults)
+        raise InputError(
+            "give an export, from `heldout ledger`. Without one, only two checkpoints of one size "
+            "and different roots prove anything, and these are not that."
+        )
+    asked = Asked(checkpoints=held, bundles=found, dataset=dataset, max_releases=max_releases)
+    with _opened(path, "export") as file:
+        return examine(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), trust, asked)
+
+
+def _opened(path: Path, what: str) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise InputError(
+            f"cannot read the {what} {path}: {error.strerror}. Check the path."
+        ) from None

@@ -1,0 +1,78 @@
+"""The commands for a dataset's whole history."""
+
+from pathlib import Path
+
+import click
+
+from heldout.errors import InputError
+from heldout_cli import auditing, auditor, history_text, text
+from heldout_cli.commands import PATH, json_option
+from heldout_cli.commands.auditor import trust_option
+
+
+@click.command("ledger")
+@click.option("-o", "--output", required=True, type=PATH, help="The export to write.")
+@click.option("--dataset", metavar="FILE|DIGEST", help="Only this sealed dataset.")
+def ledger_command(output: Path, dataset: str | None) -> None:
+    """Export the ledger for `heldout audit`. It shows the datasets that this home may see."""
+    from heldout_cli.evaluator import check_output
+    from heldout_cli.home import Home
+
+    check_output(output)
+    if output.exists() and not _replaceable(output):
+        raise InputError(f"{output} exists and is not an export. Choose another -o.")
+    Home().desk.write_ledger(None if dataset is None else auditor.digest_of(dataset), output)
+    click.echo(f"Wrote {output}. Check it with `heldout audit {output} --trust TRUST`.")
+
+
+def _replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(15) in (b"", b'{"checkpoint":"')
+
+
+@click.command("audit")
+@click.argument("export", required=False, type=PATH)
+@trust_option
+@click.option(
+    "--bundle", "bundles", multiple=True, type=PATH, help="Find this run in it. May be repeated."
+)
+@click.option(
+    "--checkpoint",
+    "checkpoints",
+    multiple=True,
+    type=PATH,
+    help="Require that it extends this checkpoint. May be repeated.",
+)
+@click.option("--dataset", metavar="FILE|DIGEST", help="Require this dataset, and audit it alone.")
+@click.option(
+    "--max-releases",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Require that no dataset's key was released more than N times.",
+)
+@json_option
+def audit_command(
+    export: Path | None,
+    trust: Path,
+    bundles: tuple[Path, ...],
+    checkpoints: tuple[Path, ...],
+    dataset: str | None,
+    max_releases: int | None,
+    as_json: bool,
+) -> int:
+    """Check an exported ledger offline: every run of its datasets, and that none is hidden."""
+    found = auditing.audit(
+        export,
+        auditor.read_trust(trust),
+        bundles=bundles,
+        checkpoints=checkpoints,
+        dataset=None if dataset is None else auditor.digest_of(dataset),
+        max_releases=max_releases,
+    )
+    if as_json:
+        text.print_json(found.to_json())
+    else:
+        click.echo(history_text.whole(found))
+    return 0 if found.verified else 4

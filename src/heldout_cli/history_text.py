@@ -1,0 +1,63 @@
+"""An audit's result as text. The JSON comes from the same object."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from heldout.audit import AuditedRun, DatasetHistory, History
+from heldout.formats.base import printable
+from heldout_cli import text, verdict_text
+
+_HEADS = ("#", "RUN", "NAME", "MODEL", "OUTCOME", "LEVEL", "SITE", "RELEASE", "RESULT")
+
+
+def whole(found: History) -> str:
+    lines = [_headline(found)]
+    for place in found.bundles:
+        runs = next(d.runs for d in found.datasets if d.terms == place.terms)
+        others = _outcomes(run for run in runs if run.run != place.run)
+        lines.append(
+            f"{printable(place.bundle)} is run {place.position} of {place.of} on this dataset "
+            f"(number {place.run} in the ledger). The others: {others}."
+        )
+    for dataset in found.datasets:
+        lines += _dataset(dataset)
+    lines += verdict_text.checks(found.checks)
+    lines += verdict_text.section("Not established:", found.not_established)
+    return "\n".join(lines)
+
+
+def _headline(found: History) -> str:
+    failed = [check.id for check in found.checks if check.status == "failed"]
+    if "no-fork" in failed:
+        return "NOT VERIFIED: you hold proof of a fork. Do not rely on this ledger."
+    if not found.datasets:
+        return "NOT VERIFIED: do not rely on this history."
+    if failed:
+        return f"NOT VERIFIED: the runs below are true, but see {', '.join(failed)}."
+    cosigned = f", cosigned by {', '.join(found.witnesses)}" if found.witnesses else ""
+    noted = " Read the notes." if any(dataset.notes for dataset in found.datasets) else ""
+    return printable(f"VERIFIED: ledger {found.origin}, at {found.size} events{cosigned}.{noted}")
+
+
+def _outcomes(runs: Iterable[AuditedRun]) -> str:
+    counts = Counter(run.outcome or "open" for run in runs)
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()) or "none"
+
+
+def _dataset(dataset: DatasetHistory) -> Iterator[str]:
+    limit = f"of at most {dataset.max_runs}" if dataset.max_runs else "with no limit"
+    yield f"\nDataset {printable(dataset.name)} ({dataset.standing}): sha256 {dataset.ciphertext}"
+    yield f"  runs: {_outcomes(dataset.runs)}"
+    yield f"  key releases: {dataset.releases}, {limit}; key held by the {dataset.key_holder}"
+    if dataset.runs:
+        yield "\n" + text.table(_HEADS, [_row(run) for run in dataset.runs])
+    yield from verdict_text.section("Notes:", dataset.notes)
+
+
+def _row(run: AuditedRun) -> tuple[object, ...]:
+    metrics = ", ".join(line.strip() for line in text.metrics(run.metrics))
+    # A table cuts a long cell, which would show another number.
+    result = run.reason or (metrics if len(metrics) <= 80 else "see --json for its metrics")
+    site = f"{run.site} ({run.site_kind})" if run.site else None
+    model, outcome = run.model and run.model[:12], run.outcome or "open"
+    return run.position, run.run, run.name, model, outcome, run.level, site, run.release, result
