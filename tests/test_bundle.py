@@ -5,6 +5,8 @@ import json
 import random
 import shutil
 import struct
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -151,6 +153,38 @@ BOMB = (Member.RESULTS, bytes(2 << 20), zipfile.ZIP_DEFLATED)
 )
 def test_the_limits_of_the_zip(verify, words, make):
     assert words in faults(*verify(make()))["bundle"]
+
+
+def repeated(key):
+    return lambda data: data.replace(key, key + b"0," + key, 1)
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "change"),
+    [
+        ("a key is repeated", Member.RECORD, repeated(b'"payload":')),
+        ("a key is repeated", Member.PROOF, repeated(b'"version":')),
+        ("reads version 1, not 2", Member.PROOF, lambda data: data[:-2] + b"2}"),
+        ("deeper than 16", Member.RECORD, lambda _: b"[" * 17 + b"]" * 17),
+        ("not valid JSON", Member.PROOF, lambda _: b"[" * bundle.MAX_MEMBER_BYTES),
+    ],
+)
+def test_the_limits_of_json(real, verify, words, name, change):
+    members = real.members | {name: change(real.members[name])}
+    assert words in str(faults(*verify(zipped(members.items()))))
+
+
+def test_a_bundle_is_never_unpacked_to_disk(real, tmp_path):
+    (tmp_path / "bad.zip").write_bytes(damaged(real, Member.RUN, "middle byte"))
+    program = """import os, sys
+def refuse_writing(event, arguments):
+    if event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
+        os._exit(99)
+sys.addaudithook(refuse_writing)
+from heldout_cli.main import main
+main()"""
+    arguments = ["verify", real.bundle, tmp_path / "bad.zip", "--trust", real.desk.trust]
+    assert subprocess.run([sys.executable, "-B", "-c", program, *arguments]).returncode == 4
 
 
 def test_the_installed_command_exits_4(real, tmp_path):

@@ -1,0 +1,65 @@
+"""One HTML file that runs nothing and loads nothing."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from heldout.audit import History
+from heldout.formats.base import printable
+from heldout.verdicts import Verdict
+
+START = b"<!DOCTYPE html><!-- heldout report -->"
+
+
+@dataclass(frozen=True)
+class Source:
+    """What was checked, and against which trust file."""
+
+    name: str
+    digest: str
+    trust: str
+
+
+def render(found: Verdict | History, source: Source) -> bytes:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("heldout.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["utc"] = utc
+    style = templates.get_template("style.css").render()
+    kind = "bundle" if isinstance(found, Verdict) else "history"
+    page = templates.get_template(f"{kind if found.verified else 'unverified'}.html").render(
+        found=found,
+        source=source,
+        command="verify" if kind == "bundle" else "audit",
+        version=version("heldout"),
+        style=Markup(style),
+        style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
+    )
+    return START + b"\n" + page.encode()
+
+
+def utc(seconds: int) -> str:
+    try:
+        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
+    except (OverflowError, OSError, ValueError):  # the operator can log any time
+        return str(seconds)
+
+
+def _shown(value: Any) -> Any:
+    """Escaping leaves the characters that reorder text, so those are taken out here."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value, 4000)
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return "-" if value is None else value

@@ -1,0 +1,59 @@
+"""A CSV of runs, in which no text can become a spreadsheet's formula."""
+
+import csv
+import io
+import re
+from typing import Any
+
+from heldout.audit import History
+from heldout.formats.base import printable
+from heldout.report.page import utc
+from heldout.verdicts import Verdict
+
+COLUMNS = (
+    *("dataset", "run", "position", "of", "time_utc", "name", "sequence", "outcome", "reason"),
+    *("level", "site", "site_kind", "key_holder", "release", "terms", "model", "harness"),
+)
+_FAULT_COLUMNS = ("verdict", "check", "detail")
+_ENCODING = "utf-8-sig"  # without the mark, Excel misreads UTF-8
+STARTS = [",".join(heads).encode(_ENCODING) for heads in (COLUMNS, _FAULT_COLUMNS)]
+# Where a cell could begin: in many locales a spreadsheet splits at semicolons, whatever the quotes.
+_FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+
+
+def render(found: Verdict | History) -> bytes:
+    out = io.StringIO()
+    writer = csv.writer(out)
+    writer.writerows([_cell(value) for value in row] for row in _rows(found))
+    return out.getvalue().encode(_ENCODING)
+
+
+def _cell(value: object) -> object:
+    return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value
+
+
+def _rows(found: Verdict | History) -> list[list[Any]]:
+    if not found.verified:
+        failed = [["NOT VERIFIED", c.id, c.detail] for c in found.checks if c.status == "failed"]
+        return [[*_FAULT_COLUMNS], *failed]
+    runs = [_bundled(found)] if isinstance(found, Verdict) else _audited(found)
+    metrics = sorted({name for run in runs for name in run["metrics"]})
+    # The prefix keeps a metric named "level" from passing for that column.
+    heads = [*COLUMNS, *(f"metric:{name}" for name in metrics)]
+    return [heads, *([*map(r.get, COLUMNS), *map(r["metrics"].get, metrics)] for r in runs)]
+
+
+def _bundled(found: Verdict) -> dict[str, Any]:
+    site = {"site": found.site.name, "site_kind": found.site.kind} if found.site else {}
+    return found.digests | found.to_json() | site
+
+
+def _audited(found: History) -> list[dict[str, Any]]:
+    return [
+        run
+        | {"dataset": dataset["name"], "terms": dataset["terms"], "of": len(dataset["runs"])}
+        | {"key_holder": dataset["key_holder"], "time_utc": utc(run["time"])}
+        | {"outcome": run["outcome"] or "open"}
+        for dataset in found.to_json()["datasets"]
+        for run in dataset["runs"]
+    ]
