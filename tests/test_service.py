@@ -80,7 +80,9 @@ def register(office, party, **fields):
 
 def broker_of(office, party, envelope, folder):
     storage = age.generate_identity()
-    broker = Broker(folder / "broker.sqlite", party.broker, lambda: office.home.trust, storage)
+    broker = Broker(
+        folder / "broker.sqlite", lambda: party.broker, lambda: office.home.trust, storage
+    )
     broker.hold(envelope, age.encrypt(broker.recipient, b"the data key"))
     return broker
 
@@ -97,9 +99,10 @@ def test_the_table_gives_each_role_no_more_than_its_part():
     couriers = {route for route in ACCESS if " /v1/courier/" in route}
     assert may["courier"] == couriers | {"GET /v1/site"}
     assert not couriers & (may["operator"] | may["evaluator"] | may["auditor"])
-    assert all(route.startswith("GET ") for route in may["auditor"])
+    cosign = "POST /v1/ledger/cosignatures"
+    assert all(route.startswith("GET ") for route in may["auditor"] - {cosign})
     assert may["operator"] == may["auditor"] | {"POST /v1/runs/{number}/cancel"}
-    assert may["auditor"] - may["evaluator"] == {"GET /v1/metrics"}
+    assert may["auditor"] - may["evaluator"] == {cosign, "GET /v1/metrics"}
 
 
 @pytest.mark.parametrize("route", ACCESS)

@@ -5,6 +5,7 @@ It trusts no control plane. It keeps its own count of releases, and the last che
 
 import base64
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,13 +17,12 @@ from heldout.formats.node import Denial, Release
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.keys import PrivateKey
 from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
 from heldout.verdict.logged import proven, trusted_checkpoint
 from heldout_control.database import Database
 from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, Unknown
-from heldout_control.site import CurrentTrust
+from heldout_control.site import CurrentKey, CurrentTrust
 
 C = TypeVar("C", Consistency, Logged | None)
 
@@ -44,11 +44,23 @@ class LedgerRewound(EvidenceError):
 
 
 class Broker:
-    def __init__(self, path: Path, key: PrivateKey, trust: CurrentTrust, storage_key: str) -> None:
+    def __init__(self, path: Path, key: CurrentKey, trust: CurrentTrust, storage_key: str) -> None:
         self._db = Database(path, _SCHEMA)
         self._key, self._current_trust, self._storage_key = key, trust, storage_key
-        self.id = key.public.id
         self.recipient = age.recipient_of(storage_key)
+
+    @property
+    def id(self) -> str:
+        return self._key().public.id
+
+    def answers_for(self, named: str) -> bool:
+        """Whether terms that name this key are ours: it is our key, or ours has replaced it."""
+        ours = self._key().public
+        return named == ours.id or ours in self._current_trust().brokers(named)
+
+    def paused(self) -> AbstractContextManager[None]:
+        """No process signs an answer meanwhile."""
+        return self._db.transaction()
 
     def _trust(self) -> Trust:
         """An operator who could name the site's key could pose as the site, and get the data."""
@@ -160,7 +172,7 @@ class Broker:
         """A signed release or denial. A run gets one answer, ever."""
         terms = case.terms
         envelope = self._db.one("SELECT envelope FROM datasets WHERE terms = ?", terms)
-        if envelope is None or statements.unverified(Terms, envelope).broker != self.id:
+        if envelope is None or not self.answers_for(statements.unverified(Terms, envelope).broker):
             raise ReasonError("key-refused", "the broker holds no key for this dataset")
         content = {n: case.members[n] for n in (Member.PLAN, *Member.FOR_KEY) if n in case.members}
         content[Member.TERMS] = envelope
@@ -175,8 +187,10 @@ class Broker:
                 if earlier[0][0] != request:
                     raise ReasonError("key-already-requested")
                 return bytes(earlier[0][1])
+            if not self._trust().counts((key := self._key()).public.id):
+                raise ReasonError("key-refused", "the broker's own key was revoked")
             answer, wrapped = self._answer(e, faults, case, request, e.plan.digest)
-            statement = statements.sign(self._key, answer)
+            statement = statements.sign(key, answer)
             number = answer.number if isinstance(answer, Release) else None
             row = (terms, nonce, request, statement, number, wrapped)
             self._db.rows("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, 0)", *row)

@@ -36,7 +36,7 @@ Standing = Literal["invited", "active", "expired", "revoked", "untrusted"]
 _WHY_NOT = {
     "expired": "has expired",
     "revoked": "was revoked",
-    "untrusted": "has a key that is no longer in the operator's trust file",
+    "untrusted": "has a key that was revoked, or is no longer in the operator's trust file",
 }
 
 
@@ -171,5 +171,5 @@ class Credentials:
         return found
 
     def _trusted(self, entries: list[TrustedKey]) -> bool:
-        listed = self._trust().keys
+        listed = self._trust().live().keys
         return all(entry in listed for entry in entries)

@@ -19,10 +19,10 @@ class Datasets:
     def register(self, envelope: bytes, data_key: bytes | None, owner: str | None) -> DatasetView:
         keys = [key for key in self._trust().live().keys_of("evaluator") if owner in (key.id, None)]
         terms = statements.verified(Terms, envelope, keys)
-        ours = terms.body.broker == self._broker.id
+        ours = self._broker.answers_for(terms.body.broker)
         if not ours == (terms.body.key_holder == "operator") == (data_key is not None):
             raise InputError("the terms' broker and key holder do not match where the key goes.")
-        if terms.body.broker not in [key.id for key in self._trust().live().keys_of("broker")]:
+        if not self._trust().live().brokers(terms.body.broker):
             raise InputError("the terms name a broker that is not trusted here. Join again.")
         if data_key:
             self._broker.hold(envelope, data_key)

@@ -86,7 +86,9 @@ class Desk(KeyDesk):
 
     def export(self, ciphertext: str | None) -> Iterator[bytes]:
         shown = self.datasets() if ciphertext is None else [self.dataset(ciphertext)]
-        return export.pieces(self._ledger, [dataset.terms for dataset in shown])
+        return export.pieces(
+            self._ledger, self._plane.cosignatures, [dataset.terms for dataset in shown]
+        )
 
     def write_ledger(self, ciphertext: str | None, path: Path) -> None:
         with files.replacing(path) as file:

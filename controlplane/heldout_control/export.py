@@ -8,6 +8,7 @@ from heldout.errors import InputError
 from heldout.formats.base import Format
 from heldout.formats.export import MAX_DATASETS, Document, Header, Hidden
 from heldout.formats.ledger import Entry, Event
+from heldout_control.cosignatures import Cosignatures
 from heldout_control.interface import Unknown
 from heldout_control.ledger import Ledger
 
@@ -15,15 +16,19 @@ _PAGE = 500  # events a query, so that no writer waits for an export
 _PIECE = 256 << 10
 
 
-def chosen_checkpoint(ledger: Ledger) -> tuple[int, bytes]:
-    """The size at which an export ends, and its signed checkpoint."""
-    size = ledger.size()
-    return size, ledger.checkpoint(size)
+def chosen_checkpoint(
+    ledger: Ledger, cosignatures: Cosignatures, datasets: Collection[str]
+) -> tuple[int, bytes]:
+    """The size at which an export ends, and its checkpoint. It leaves out no dataset's event."""
+    query = "SELECT coalesce(max(position) + 1, 0) FROM events WHERE terms = ?"
+    return cosignatures.best(max((ledger.db.one(query, terms) for terms in datasets), default=0))
 
 
-def pieces(ledger: Ledger, datasets: Collection[str]) -> Iterator[bytes]:
+def pieces(
+    ledger: Ledger, cosignatures: Cosignatures, datasets: Collection[str]
+) -> Iterator[bytes]:
     """`datasets` are digests of terms. A refusal is raised at once, before the first piece."""
-    size, checkpoint = chosen_checkpoint(ledger)
+    size, checkpoint = chosen_checkpoint(ledger, cosignatures, datasets)
     query = "SELECT 1 FROM events WHERE terms = ? AND kind = 'registered' AND position < ?"
     shown = [terms for terms in datasets if ledger.db.one(query, terms, size)]
     if not shown:

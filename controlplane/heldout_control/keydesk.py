@@ -109,14 +109,15 @@ class KeyDesk:
         answer = read_answer(statement)
         run = self._runs.of_plan(answer.plan, self._owner)
         named = statements.unverified(Terms, self._ledger.document(run.terms)).broker
-        dsse.verify(statement, self._trust().live().brokers(named))
         documents = run.documents
+        earlier = documents.get(Member.RELEASE) or documents.get(Member.DENIAL)
+        if earlier != sha256(statement):  # what is logged outlasts a rotation of its key
+            dsse.verify(statement, self._trust().live().brokers(named))
         request = documents.get(Member.REQUEST, sha256(b""))
         if "requested" not in run or answer.request != request:
             raise EvidenceError("the answer is to a request that the ledger does not hold")
         if isinstance(answer, Release) and answer.terms != run.terms:
             raise EvidenceError("the release names other terms")
-        earlier = documents.get(Member.RELEASE) or documents.get(Member.DENIAL)
         if earlier not in (None, sha256(statement)):
             raise EvidenceError("the run has another answer already")
         return run, answer

@@ -11,10 +11,10 @@ from heldout.formats.node import Answer
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Member, Stop, Summary
-from heldout.keys import PrivateKey
 from heldout_control import gate
 from heldout_control.board import Board
 from heldout_control.broker import Broker, LedgerRewound
+from heldout_control.cosignatures import Cosignatures
 from heldout_control.datasets import Datasets, check_standing
 from heldout_control.filestore import FileStore
 from heldout_control.interface import CourierEvent, Report, Work
@@ -22,7 +22,7 @@ from heldout_control.keydesk import KeyDesk
 from heldout_control.ledger import Ledger
 from heldout_control.recording import Recorder
 from heldout_control.runs import Runs, stop_for
-from heldout_control.site import CurrentTrust, Site
+from heldout_control.site import CurrentKey, CurrentTrust, Site
 
 
 class ControlPlane:
@@ -33,7 +33,7 @@ class ControlPlane:
         *,
         ledger: Ledger,
         broker: Broker,
-        operator: PrivateKey,
+        operator: CurrentKey,
         trust: CurrentTrust,
         site: Site,
         policy: Policy,
@@ -47,7 +47,8 @@ class ControlPlane:
         self.datasets = Datasets(ledger, broker, trust)
         self.runs = Runs(ledger)
         self.keys = KeyDesk(ledger, self.datasets, trust)
-        self.recorder = Recorder(ledger, operator, trust, results)
+        self.cosignatures = Cosignatures(ledger, trust)
+        self.recorder = Recorder(ledger, operator, trust, results, self.cosignatures)
 
     def admit(self, envelope: bytes, owner: str | None = None) -> int:
         """Number the run, and log that it was admitted or refused. A refusal ends it at once."""
@@ -58,6 +59,7 @@ class ControlPlane:
         with db.transaction():
             if known := db.one("SELECT run FROM runs WHERE plan = ?", sha256(envelope)):
                 return int(known)
+            self.recorder.key()  # no run starts that could not be recorded
             insert = """INSERT INTO runs (plan, name, terms, owner)
                 SELECT ?, ?, terms, owner FROM datasets WHERE terms = ? RETURNING run"""
             number = int(db.one(insert, sha256(envelope), claimed.name, claimed.terms))
@@ -138,7 +140,7 @@ class ControlPlane:
     def request_key(self, number: int, members: Mapping[str, bytes]) -> Answer | None:
         self.notice_rewind()
         case = self.keys.case(self.keys.log_request(number, members))
-        if case.broker == self.broker.id:
+        if self.broker.answers_for(case.broker):
             self.broker.deliver(self.keys, self.broker.decide(case))
         return self.keys.answer(number)
 

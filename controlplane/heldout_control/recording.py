@@ -11,18 +11,35 @@ from heldout.formats.record import Job, Member, Record, Stop, Summary
 from heldout.keys import PrivateKey
 from heldout.verdict import chain
 from heldout.verdict.summary import summarise
+from heldout_control.cosignatures import Cosignatures
 from heldout_control.filestore import FileStore
 from heldout_control.ledger import Ledger
 from heldout_control.runs import Runs
-from heldout_control.site import CurrentTrust
+from heldout_control.site import CurrentKey, CurrentTrust
 
 
 class Recorder:
     def __init__(
-        self, ledger: Ledger, operator: PrivateKey, trust: CurrentTrust, results: FileStore
+        self,
+        ledger: Ledger,
+        operator: CurrentKey,
+        trust: CurrentTrust,
+        results: FileStore,
+        cosignatures: Cosignatures,
     ) -> None:
         self._ledger, self._runs = ledger, Runs(ledger)
         self._operator, self._trust, self._results = operator, trust, results
+        self._cosignatures = cosignatures
+
+    def key(self) -> PrivateKey:
+        """Asked for within the ledger's transaction, which a rotation holds too."""
+        key = self._operator()
+        if key.public not in self._trust().live().keys_of("operator"):
+            raise InputError(
+                "the operator's key is revoked or not listed in its own trust.toml, so no record "
+                "would verify. The operator must run `heldout trust rotate operator`."
+            )
+        return key
 
     def close(
         self,
@@ -46,6 +63,13 @@ class Recorder:
             digests |= {Member.RESULTS: results} if results else {}
             e = chain.Evidence(self._trust(), content, digests)
             faults = chain.follow_all(e)
+            if late := _revoked_by_now(e):
+                # They would fail the whole record, so it is made without them.
+                fault = f"{late[0]} is signed by a revoked key"
+                stop = stop or Stop(reason="evidence-damaged", detail=fault)
+                digests = {name: d for name, d in digests.items() if name not in late}
+                e = chain.Evidence(e.trust, content, digests)
+                faults = chain.follow_all(e)
             if "admitted" in run and (damaged := [n for n in faults if n in Member.FROM_NODE]):
                 stop = stop or Stop(reason="evidence-damaged", detail=printable(faults[damaged[0]]))
                 digests = {name: d for name, d in digests.items() if name not in damaged}
@@ -59,7 +83,7 @@ class Recorder:
                 members=digests,
             )
             kept = {name: data for name, data in content.items() if name in digests}
-            kept[Member.RECORD] = statements.sign(self._operator, record)
+            kept[Member.RECORD] = statements.sign(self.key(), record)
             # The bundle shows both times, and the model decides how long it takes.
             released = run.events["released"].time if "released" in run else None
             self._ledger.append(
@@ -77,6 +101,12 @@ class Recorder:
         members: dict[str, bytes | Path] = {n: ledger.document(d) for n, d in named.items()}
         if results := self._runs.record(run).members.get(Member.RESULTS):
             members[Member.RESULTS] = self._results.path(results)
-        proven = ledger.prove(number, ("admitted", "refused", "released", "recorded"))
-        members[Member.CHECKPOINT], members[Member.PROOF] = proven
-        return members
+        size, checkpoint = self._cosignatures.best(ledger.entries(number)[-1].index + 1)
+        _, proof = ledger.prove(number, ("admitted", "refused", "released", "recorded"), size)
+        return members | {Member.CHECKPOINT: checkpoint, Member.PROOF: proof}
+
+
+def _revoked_by_now(e: chain.Evidence) -> list[str]:
+    """The node's statements that take their place from the record, and are too late there."""
+    unplaced = set(Member.FROM_NODE) - set(Member.FOR_KEY if e.release else ())
+    return [name for name, key in e.signers.items() if name in unplaced and not e.trust.counts(key)]

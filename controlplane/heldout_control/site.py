@@ -7,8 +7,10 @@ from pydantic import Field, model_validator
 
 from heldout.formats.base import Count, Format, Positive, SiteKind, Version, Word
 from heldout.formats.trust import Trust
+from heldout.keys import PrivateKey
 
 CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
+CurrentKey = Callable[[], PrivateKey]  # and so may a signing key
 SSH_HOST = r"^([A-Za-z0-9_][A-Za-z0-9_.@-]{0,200}@)?[A-Za-z0-9_][A-Za-z0-9_.:-]{0,253}$"
 
 

@@ -19,7 +19,7 @@ def load(kind: type[M], path: Path, what: str) -> M:
     return validate(kind, read_toml(path, what), f"the {what} {path}")
 
 
-def read_toml(path: Path, what: str) -> dict[str, Any]:
+def read_text(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_BYTES + 1)
@@ -31,9 +31,13 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
         raise InputError(f"{path} is too large to be a {what}. Check the path.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeError:
         raise InputError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_toml(path: Path, what: str) -> dict[str, Any]:
+    text = read_text(path, what)
     try:
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except (ValueError, RecursionError) as error:

@@ -66,15 +66,17 @@ def rewound(home: Home, what: str, checkpoint: bytes | None) -> LedgerRewound:
 
 
 def check_confirmed(home: Home) -> None:
-    site = home.trust.site(home.site.name)
-    if site is None:
+    name = home.site.name
+    keys = [site for site in home.trust.live().sites if site.name == name]
+    if not keys:
         raise InputError(
-            f"trust.toml does not list the site {home.site.name}, so it would get no key from you. "
+            f"trust.toml does not list the site {name}, or revokes it, so it would get no key from "
+            "you. "
             "Join again, with --site-key."
         )
-    if site.unconfirmed:
+    if all(site.unconfirmed for site in keys):
         raise InputError(
-            f"the site {site.name} is unconfirmed: its key came from the operator, who could pose "
+            f"the site {name} is unconfirmed: its key came from the operator, who could pose "
             f"as the site and get the data. {HOW_TO_CONFIRM}"
         )
 

@@ -17,9 +17,9 @@ from heldout.formats.node import Release
 from heldout.formats.plan import Allowance, KeyHolder, Plan, Terms
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout_cli import blobs, custody, outbox, plaintext, resolve, waiting
+from heldout_cli import blobs, cosigned, custody, outbox, plaintext, resolve, waiting
 from heldout_cli.home import Home
-from heldout_cli.progress import Reporter, warn
+from heldout_cli.progress import Reporter, silent, warn
 from heldout_control import gate
 
 _LOST_FILE = ("image-mismatch", "ciphertext-mismatch")
@@ -159,12 +159,13 @@ def seal(
 
 def _operators_broker(home: Home) -> str:
     named = home.site_view.broker
-    trusted = named in [key.id for key in home.trust.keys_of("broker")]
+    trusted = named in [key.id for key in home.trust.live().keys_of("broker")]
     # Terms that named this home's broker would have it release a key that is the operator's.
-    if not trusted or (home.joined and named == home.broker.id):
+    if not trusted or (home.joined and home.broker.answers_for(named)):
         raise EvidenceError(
             f"the control plane's broker, {named}, is not the one that this home trusts. "
-            "Ask its operator, by another route, before you change trust.toml."
+            "Ask its operator, by another route, whether it was rotated, before you change "
+            "trust.toml."
         )
     return named
 
@@ -197,11 +198,20 @@ def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Rep
 
 def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResult:
     """Follow a run to its record, and fetch its bundle."""
+    seconds = cosigned.patience()
     waiting.until_recorded(home, number, report)
-    return fetch(home, number, output, patient=home.joined)
+    return fetch(home, number, output, patient=home.joined, witness_seconds=seconds, report=report)
 
 
-def fetch(home: Home, number: int, output: Path, *, patient: bool = False) -> RunResult:
+def fetch(
+    home: Home,
+    number: int,
+    output: Path,
+    *,
+    patient: bool = False,
+    witness_seconds: int = 0,
+    report: Reporter = silent,
+) -> RunResult:
     """Write a run's bundle, once it verifies. The result is what the bundle proves."""
     draft = output.with_name(f".{secrets.token_hex(8)}.partial")
 
@@ -219,6 +229,12 @@ def fetch(home: Home, number: int, output: Path, *, patient: bool = False) -> Ru
 
     try:
         if failure := waiting.patiently(download, warn):
+            raise failure
+        if (
+            home.trust.witnesses
+            and cosigned.awaited(home, bundle.read(draft), number, witness_seconds, report)
+            and (failure := waiting.patiently(download, warn))
+        ):
             raise failure
         verdict, read = _verified(home, draft, f"the bundle of run {number}")
         submitted = outbox.plan_of(home, number)
@@ -252,7 +268,9 @@ def _learn(home: Home, verdict: verdicts.Verdict, read: bundle.Bundle) -> None:
         home.broker.hear(release.terms, release.number)
     elif verdict.reason in _LOST_FILE:
         blobs.forget_sent(home, statements.unverified(Plan, read.content[Member.PLAN]))
-    if verdict.site and (site := home.trust.site(verdict.site.name)) and site.unconfirmed:
+    if verdict.site and verdict.site.key in [
+        s.public.id for s in home.trust.sites if s.unconfirmed
+    ]:
         warn(f"the level rests on the operator's word for the site. {custody.HOW_TO_CONFIRM}")
 
 

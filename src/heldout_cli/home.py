@@ -4,23 +4,22 @@ An embedded home holds a control plane. A joined home reaches somebody else's ov
 """
 
 import os
-import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-import tomli_w
 
 from heldout import age, files, typed_files
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.policy import Policy
-from heldout.formats.trust import Trust, TrustedKey, TrustedSite
+from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
 from heldout.keys import PrivateKey
-from heldout_cli import making
+from heldout_cli import making, trustfile
 from heldout_cli.link import Link
-from heldout_cli.making import Settings, create, default_path, exists, locked
+from heldout_cli.locking import locked
+from heldout_cli.making import Settings, create, default_path, exists
 from heldout_control.board import Board
 from heldout_control.broker import Broker
 from heldout_control.courier import Courier
@@ -63,15 +62,8 @@ class Home:
         return self._trust[1]
 
     def add_to_trust(self, *entries: TrustedKey | TrustedSite) -> None:
-        """Appended, so that the owner's comments stay. A listed entry is skipped."""
-        with locked(self.path):
-            listed, file = (*self.trust.keys, *self.trust.sites), self.path / "trust.toml"
-            text = file.read_text(encoding="utf-8-sig")
-            for entry in (entry for entry in entries if entry not in listed):
-                table = "keys" if isinstance(entry, TrustedKey) else "sites"
-                text += f"\n[[{table}]]\n{tomli_w.dumps(entry.model_dump(exclude_unset=True))}"
-            typed_files.validate(Trust, tomllib.loads(text), "with that key, the trust file")
-            files.write(file, text.encode())
+        with trustfile.editing(self.path / "trust.toml") as draft:
+            draft.add(*entries)
 
     @cached_property
     def site_view(self) -> SiteView:
@@ -91,6 +83,13 @@ class Home:
 
     def key(self, name: str) -> PrivateKey:
         return making.read_key(self.path, name)
+
+    def signing_key(self, role: KeyRole) -> PrivateKey:
+        """Read each time. During a rotation, the new key signs once trust.toml lists it."""
+        with suppress(FileNotFoundError):
+            if (new := self.key(role + making.NEXT)).public in self.trust.keys_of(role):
+                return new
+        return self.key(role)
 
     def folder(self, name: str) -> Path:
         (self.path / name).mkdir(mode=0o700, exist_ok=True)
@@ -122,7 +121,9 @@ class Home:
         with locked(self.path):
             key = making.own_key(self.path, name)
         entry = TrustedSite(name=name, kind=kind, key=key.public.text)
-        if self.trust.site(name) not in (None, entry):
+        if not self.trust.counts(key.public.id):
+            raise InputError(f"trust.toml revokes this home's key for {name}. Use a new home.")
+        if self.trust.site(name) and entry not in self.trust.sites:
             raise InputError(f"trust.toml lists another site named {name}. Use a new home.")
         self.add_to_trust(entry)
         return self.path / "keys" / f"{name}.key"
@@ -141,7 +142,9 @@ class Home:
     @cached_property
     def broker(self) -> Broker:
         path = self.path / "broker.sqlite"
-        return Broker(path, self.key("broker"), lambda: self.trust, self.storage_key)
+        return Broker(
+            path, lambda: self.signing_key("broker"), lambda: self.trust, self.storage_key
+        )
 
     @cached_property
     def plane(self) -> ControlPlane:
@@ -153,7 +156,7 @@ class Home:
         return ControlPlane(
             ledger=Ledger(self.path / "ledger.sqlite", self.settings.origin, self.key("ledger")),
             broker=self.broker,
-            operator=self.key("operator"),
+            operator=lambda: self.signing_key("operator"),
             trust=lambda: self.trust,
             site=self.site,
             policy=self.policy,

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +10,9 @@ from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
 from heldout.keys import PublicKey
-from heldout_cli import making
+from heldout_cli import making, trustfile
 from heldout_cli.home import Home, connect
+from heldout_cli.locking import locked
 from heldout_cli.making import CA, CREDENTIAL, Credential
 from heldout_control.interface import SiteView
 from heldout_control.remote import Connection, RemoteDesk, sign_in
@@ -32,7 +32,7 @@ def join(path: Path, url: str, code: str, ca: Path | None, site_key: str | None)
     if site_key:
         _fingerprint(site_key)  # before the code is spent
     making.make_folder(path)
-    with making.locked(path):
+    with locked(path):
         if new := not making.exists(path):
             if not (path / _DRAFT).exists():
                 making.refuse_taken(path, ("keys", "trust.toml", "site.toml", CA, CREDENTIAL))
@@ -51,7 +51,7 @@ def join(path: Path, url: str, code: str, ca: Path | None, site_key: str | None)
         _compare(home, view)
         if site_key:
             confirm(home, site_key)
-    return Joined(credential, home.trust.sites)
+    return Joined(credential, home.trust.live().sites)
 
 
 def _check_same_plane(home: Home, url: str) -> None:
@@ -95,18 +95,20 @@ def _install(
     if not origins:
         raise EvidenceError("the control plane names no ledger key. Tell its operator.")
     if site_key:
-        named = _matching(sites, site_key)
+        named = _matching([s for s in sites if view.trust.counts(s.public.id)], site_key)
         confirmed = TrustedSite(name=named.name, kind=named.kind, key=named.key)
         sites = [confirmed if site is named else site for site in sites]
     keys += [
         TrustedKey(role=role, name=f"own-{role}", key=making.read_key(draft, role).public.text)
         for role in _OWN
     ]
-    trust = Trust.parse({"version": 1, "keys": keys, "sites": sites})
+    Trust.parse({"version": 1, "keys": keys, "sites": sites})  # each key has one role
+    entries: list[trustfile.Entry] = [*keys, *view.trust.revoked, *sites]
     (path / "keys").mkdir(mode=0o700, exist_ok=True)
     for made in (*draft.glob("keys/[!.]*"), *draft.glob(CA), draft / CREDENTIAL):
         files.write(path / made.relative_to(draft), made.read_bytes(), made.stat().st_mode & 0o777)
-    making.write_toml(path / "trust.toml", trust)
+    text = trustfile.EMPTY + "".join(map(trustfile.table, entries))
+    files.write(path / "trust.toml", text.encode())
     if credential.role == "courier":  # it is at the site, so it needs no ssh to get there
         site = view.site
         slurm = site.slurm and site.slurm.model_copy(update={"ssh": None})
@@ -116,45 +118,40 @@ def _install(
 
 
 def _offered(view: SiteView) -> tuple[list[TrustedKey], list[TrustedSite]]:
-    """Never an evaluator's key: this home's broker would obey it."""
-    keys = [
-        key
-        for key in view.trust.keys
-        if key.role in ("operator", "ledger")
-        or (key.role == "broker" and PublicKey.from_text(key.key).id == view.broker)
+    """Never an evaluator's key: this home's broker would obey it. Nor a witness of its choice."""
+    keys = [key for key in view.trust.keys if key.role in ("operator", "ledger")]
+    brokers = [key for key in view.trust.keys if key.role == "broker"]
+    lineage = [k for k in brokers if view.broker in [b.id for b in view.trust.brokers(k.public.id)]]
+    # Its broker replaces only its own earlier keys, and so never this home's.
+    shown = [key.public.id for key in lineage]
+    keys += [
+        k.model_copy(update={"replaces": [r for r in k.replaces if r in shown]}) for k in lineage
     ]
     return keys, [site.model_copy(update={"unconfirmed": True}) for site in view.trust.sites]
 
 
 def _compare(home: Home, view: SiteView) -> None:
-    keys, sites = _offered(view)
+    keys, sites = _offered(view.model_copy(update={"trust": view.trust.live()}))
     known = {(key.role, key.key) for key in home.trust.keys}
     changed = [(str(key.role), key.key) for key in keys if (key.role, key.key) not in known]
+    ours = {(site.name, site.kind, site.key) for site in home.trust.sites}
     for site in sites:
-        if (ours := home.trust.site(site.name)) and (ours.key, ours.kind) != (site.key, site.kind):
+        if home.trust.site(site.name) and (site.name, site.kind, site.key) not in ours:
             changed.append((f"site {site.name} ({site.kind})", site.key))
     if changed:
         listed = "".join(f"\n  {whose}: {key}" for whose, key in changed)
         raise EvidenceError(
             f"the control plane shows keys other than those that this home trusts:{listed}\n"
             "The credential is renewed, and trust.toml is unchanged. Ask each key's owner by "
-            "another route, and only then put the key in trust.toml."
+            "another route, and only then put the key in trust.toml with `heldout trust add`."
         )
     home.add_to_trust(*(site for site in sites if not home.trust.site(site.name)))
 
 
 def confirm(home: Home, site_key: str) -> TrustedSite:
     """Mark the site that has this key as confirmed. The rest of trust.toml stays as it is."""
-    with making.locked(home.path):
-        site, file = _matching(home.trust.sites, site_key), home.path / "trust.toml"
-        tables = re.split(r"(?m)^(?=\[\[)", file.read_text(encoding="utf-8-sig"))
-        mark = re.compile(r"(?m)^unconfirmed *= *true.*\n?")
-        text = "".join(mark.sub("", table) if site.key in table else table for table in tables)
-        edited = typed_files.validate(Trust, tomllib.loads(text), "the trust file")
-        expected = [s.unconfirmed and s.key != site.key for s in home.trust.sites]
-        if [s.unconfirmed for s in edited.sites] != expected:
-            raise InputError(f"cannot edit {file}. Remove `unconfirmed` from {site.name} by hand.")
-        files.write(file, text.encode())
+    with trustfile.editing(home.path / "trust.toml") as draft:
+        draft.confirm(site := _matching(draft.trust.live().sites, site_key))
     return site
 
 

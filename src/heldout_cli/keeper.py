@@ -30,7 +30,7 @@ class Keeper:
                 self._tell("an earlier run", statement)
                 broker.deliver(plane, statement)
         for case in plane.key_cases():
-            if case.broker == broker.id:
+            if broker.answers_for(case.broker):
                 with self._surviving(f"run {case.run}"):
                     statement = broker.decide(case)
                     self._tell(f"run {case.run}", statement)

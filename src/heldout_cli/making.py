@@ -1,12 +1,10 @@
 """Makes a home: its folder, its keys and its first files."""
 
-import fcntl
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import tomli_w
@@ -16,10 +14,12 @@ from heldout.errors import InputError
 from heldout.formats.base import Digest, Format, Version, Word
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
 from heldout.keys import PrivateKey
+from heldout_cli.locking import locked
 from heldout_control.site import Site
 from heldout_simulate import site as simulator
 
 CA, CREDENTIAL = "ca.pem", "credential.toml"
+NEXT = ".next"  # after a role, names its new key while that is being rotated in
 _ROLES: tuple[KeyRole, ...] = ("operator", "evaluator", "ledger", "broker")
 _LONGEST_PATH = 480  # SQLite opens no path over 512 bytes, its own file names included
 
@@ -139,13 +139,3 @@ def write_toml(path: Path, value: Format, mode: int = 0o644) -> None:
         if isinstance(rows, list):
             text += "".join(f"\n[[{name}]]\n{tomli_w.dumps(row)}" for row in rows)
     files.write(path, text.encode(), mode)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)

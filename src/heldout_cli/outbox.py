@@ -12,7 +12,7 @@ from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout_cli.home import Home
-from heldout_cli.making import locked
+from heldout_cli.locking import locked
 from heldout_cli.progress import warn
 
 

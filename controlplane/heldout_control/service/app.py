@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from heldout_control import logs
-from heldout_control.service import courier_routes, desk_routes, service_routes
+from heldout_control.service import courier_routes, desk_routes, service_routes, witness_routes
 from heldout_control.service.access import ACCESS
 from heldout_control.service.guard import GuardedRoute, Service, address
 from heldout_control.service.metrics import Metrics
@@ -22,6 +22,7 @@ ROUTERS = (
     service_routes.router,
     desk_routes.router,
     desk_routes.blobs,
+    witness_routes.router,
     courier_routes.router,
     courier_routes.results,
 )

@@ -72,6 +72,11 @@ class Body(Format):
     model_config = ConfigDict(defer_build=False)
 
 
+class Cosignature(Body):
+    size: Count  # of the checkpoint
+    line: str = Field(pattern=r"^— [!-*,-~]{1,200} [A-Za-z0-9+/]{102}==\n$")
+
+
 class SignIn(Body):
     """The caller makes their own token and sends its digest, so a lost reply loses nothing."""
 

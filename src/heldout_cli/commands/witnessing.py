@@ -1,0 +1,59 @@
+"""The witness's command."""
+
+import shlex
+import signal
+import time
+
+import click
+
+from heldout.errors import EvidenceError
+from heldout.formats.base import printable
+from heldout_cli import trustfile, waiting
+from heldout_cli.home import Home
+
+
+@click.command("witness")
+@click.option("--entry", is_flag=True, help="Print this witness's trust entry, and cosign nothing.")
+@click.option("--follow", is_flag=True, help="Go on until stopped.")
+@click.option(
+    "--poll-seconds", type=click.FloatRange(0.2, 3600), default=5, show_default=True, metavar="N"
+)
+def witness_command(entry: bool, follow: bool, poll_seconds: float) -> None:
+    """Cosign the ledger's checkpoint, if it extends the last one that this home saw.
+
+    Run it in a home that joined with an auditor's code. A fork or a rollback ends it with status 4.
+    """
+    from heldout_cli.witness import Inconsistent, Witness  # httpx is slow to import
+
+    witness = Witness(Home())
+    if entry:
+        command = ["heldout", "trust", "add", "witness", witness.entry.name, witness.entry.key]
+        click.echo(f"# {shlex.join(command)}{trustfile.table(witness.entry)}", nl=False)
+        return
+    if not follow:
+        tree, signed = witness.round()
+        click.echo(
+            f"{'Cosigned' if signed else 'Nothing new:'} {tree.origin} at {tree.size} events."
+        )
+        return
+
+    def say(line: str) -> None:
+        click.echo(f"{time.strftime('%F %T')} {line}")
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    fault = ""
+    try:
+        say(f"witnessing as {witness.entry.name}")
+        while True:
+            try:
+                (tree, signed), fault = waiting.patiently(witness.round, say), ""
+                if signed:
+                    say(f"cosigned {tree.origin} at {tree.size} events")
+            except Inconsistent:
+                raise
+            except EvidenceError as error:
+                if fault != (fault := str(error)):
+                    say(printable(f"the control plane's reply cannot be trusted: {error}"))
+            time.sleep(poll_seconds)
+    except KeyboardInterrupt:
+        say("stopped")
