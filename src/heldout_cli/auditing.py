@@ -1,6 +1,7 @@
 """What an auditor does with an exported ledger. It needs no home and no network."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -8,6 +9,7 @@ from typing import IO
 from heldout import bundle, note, verdicts
 from heldout.audit import History
 from heldout.audit.auditor import Asked, conflicts, examine
+from heldout.audit.reading import Reader
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.export import MAX_LINE_BYTES
 from heldout.formats.record import Member
@@ -24,10 +26,7 @@ def audit(
     max_releases: int | None = None,
 ) -> History:
     """`dataset` is a sealed file's digest. With no export, only a fault can be found."""
-    held, found = {}, {}
-    for each in checkpoints:
-        with _opened(each, "checkpoint") as file:
-            held[str(each)] = file.read(note.MAX_NOTE + 1)
+    held, found = {str(each): _checkpoint_in(each) for each in checkpoints}, {}
     for each in bundles:
         try:
             read = bundle.read(each)
@@ -46,6 +45,16 @@ def audit(
     asked = Asked(checkpoints=held, bundles=found, dataset=dataset, max_releases=max_releases)
     with _opened(path, "export") as file:
         return examine(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), trust, asked)
+
+
+def _checkpoint_in(path: Path) -> bytes:
+    """A signed note, or an earlier export's."""
+    with _opened(path, "checkpoint") as file:
+        with suppress(EvidenceError):
+            header = Reader([file.readline(MAX_LINE_BYTES + 1)]).header()
+            return header.checkpoint.encode(errors="replace")
+        file.seek(0)
+        return file.read(note.MAX_NOTE + 1)
 
 
 def _opened(path: Path, what: str) -> IO[bytes]:

@@ -72,7 +72,7 @@ def examine(lines: Iterable[bytes], trust: Trust, asked: Asked) -> History:
         witnesses=log.witnesses,
         datasets=datasets,
         bundles=places,
-        not_established=list(_not_established(log, held, datasets)),
+        not_established=list(_not_established(log, trust, held, datasets)),
     )
 
 
@@ -146,7 +146,7 @@ def _demands(asked: Asked, datasets: list[DatasetHistory], tally: Tally) -> None
 
 
 def _not_established(
-    log: logged.Log, held: Mapping[str, Checkpoint], datasets: list[DatasetHistory]
+    log: logged.Log, trust: Trust, held: Mapping[str, Checkpoint], datasets: list[DatasetHistory]
 ) -> Iterator[str]:
     yield (
         f"That there were no runs after this checkpoint, of {log.tree.size} events. An old export "
@@ -160,6 +160,9 @@ def _not_established(
     if not log.witnesses:
         also = "" if held else ", and you gave no checkpoint or bundle to compare"
         yield f"That everybody is shown this same ledger: no trusted witness cosigned it{also}."
+    used = {run.site for d in datasets for run in d.runs}
+    for name in sorted(used & {site.name for site in trust.sites if site.unconfirmed}):
+        yield f"That the key of site {name} is the site's: the trust file has it from the operator."
     if any(run.level == "simulated" for d in datasets for run in d.runs):
         yield "Any result at level `simulated`: whoever ran it could read the data and sign it."
     yield (

@@ -53,7 +53,7 @@ class Dataset:
             frozen = self._standing == "frozen"
             self._tally.require("restores", not frozen, f"{what} follows a restore, unresumed")
         try:
-            require((number is None) == (kind in _OF_NO_RUN), "has a run that its kind has not")
+            require((number is None) == (kind in _OF_NO_RUN), "has the wrong run for its kind")
             if number is None:
                 self._stand(entry)
             else:

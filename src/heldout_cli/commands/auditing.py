@@ -43,7 +43,7 @@ def _replaceable(path: Path) -> bool:
     "checkpoints",
     multiple=True,
     type=PATH,
-    help="Require that it extends this checkpoint. May be repeated.",
+    help="Require that it extends this checkpoint or earlier export. May be repeated.",
 )
 @click.option("--dataset", metavar="FILE|DIGEST", help="Require this dataset, and audit it alone.")
 @click.option(
