@@ -160,7 +160,7 @@ def _not_established(
     if not log.witnesses:
         also = "" if held else ", and you gave no checkpoint or bundle to compare"
         yield f"That everybody is shown this same ledger: no trusted witness cosigned it{also}."
-    used = {run.site for d in datasets for run in d.runs}
+    used = {run.site for d in datasets for run in d.runs if run.site}
     for name in sorted(used & {site.name for site in trust.sites if site.unconfirmed}):
         yield f"That the key of site {name} is the site's: the trust file has it from the operator."
     if any(run.level == "simulated" for d in datasets for run in d.runs):
