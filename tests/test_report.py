@@ -60,6 +60,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, pairs):
         given = dict(pairs)
+        self.text += "" if tag == "code" else " "
         assert tag in TAGS.split()
         assert tag == "meta" or given.keys() <= {"class", "lang", "aria-hidden"}
         if "http-equiv" in given:
@@ -70,7 +71,7 @@ class Page(HTMLParser):
         if self.cdata_elem == "style":
             self.style += data
         else:
-            self.text += f" {data}"
+            self.text += data
 
 
 def rows(data):
@@ -105,7 +106,7 @@ def test_a_bundles_report_holds_its_whole_verdict(desk, report, verdict):
     assert f"{METRIC} {SCORE} SIMULATED" in text
     assert NAME.replace("\u202e", " ") in text
     for said in (*verdict.not_established, *verdict.digests.values(), verdict.site.key):
-        assert said in text
+        assert said.replace("`", "") in text
     for check in verdict.checks:
         assert f"{check.id} passed {check.detail}" in text
     assert hashlib.sha256(desk.good.read_bytes()).hexdigest() in text
@@ -177,7 +178,7 @@ def test_what_does_not_verify_shows_no_score_and_replaces_an_older_report(
     assert status == 4
     assert text.startswith("NOT VERIFIED")
     assert {fault["verdict"] for fault in faults} == {"NOT VERIFIED"}
-    assert faults[0]["detail"] in text
+    assert faults[0]["detail"].replace("`", "") in text
     assert not any(word in text + str(faults) for word in (str(SCORE), "succeeded"))
 
 

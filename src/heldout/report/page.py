@@ -11,7 +11,6 @@ import jinja2
 from markupsafe import Markup
 
 from heldout.audit import History
-from heldout.formats.base import printable
 from heldout.verdicts import Verdict
 
 START = b"<!DOCTYPE html><!-- heldout report -->"
@@ -59,7 +58,7 @@ def utc(seconds: int) -> str:
 def _shown(value: Any) -> Any:
     """Escaping leaves the characters that reorder text, so those are taken out here."""
     if isinstance(value, str) and not isinstance(value, Markup):
-        return printable(value, 4000)
+        return "".join(c if c.isprintable() else " " for c in value)
     if isinstance(value, float):
         return f"{value:.15g}"
     return "-" if value is None else value

@@ -41,7 +41,7 @@ def report_command(evidence: Path, trust: Path, output: Path | None, csv: Path |
     if _begins(evidence, b"{") and not zipfile.is_zipfile(evidence):
         found = auditing.audit(evidence, trusted)
         status = 0 if found.verified else 4
-        click.echo("VERIFIED: the history is complete" if found.verified else "NOT VERIFIED")
+        click.echo(_brief(found))
     else:
         found = auditor.verify(evidence, trusted)
         status = verdict_text.status(found)
@@ -52,6 +52,12 @@ def report_command(evidence: Path, trust: Path, output: Path | None, csv: Path |
     if csv:
         _write(csv, table.render(found))
     return status
+
+
+def _brief(found: History) -> str:
+    if failed := next((check for check in found.checks if check.status == "failed"), None):
+        return f"NOT VERIFIED: {failed.id}: {failed.detail}"
+    return f"VERIFIED: ledger {found.origin}, at {found.size} events"
 
 
 def _begins(path: Path, *starts: bytes) -> bool:
