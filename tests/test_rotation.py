@@ -10,10 +10,10 @@ from heldout import bundle, files, statements
 from heldout.errors import InputError, ReasonError
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
-from heldout_cli import rotation
+from heldout_cli import joining, rotation
 from heldout_cli.home import Home
 from heldout_control.remote import Denied
-from office import Asker, Office, denial, keys_given
+from office import Asker, Office, changed, denial, keys_given
 from test_evaluator import HELD, User, World
 
 
@@ -223,3 +223,12 @@ def test_joined_homes_and_a_running_service_follow_rotations(tmp_path):
         with pytest.raises(Denied, match="was revoked"):
             Home(eve.home).desk.runs()
         assert len(Home(late.home).desk.site_view().trust.revoked) == 3
+
+
+def test_join_takes_no_claim_to_replace_another_partys_broker(office):
+    rotation.rotate(office.home, "broker")
+    view, mine = office.home.desk.site_view(), PrivateKey.generate().public.id
+    *others, broker = view.trust.keys
+    greedy = changed(broker, replaces=[*broker.replaces, mine])
+    keys, _ = joining._offered(changed(view, trust=changed(view.trust, keys=[*others, greedy])))
+    assert keys[-1] == broker and broker.replaces
