@@ -115,11 +115,13 @@ def desk(request, tmp_path_factory):
 def baited(desk, targets):
     """Bait on every node that the job could get. Afterwards, none of it has been touched."""
     places = [[*desk.lab.enter, "/run/lab/bin/on", n] for n in ("n1", "n2")] if desk.lab else [[]]
+    # A node has a /tmp of its own, which may hide this checkout.
+    python = "/usr/local/lib/heldout/python/bin/python3" if desk.lab else sys.executable
     with contextlib.ExitStack() as stack:
         baits = []
         for place in places:
             program = [(HOSTILE / "bait.py").read_text(), targets["folder"]]
-            command = [*place, sys.executable, "-c", *program, str(targets.get("port", 0))]
+            command = [*place, python, "-c", *program, str(targets.get("port", 0))]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             baits.append(stack.enter_context(subprocess.Popen(command, **pipes)))
             targets = json.loads(baits[-1].stdout.readline()) | targets

@@ -58,3 +58,12 @@ def test_the_threat_model_names_tests_that_exist():
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/threat-model.md").read_text()))
     assert named
     assert named <= {path.stem for path in ROOT.glob("tests/*.py")}
+
+
+def test_the_code_that_decides_a_verdict_is_short_and_pure():
+    sources = [path.read_text() for path in ROOT.glob("src/heldout/verdict/*.py")]
+    assert sum(source.count("\n") for source in sources) < 1000
+    impure = {"os", "io", "pathlib", "time", "datetime", "socket", "subprocess", "sqlite3", "sys"}
+    for source in (*sources, *(path.read_text() for path in ROOT.glob("src/heldout/audit/*.py"))):
+        assert not impure & set(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE))
+        assert not re.search(r"(?<![\w.])(open|print)\(", source)

@@ -1,7 +1,7 @@
 """A verdict as text and as an exit status. The JSON comes from the same object."""
 
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from heldout.formats.base import printable
@@ -54,8 +54,9 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
     return "\n".join(lines)
 
 
-def checks(made: Iterable[Check]) -> list[str]:
-    return ["", "Checks:", *(f"  {_MARKS[c.status]} {c.id:<17} {c.detail}" for c in made)]
+def checks(made: Sequence[Check]) -> list[str]:
+    width = max(len(check.id) for check in made)
+    return ["", "Checks:", *(f"  {_MARKS[c.status]} {c.id:<{width}}  {c.detail}" for c in made)]
 
 
 def section(title: str, sentences: list[str]) -> list[str]:
