@@ -13,6 +13,7 @@ import pytest
 
 from forge import real_run, zipped
 from heldout import bundle
+from heldout.encoding import sha256
 from heldout.errors import EvidenceError
 from heldout.formats.record import Member
 from heldout_cli.main import cli
@@ -148,11 +149,19 @@ BOMB = (Member.RESULTS, bytes(2 << 20), zipfile.ZIP_DEFLATED)
         ("is encrypted", lambda: one(flags=1)),
         ("neither stored nor deflated", lambda: one(compression=zipfile.ZIP_BZIP2)),
         ("does not belong", lambda: one("run.json?x").replace(b"?x", b"\0x")),
+        ("directory is larger", lambda: zipped((f"{n:60000}", b"x") for n in range(20))),
         ("more than 64", lambda: zipped((str(n), b"x") for n in range(65))),
     ],
 )
 def test_the_limits_of_the_zip(verify, words, make):
     assert words in faults(*verify(make()))["bundle"]
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_large_results_are_within_the_limits(compression):
+    data = random.Random(0).randbytes(3 << 20)
+    read = bundle.read_from(io.BytesIO(one(Member.RESULTS, data, compression)))
+    assert read.digests == {Member.RESULTS: sha256(data)}
 
 
 def repeated(key):
