@@ -9,6 +9,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
+_UNIX = os.name == "posix"  # an auditor writes reports and trust files on Windows too
+
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o644) -> Iterator[BinaryIO]:
@@ -20,7 +22,8 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror, str(path)) from None
     try:
         with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, mode)
+            if _UNIX:
+                os.fchmod(descriptor, mode)
             yield file
             file.flush()
             os.fsync(descriptor)
@@ -28,7 +31,8 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[BinaryIO]:
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
-    sync_folder(path.parent)
+    if _UNIX:
+        sync_folder(path.parent)
 
 
 def sync_folder(path: Path) -> None:
