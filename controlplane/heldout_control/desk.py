@@ -84,15 +84,15 @@ class Desk(KeyDesk):
     def write_bundle(self, number: int, path: Path) -> None:
         bundle.write(path, self.bundle(number))
 
-    def export(self, ciphertext: str | None) -> Iterator[bytes]:
+    def export(self, ciphertext: str | None, *, head: bool = False) -> Iterator[bytes]:
         shown = self.datasets() if ciphertext is None else [self.dataset(ciphertext)]
         return export.pieces(
-            self._ledger, self._plane.cosignatures, [dataset.terms for dataset in shown]
+            self._ledger, self._plane.cosignatures, [dataset.terms for dataset in shown], head=head
         )
 
-    def write_ledger(self, ciphertext: str | None, path: Path) -> None:
+    def write_ledger(self, ciphertext: str | None, path: Path, *, head: bool = False) -> None:
         with files.replacing(path) as file:
-            file.writelines(self.export(ciphertext))
+            file.writelines(self.export(ciphertext, head=head))
 
     def cosigned(self, covering: int) -> bytes:
         return self._plane.cosignatures.best(covering)[1]

@@ -17,18 +17,20 @@ _PIECE = 256 << 10
 
 
 def chosen_checkpoint(
-    ledger: Ledger, cosignatures: Cosignatures, datasets: Collection[str]
+    ledger: Ledger, cosignatures: Cosignatures, datasets: Collection[str], head: bool
 ) -> tuple[int, bytes]:
     """The size at which an export ends, and its checkpoint. It leaves out no dataset's event."""
+    if head:
+        return cosignatures.best(ledger.size())
     query = "SELECT coalesce(max(position) + 1, 0) FROM events WHERE terms = ?"
     return cosignatures.best(max((ledger.db.one(query, terms) for terms in datasets), default=0))
 
 
 def pieces(
-    ledger: Ledger, cosignatures: Cosignatures, datasets: Collection[str]
+    ledger: Ledger, cosignatures: Cosignatures, datasets: Collection[str], *, head: bool = False
 ) -> Iterator[bytes]:
     """`datasets` are digests of terms. A refusal is raised at once, before the first piece."""
-    size, checkpoint = chosen_checkpoint(ledger, cosignatures, datasets)
+    size, checkpoint = chosen_checkpoint(ledger, cosignatures, datasets, head)
     query = "SELECT 1 FROM events WHERE terms = ? AND kind = 'registered' AND position < ?"
     shown = [terms for terms in datasets if ledger.db.one(query, terms, size)]
     if not shown:

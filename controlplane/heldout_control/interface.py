@@ -187,8 +187,11 @@ class EvaluatorPlane(BrokerPlane, Protocol):
     def cosigned(self, covering: int) -> bytes:
         """The best-cosigned checkpoint of at least this size, or else the latest."""
 
-    def write_ledger(self, ciphertext: str | None, path: Path) -> None:
-        """An export of one dataset, or of all that the caller may see."""
+    def write_ledger(self, ciphertext: str | None, path: Path, *, head: bool = False) -> None:
+        """An export of one dataset, or of all that the caller may see.
+
+        With `head` it ends at the latest checkpoint, even if an earlier one is better cosigned.
+        """
 
 
 class CourierPlane(Protocol):

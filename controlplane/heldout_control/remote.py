@@ -150,10 +150,16 @@ class RemoteDesk:
                 "GET", f"/runs/{number}/bundle", write=file.write, limit=_MAX_BUNDLE_BYTES
             )
 
-    def write_ledger(self, ciphertext: str | None, path: Path) -> None:
+    def write_ledger(self, ciphertext: str | None, path: Path, *, head: bool = False) -> None:
         one = "" if ciphertext is None else f"/{_segment(ciphertext)}"
         with files.replacing(path) as file:
-            self._to.send("GET", f"/ledger/export{one}", write=file.write, limit=_MAX_EXPORT_BYTES)
+            self._to.send(
+                "GET",
+                f"/ledger/export{one}",
+                query={"head": int(head)},
+                write=file.write,
+                limit=_MAX_EXPORT_BYTES,
+            )
 
     def consistency(self, since: int) -> Consistency:
         return self._to.ask(Consistency, "GET", "/ledger/consistency", since=since)

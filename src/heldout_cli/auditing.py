@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from heldout import bundle, note, verdicts
+from heldout import note, verdicts
 from heldout.audit import History
 from heldout.audit.auditor import Asked, conflicts, examine
 from heldout.audit.reading import Reader
@@ -14,6 +14,7 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.export import MAX_LINE_BYTES
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
+from heldout_cli import auditor
 
 
 def audit(
@@ -29,7 +30,7 @@ def audit(
     held, found = {str(each): _checkpoint_in(each) for each in checkpoints}, {}
     for each in bundles:
         try:
-            read = bundle.read(each)
+            read = auditor.read_bundle(each)
         except EvidenceError as error:
             found[str(each)] = verdicts.unreadable(str(error))
             continue
@@ -48,13 +49,22 @@ def audit(
 
 
 def _checkpoint_in(path: Path) -> bytes:
-    """A signed note, or an earlier export's."""
+    """A signed note, or a bundle's, or an earlier export's."""
     with _opened(path, "checkpoint") as file:
         with suppress(EvidenceError):
             header = Reader([file.readline(MAX_LINE_BYTES + 1)]).header()
             return header.checkpoint.encode(errors="replace")
         file.seek(0)
-        return file.read(note.MAX_NOTE + 1)
+        data = file.read(note.MAX_NOTE + 1)
+    if not data.startswith(b"PK\x03\x04"):
+        return data
+    try:
+        content = auditor.read_bundle(path).content
+    except EvidenceError as error:
+        raise EvidenceError(f"cannot take a checkpoint from {path}: {error}") from None
+    if Member.CHECKPOINT not in content:
+        raise EvidenceError(f"{path} holds no checkpoint. Fetch the bundle again.")
+    return content[Member.CHECKPOINT]
 
 
 def _opened(path: Path, what: str) -> IO[bytes]:

@@ -12,14 +12,35 @@ from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict.demands import Demands
 
+_EXPORT_START = b'{"checkpoint":"'
+
 
 def read_trust(path: Path) -> Trust:
     return typed_files.load(Trust, path, "trust file")
 
 
+def is_export(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_EXPORT_START)) == _EXPORT_START
+
+
+def read_bundle(path: Path) -> bundle.Bundle:
+    try:
+        return bundle.read(path)
+    except EvidenceError:
+        if is_export(path):
+            raise EvidenceError(
+                "this is an export of the ledger, not a bundle. Check it with "
+                "`heldout audit EXPORT --trust TRUST`"
+            ) from None
+        raise
+
+
 def verify(path: Path, trust: Trust, demands: Demands = verdicts.NO_DEMANDS) -> verdicts.Verdict:
     try:
-        read = bundle.read(path)
+        read = read_bundle(path)
     except EvidenceError as error:
         return verdicts.unreadable(str(error))
     return verdicts.verify(read.content, read.digests, trust, demands)
@@ -41,7 +62,7 @@ def digest_of(given: str, *, packed: bool = False) -> str:
 
 def contents(path: Path) -> dict[str, Any]:
     """What each member says, with nothing checked."""
-    read = bundle.read(path)
+    read = read_bundle(path)
     shown: dict[str, Any] = {}
     for name in (name for name in Member.ALL if name in read.digests):
         shown[name] = {"sha256": read.digests[name]}

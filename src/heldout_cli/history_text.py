@@ -11,7 +11,7 @@ _HEADS = ("#", "RUN", "NAME", "MODEL", "OUTCOME", "LEVEL", "SITE", "RELEASE", "R
 
 
 def whole(found: History) -> str:
-    lines = [_headline(found)]
+    lines = [headline(found)]
     for place in found.bundles:
         runs = next(d.runs for d in found.datasets if d.terms == place.terms)
         others = _outcomes(run for run in runs if run.run != place.run)
@@ -26,7 +26,7 @@ def whole(found: History) -> str:
     return "\n".join(lines)
 
 
-def _headline(found: History) -> str:
+def headline(found: History) -> str:
     failed = [check.id for check in found.checks if check.status == "failed"]
     if "no-fork" in failed:
         return "NOT VERIFIED: you hold proof of a fork. Do not rely on this ledger."

@@ -123,14 +123,14 @@ _EXPORT: dict[str, Any] = {
 
 
 @router.get("/ledger/export", **_EXPORT)
-def export(desk: CallersDesk) -> StreamingResponse:
+def export(desk: CallersDesk, head: bool = False) -> StreamingResponse:
     """Every dataset that the caller may see in full, and the others' leaves alone."""
-    return StreamingResponse(desk.export(None), media_type=_JSON_LINES)
+    return StreamingResponse(desk.export(None, head=head), media_type=_JSON_LINES)
 
 
 @router.get("/ledger/export/{ciphertext}", **_EXPORT)
-def export_dataset(ciphertext: str, desk: CallersDesk) -> StreamingResponse:
-    return StreamingResponse(desk.export(ciphertext), media_type=_JSON_LINES)
+def export_dataset(ciphertext: str, desk: CallersDesk, head: bool = False) -> StreamingResponse:
+    return StreamingResponse(desk.export(ciphertext, head=head), media_type=_JSON_LINES)
 
 
 @router.get("/broker/cases")

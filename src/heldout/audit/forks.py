@@ -54,7 +54,8 @@ def compare_with_checkpoint(held: Mapping[str, Checkpoint], ours: Checkpoint, ta
             tally.fail(
                 "held-checkpoints",
                 f"{name} shows {theirs.size} events and the export only {ours.size}: the export is "
-                f"stale, or the ledger was rolled back. Keep {name}, and get a new export",
+                f"stale, or the ledger was rolled back. Keep {name}, and get a new export "
+                "from `heldout ledger --head`",
             )
         elif theirs.size == ours.size:
             tally.require("no-fork", theirs.root == ours.root, _fork(theirs, name, "the export"))

@@ -87,4 +87,7 @@ class Sequences:
                     f"{self.name}: {missing}: a run may be hidden, or a signed plan was given up. "
                     "Ask the evaluator",
                 ):
-                    yield f"The plan with {missing}. A restore at that point may have lost it."
+                    yield (
+                        f"The plan with {missing}. An event at that point, noted above and signed "
+                        "only by the ledger, excuses the gap. Ask the evaluator what became of it."
+                    )

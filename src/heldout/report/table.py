@@ -10,13 +10,14 @@ from heldout.formats.base import printable
 from heldout.report.page import utc
 from heldout.verdicts import Verdict
 
-COLUMNS = (
+_FIRST = (
     *("dataset", "run", "position", "of", "time_utc", "name", "sequence", "outcome", "reason"),
     *("level", "site", "site_kind", "key_holder", "release", "terms", "model", "harness"),
 )
+COLUMNS = (*_FIRST, "releases", "notes")
 _FAULT_COLUMNS = ("verdict", "check", "detail")
 _ENCODING = "utf-8-sig"  # without the mark, Excel misreads UTF-8
-STARTS = [",".join(heads).encode(_ENCODING) for heads in (COLUMNS, _FAULT_COLUMNS)]
+STARTS = [",".join(heads).encode(_ENCODING) for heads in (_FIRST, _FAULT_COLUMNS)]
 # Where a cell could begin: in many locales a spreadsheet splits at semicolons, whatever the quotes.
 _FORMULA = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
@@ -49,11 +50,15 @@ def _bundled(found: Verdict) -> dict[str, Any]:
 
 
 def _audited(found: History) -> list[dict[str, Any]]:
-    return [
-        run
-        | {"dataset": dataset["name"], "terms": dataset["terms"], "of": len(dataset["runs"])}
-        | {"key_holder": dataset["key_holder"], "time_utc": utc(run["time"])}
-        | {"outcome": run["outcome"] or "open"}
-        for dataset in found.to_json()["datasets"]
-        for run in dataset["runs"]
-    ]
+    rows = []
+    for dataset in found.to_json()["datasets"]:
+        shared = {name: dataset[name] for name in ("terms", "key_holder", "releases")}
+        shared |= {"dataset": dataset["name"], "of": len(dataset["runs"])}
+        shared |= {"notes": " ".join(dataset["notes"])}
+        rows += [
+            run | shared | {"time_utc": utc(run["time"]), "outcome": run["outcome"] or "open"}
+            for run in dataset["runs"]
+        ]
+        if dataset["notes"] and not dataset["runs"]:  # a restore may have lost every run
+            rows.append(shared | {"metrics": {}})
+    return rows

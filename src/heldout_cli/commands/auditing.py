@@ -13,23 +13,25 @@ from heldout_cli.commands.auditor import trust_option
 @click.command("ledger")
 @click.option("-o", "--output", required=True, type=PATH, help="The export to write.")
 @click.option("--dataset", metavar="FILE|DIGEST", help="Only this sealed dataset.")
-def ledger_command(output: Path, dataset: str | None) -> None:
+@click.option(
+    "--head", is_flag=True, help="End at the latest checkpoint, even if fewer witnesses signed it."
+)
+def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
     """Export the ledger for `heldout audit`. It shows the datasets that this home may see."""
     from heldout_cli.evaluator import check_output
     from heldout_cli.home import Home
 
     check_output(output)
-    if output.exists() and not _replaceable(output):
+    if auditor.is_export(output):
+        raise InputError(
+            f"{output} is an earlier export, which may be the only proof of a fork. Choose "
+            "another -o, and give this one to `heldout audit` as --checkpoint."
+        )
+    if output.exists() and not (output.is_file() and not output.stat().st_size):
         raise InputError(f"{output} exists and is not an export. Choose another -o.")
-    Home().desk.write_ledger(None if dataset is None else auditor.digest_of(dataset), output)
+    ciphertext = None if dataset is None else auditor.digest_of(dataset)
+    Home().desk.write_ledger(ciphertext, output, head=head)
     click.echo(f"Wrote {output}. Check it with `heldout audit {output} --trust TRUST`.")
-
-
-def _replaceable(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(15) in (b"", b'{"checkpoint":"')
 
 
 @click.command("audit")
@@ -43,7 +45,7 @@ def _replaceable(path: Path) -> bool:
     "checkpoints",
     multiple=True,
     type=PATH,
-    help="Require that it extends this checkpoint or earlier export. May be repeated.",
+    help="Require that it extends this checkpoint, bundle or earlier export. May be repeated.",
 )
 @click.option("--dataset", metavar="FILE|DIGEST", help="Require this dataset, and audit it alone.")
 @click.option(

@@ -10,7 +10,7 @@ from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.report import page, table
 from heldout.verdicts import Verdict
-from heldout_cli import auditing, auditor, verdict_text
+from heldout_cli import auditing, auditor, history_text, verdict_text
 from heldout_cli.commands import PATH
 from heldout_cli.commands.auditor import trust_option
 
@@ -57,7 +57,7 @@ def report_command(evidence: Path, trust: Path, output: Path | None, csv: Path |
 def _brief(found: History) -> str:
     if failed := next((check for check in found.checks if check.status == "failed"), None):
         return f"NOT VERIFIED: {failed.id}: {failed.detail}"
-    return f"VERIFIED: ledger {found.origin}, at {found.size} events"
+    return history_text.headline(found)
 
 
 def _begins(path: Path, *starts: bytes) -> bool:
