@@ -117,7 +117,7 @@ def check_logged(members, record, size, root):
     terms, previous = sha256(members["terms.json"]), -1
     for entry, name in zip(entries, expected.values(), strict=True):
         event, index = entry["event"], entry["index"]
-        tag = sha256(b"heldout dataset tag v1\n", terms)
+        tag = sha256(b"heldout dataset tag v1\n", bytes.fromhex(event["ciphertext"]))
         leaf = sha256(b"\x00", tag, sha256(bytes.fromhex(entry["salt"]), rfc8785.dumps(event)))
         require(root_from(leaf, index, size, entry["path"]) == root, f"{name} is not in the ledger")
         logged = event["run"], event["terms"], event["documents"].get(name)

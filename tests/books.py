@@ -85,7 +85,10 @@ class Books:
         self.rows = [row for row in self.rows if row not in gone]
 
     def put(self, kind, run=None, documents=None, *, before=None, **fields):
-        fields = {"terms": self.office.plan.terms} | fields
+        fields = {
+            "terms": self.office.plan.terms,
+            "ciphertext": self.office.plan.ciphertext,
+        } | fields
         row = Row(Event(kind=kind, time=0, run=run, **fields), documents or {})
         self.rows.insert(self.at(*before) if before else len(self.rows), row)
 
@@ -100,7 +103,8 @@ class Books:
     def register(self, **fields):
         terms = changed(self.office.resolved.terms, **fields)
         envelope = statements.sign(self.home.key("evaluator"), terms)
-        self.put("registered", None, {Member.TERMS: envelope}, terms=sha256(envelope))
+        named = {"terms": sha256(envelope), "ciphertext": terms.ciphertext}
+        self.put("registered", None, {Member.TERMS: envelope}, **named)
         self.listed.append(sha256(envelope))
 
     def entries(self):

@@ -157,6 +157,8 @@ class Forged:
         member, kind, signer = STATEMENTS[name]
         said = self._real.says(member) if member in self._real.members else {}
         body = self._hooked(name, said | fields)
+        if kind is Terms:
+            self._ciphertext = body["ciphertext"]
         if kind is Record:
             subjects = body["members"]
         elif kind is Certificate:
@@ -216,8 +218,8 @@ class Forged:
             key = KEYS[self._signers.get("ledger", "ledger")]
             ledger = Ledger(Path(folder, "ledger"), ORIGIN, key)
             with ledger.db.transaction():
-                ledger.append("registered", terms, None)
+                ledger.append("registered", terms, None, ciphertext=OTHER)
                 for fields in self._hooked("events", events):
-                    ledger.append(**fields)
+                    ledger.append(**{"ciphertext": self._ciphertext} | fields)
             proven = ledger.prove(1, ("admitted", "refused", "released", "recorded"))
         self.members[Member.CHECKPOINT], self.members[Member.PROOF] = proven

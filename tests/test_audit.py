@@ -400,7 +400,7 @@ def test_a_bundle_must_verify_and_be_in_the_audit(office, books, tmp_path):
     for row in books.rows[:-1]:
         row.hidden = True
     found = books.audit(bundles={"held": auditor.verify(held, office.home.trust)})
-    assert set(failures(found)) == {"bundles", "one-terms"}
+    assert set(failures(found)) == {"bundles", "one-terms", "complete"}
 
 
 def test_the_auditors_demands(office, books):
@@ -526,3 +526,20 @@ def test_every_check_is_documented(pytestconfig):
     page = (pytestconfig.rootpath / "docs/audit.md").read_text().partition("## Checks")[2]
     rows = page.partition("\n## ")[0].split("\n| `")[1:]
     assert [row.partition("`")[0] for row in rows] == list(PASSED)
+
+
+@pytest.mark.parametrize("hidden", [True, False])
+def test_decoy_terms_cannot_stand_in_for_the_true_ones(office, books, hidden):
+    for row in books.rows:
+        row.hidden = hidden
+    if hidden:
+        books.listed = []
+    else:  # shown, but passed off as the terms of another file
+        books.resign("registered", None, Member.TERMS, Terms, "evaluator", ciphertext=OTHER)
+    books.register(salt="0" * 32)
+    assert "complete" in failures(books.audit(dataset=office.plan.ciphertext, max_releases=0))
+
+
+def test_an_event_under_another_tag(books):
+    books.edit("admitted", 9, ciphertext=OTHER)
+    assert "complete" in failures(books.audit())

@@ -162,6 +162,8 @@ def test_no_key_is_handed_over_before_the_ledger_holds_the_release(office, tmp_p
     release = asker.ask_broker(request)
     assert statements.unverified(Release, release).number == 1
 
+    documents = {Member.RELEASE: release}
+
     def refused(ledger, proof, fault):
         liar = Liar(ledger, proof)
         with pytest.raises(EvidenceError, match=fault):
@@ -172,10 +174,16 @@ def test_no_key_is_handed_over_before_the_ledger_holds_the_release(office, tmp_p
         refused(ledger, ledger.prove(number, ("admitted", "released"))[1], "does not hold this")
     for key, fault in ((PrivateKey.generate(), "sign"), (home.key("ledger"), "does not extend")):
         fork = Ledger(tmp_path / key.public.raw.hex(), home.settings.origin, key)
-        fork.append("released", asker.plan.terms, asker.number, {Member.RELEASE: release})
+        fork.append(
+            "released", asker.plan.terms, asker.number, documents, ciphertext=asker.plan.ciphertext
+        )
         proof = fork.prove(asker.number, ("released",))[1]
         refused(fork, proof, fault)
     refused(ledger, proof, "not under the checkpoint")
+    ledger.append("released", asker.plan.terms, 999, documents, ciphertext="0" * 64)
+    refused(
+        ledger, ledger.prove(999, ("released",))[1], "does not hold this"
+    )  # no audit would see it
 
     home.broker.deliver(office.plane.keys, release)
     wrapped = office.plane.keys.answer(asker.number).wrapped_key

@@ -25,7 +25,10 @@ def path(tmp_path):
 
 @pytest.fixture
 def ledger(path):
-    return Ledger(path, ORIGIN, KEY)
+    ledger = Ledger(path, ORIGIN, KEY)
+    for terms in (TERMS, "b" * 64):
+        ledger.db.rows("INSERT INTO datasets VALUES (?, ?, '', 0, 'open')", terms, terms[::-1])
+    return ledger
 
 
 def proven(ledger, run, kinds=("admitted",)):

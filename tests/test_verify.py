@@ -236,6 +236,7 @@ BAD = {
         ("another run statement", {"receipt": {"run": OTHER}}),
         ("or none", {"receipt": {"run": None}}),
     ],
+    "dataset-tag": [("other data", {"events": {f"{n}.ciphertext": OTHER}}) for n in range(3)],
     "revocation": [
         (M.TERMS, revoked("evaluator", 1)),
         (M.CERTIFICATE, revoked("site", 2)),

@@ -34,7 +34,7 @@ class Watched(World):
 
     def grow(self, events=1):
         for _ in range(events):
-            self.plane.ledger.append("restored", "0" * 64, None)
+            self.plane.ledger.append("restored", "0" * 64, None, ciphertext="0" * 64)
         return self.plane.ledger.size()
 
     def cut(self, size):

@@ -237,13 +237,17 @@ class Broker:
             logged = self._ask(lambda since: plane.log_answer(statement, since))
         except Unknown:  # a restored ledger has lost the run; the release stays counted here
             logged = None
-        query = "SELECT terms, wrapped_key FROM answers WHERE statement = ?"
-        terms, wrapped = self._db.rows(query, statement)[0]
+        query = """SELECT envelope, wrapped_key FROM answers JOIN datasets USING (terms)
+            WHERE statement = ?"""
+        envelope, wrapped = self._db.rows(query, statement)[0]
         if logged and wrapped:
             log = proven(logged.checkpoint, logged.proof, self._trust())
             events = [entry.event for entry in log.entries]
-            held = {(e.kind, e.terms, e.documents.get(Member.RELEASE)) for e in events}
-            if ("released", terms, sha256(statement)) not in held:
+            held = {
+                (e.kind, e.terms, e.ciphertext, e.documents.get(Member.RELEASE)) for e in events
+            }
+            dataset = sha256(envelope), statements.unverified(Terms, envelope).ciphertext
+            if ("released", *dataset, sha256(statement)) not in held:
                 raise EvidenceError("the ledger does not hold this release")
             plane.give_key(statement, wrapped)
         self._db.rows("UPDATE answers SET delivered = 1 WHERE statement = ?", statement)

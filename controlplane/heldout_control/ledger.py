@@ -48,6 +48,7 @@ class Ledger:
         run: int | None,
         documents: Mapping[str, bytes] = {},
         *,
+        ciphertext: str | None = None,  # by default, the one registered for these terms
         job: Job | None = None,
         stop: Stop | None = None,
         count: int | None = None,
@@ -61,9 +62,11 @@ class Ledger:
         if minutes_after is not None:
             now -= (now - minutes_after) % 60
         named = {name: sha256(data) for name, data in documents.items()}
+        registered = "SELECT ciphertext FROM datasets WHERE terms = ?"
         event = Event(
             kind=kind,
             time=now,
+            ciphertext=ciphertext or self.db.one(registered, terms),
             terms=terms,
             run=run,
             documents=named,

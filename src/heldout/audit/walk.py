@@ -22,7 +22,8 @@ class Walk:
         self, exported: Iterable[str], only: str | None, trust: Trust, log: Log, tally: Tally
     ) -> None:
         """With `only`, a ciphertext's digest, the other datasets count as hidden."""
-        self._tags = {dataset_tag(terms): terms for terms in exported}
+        self._listed = list(exported)
+        self._hidden: dict[bytes, int] = {}  # by tag, the first event that was not audited
         self._only, self._trust, self._log, self._tally = only, trust, log, tally
         self._datasets: dict[str, Dataset | None] = {}
         self._ciphertexts: dict[str, str] = {}
@@ -34,8 +35,7 @@ class Walk:
         index, self._index = self._index, self._index + 1
         if isinstance(leaf, bytes):
             self._unseen += 1
-            if terms := self._tags.get(leaf[:32]):
-                self._tally.fail("complete", f"event {index} of dataset {terms[:16]} is hidden")
+            self._hidden.setdefault(leaf[:32], index)
             return leaf
         entry, documents = leaf
         if entry.event.terms not in self._datasets:
@@ -45,6 +45,11 @@ class Walk:
             dataset.add(entry, documents)
         else:
             self._unseen += 1
+        ciphertext = entry.event.ciphertext
+        if self._ciphertexts.get(ciphertext) != entry.event.terms:
+            self._hidden.setdefault(dataset_tag(ciphertext), index)
+            misfiled = self._datasets[entry.event.terms] and ciphertext not in self._ciphertexts
+            self._tally.require("complete", not misfiled, f"event {index} has another tag")
         return entry.leaf()
 
     def _begin(self, entry: Entry, envelope: bytes) -> Dataset | None:
@@ -71,7 +76,10 @@ class Walk:
             self._last_run, self._unseen = run, 0
 
     def close(self) -> list[DatasetHistory]:
-        for terms in self._tags.values():
+        for ciphertext, terms in self._ciphertexts.items():
+            if (index := self._hidden.get(dataset_tag(ciphertext))) is not None:
+                self._tally.fail("complete", f"event {index} of dataset {terms[:16]} is hidden")
+        for terms in self._listed:
             fault = f"dataset {terms[:16]} is listed, but has no event"
             self._tally.require("terms", terms in self._datasets, fault)
         return [dataset.close() for dataset in self._datasets.values() if dataset]

@@ -31,14 +31,16 @@ EventKind = Literal[
 ]
 
 
-def dataset_tag(terms: str) -> bytes:
-    return hashlib.sha256(b"heldout dataset tag v1\n" + bytes.fromhex(terms)).digest()
+def dataset_tag(ciphertext: str) -> bytes:
+    """Not of the terms, or an export could show decoy terms and hide the true ones' runs."""
+    return hashlib.sha256(b"heldout dataset tag v1\n" + bytes.fromhex(ciphertext)).digest()
 
 
 class Event(Format):
     version: Version = 1
     kind: EventKind
     time: Count
+    ciphertext: Digest
     terms: Digest
     run: Positive | None
     documents: dict[Word, Digest] = {}
@@ -54,7 +56,7 @@ class Entry(Format):
 
     def leaf(self) -> bytes:
         salted = bytes.fromhex(self.salt) + self.event.encode()
-        return dataset_tag(self.event.terms) + hashlib.sha256(salted).digest()
+        return dataset_tag(self.event.ciphertext) + hashlib.sha256(salted).digest()
 
 
 class ProvenEntry(Entry):

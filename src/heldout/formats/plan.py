@@ -58,7 +58,7 @@ class Terms(Statement):
     allow: list[Allowance]
     broker: KeyId
     key_holder: KeyHolder
-    salt: Nonce  # keeps the terms' digest, and so the ledger's tag, from being guessed
+    salt: Nonce  # keeps the terms' digest from being guessed
 
 
 class Blob(Format):

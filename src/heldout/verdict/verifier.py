@@ -98,6 +98,12 @@ def _witnesses(e: Findings, _: Record) -> str:
     return logged.check_witnessed(need(e.log, "the checkpoint").witnesses, e.trust)
 
 
+def _tag(e: Findings, _: Record) -> str:
+    tagged = {entry.event.ciphertext for entry in need(e.log, "the ledger's proof").entries}
+    require(tagged == {need(e.terms, "the terms").body.ciphertext}, "it is filed under other data")
+    return "the ledger files the run under its dataset, where an audit will find it"
+
+
 def _revocation(e: Findings, _: Record) -> str:
     log = need(e.log, "the ledger's proof")
     index = {entry.event.kind: entry.index for entry in log.entries}
@@ -165,6 +171,7 @@ CHECKS: dict[str, Callable[[Findings, Record], str | None]] = {
     "ledger": _ledger,
     "witnesses": _witnesses,
     **{link.check: partial(_link, link) for link in LINKS},
+    "dataset-tag": _tag,
     "revocation": _revocation,
     **{name: partial(_condition, condition) for name, condition in CONDITIONS.items()},
     "scheduler": _scheduler,
