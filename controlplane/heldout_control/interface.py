@@ -25,7 +25,7 @@ from heldout.formats.base import (
     Text,
     Word,
 )
-from heldout.formats.node import Answer
+from heldout.formats.node import Answer, Traffic
 from heldout.formats.plan import KeyHolder
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Stop, Summary
@@ -71,6 +71,8 @@ class Report(Format):
 
     doing: Text
     pending_reason: Text | None = None  # the scheduler's
+    wiping: bool = False  # the runner has ended
+    traffic: Traffic | None = None
 
 
 class RunStatus(Format):

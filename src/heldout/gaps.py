@@ -67,7 +67,8 @@ def _ways_out(e: Evidence) -> Iterator[str]:
     plan, node = e.plan.body, e.prolog.body
     yield (
         f"That nothing left the node: the model can influence the metrics (at most "
-        f"{metric_bits(plan)} bits), the reason code, the counts of calls, the job's duration and "
+        f"{metric_bits(plan)} bits), the reason code, the counts of calls during and after the "
+        "run, the job's duration and "
         "the padded size of the sealed results."
     )
     yield (

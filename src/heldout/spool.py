@@ -9,6 +9,7 @@ from typing import TypeVar
 P = TypeVar("P", bound=PurePath)
 
 ANSWER = "answer.json"
+TRAFFIC = "traffic.json"
 COMMENT_PREFIX = "heldout:"  # and the nonce: how the prolog knows one of our jobs
 
 

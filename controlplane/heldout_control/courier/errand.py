@@ -3,8 +3,9 @@
 import math
 from contextlib import suppress
 
-from heldout import slurm
+from heldout import slurm, spool
 from heldout.encoding import sha256
+from heldout.formats.base import printable
 from heldout.formats.record import Job, Member
 from heldout_control.courier.case import Case, job_seconds
 from heldout_control.courier.closing import close
@@ -12,6 +13,7 @@ from heldout_control.courier.keying import Keying
 from heldout_control.courier.staging import Missing
 from heldout_control.courier.submission import Submission
 from heldout_control.courier.trouble import Backoff, SiteTrouble
+from heldout_control.interface import Report
 from heldout_control.scheduler import Rejected, Status
 
 GRACE_SECONDS = 600  # for a job to end once it is overdue or cancelled, or a site to come back
@@ -174,7 +176,9 @@ class Errand:
         else:
             stage = self._keying.step(self._present) or stage
         assert run.job
-        self.case.say(f"job {run.job.id}: {stage}")
+        traffic = self.case.mailbox.traffic() if spool.TRAFFIC in self._present else None
+        doing = printable(f"job {run.job.id}: {stage}")
+        self.case.report = Report(doing=doing, wiping=stage == "wiping", traffic=traffic)
 
     @property
     def _overdue(self) -> bool:

@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import TypeVar
 
-from heldout import bundle, statements
-from heldout.encoding import sha256
+from heldout import bundle, spool, statements
+from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.base import Statement
-from heldout.formats.node import KeyRequest, Prolog, Receipt, RunStatement
+from heldout.formats.node import KeyRequest, Prolog, Receipt, RunStatement, Traffic
 from heldout.formats.record import Member
 from heldout_control.courier.transfers import copy
 from heldout_control.courier.trouble import at_site
@@ -42,6 +42,12 @@ class Mailbox:
         present = filter(self.sizes().get, names)
         found = {name: self._piece(name, 0, bundle.MAX_MEMBER_BYTES) for name in present}
         return {name: data for name, data in found.items() if data}
+
+    def traffic(self) -> Traffic | None:
+        try:
+            return Traffic.parse(read_json(self._piece(spool.TRAFFIC, 0, 1024)))
+        except EvidenceError:
+            return None
 
     def fetch_results(self, receiver: Receiver, only: str | None) -> str | None:
         """The digest of the results that were sent. With `only`, no others are."""

@@ -31,15 +31,15 @@ class Control:
             raise ControlError("the first message must be a JSON object")
         return orders, descriptors
 
-    def wait_for_stop(self) -> bool:
-        """True once the runner says `stop`; False if it went away."""
+    def next_word(self) -> bytes:
+        """`count` or `stop`, or nothing if the runner went away."""
         try:
             message = self._socket.recv(_MESSAGE_BYTES)
         except ConnectionError:
-            return False
-        if message not in (b"stop", b""):
-            raise ControlError("the only message after the first is `stop`")
-        return bool(message)
+            return b""
+        if message not in (b"count", b"stop", b""):
+            raise ControlError("the only messages after the first are `count` and `stop`")
+        return message
 
     def send(self, message: dict[str, Any]) -> None:
         self._socket.send(json.dumps(message).encode())

@@ -80,7 +80,8 @@ def main(control: Control) -> None:
             _in_background(server.accept_from, listener)
         last_word = threading.Lock()
         _in_background(_announce, control, settings, last_word)
-        asked = control.wait_for_stop()
+        while (asked := control.next_word()) == b"count":
+            control.send({"event": "counts", **tally.so_far()})
         counts = tally.stop()
     if asked:
         last_word.acquire()  # For good: no `ready` may follow the counts.

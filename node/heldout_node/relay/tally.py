@@ -78,6 +78,10 @@ class Tally:
             if entry in self._open:
                 self._record(entry, status)
 
+    def so_far(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._counts)
+
     def stop(self) -> dict[str, int]:
         """Forward nothing more, count the calls under way as failed, and flush the log."""
         with self._lock:

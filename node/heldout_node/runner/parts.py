@@ -99,28 +99,31 @@ class Parts:
             raise self._broken(relay, "relay-failed")
         self._relaying = True
 
-    def run_harness(self) -> None:
+    def run_harness(self, meanwhile: Callable[[], None]) -> None:
         harness = self.containers["harness"]
         harness.release()
-        status = self._watch.until(
-            harness.process.poll, self._plan.limits.seconds, "harness-timeout"
-        )
-        if status:
+
+        def ended() -> int | None:
+            meanwhile()
+            return harness.process.poll()
+
+        if status := self._watch.until(ended, self._plan.limits.seconds, "harness-timeout"):
             with suppress(subprocess.TimeoutExpired):  # a container outlasts its program a little
                 self.containers["model"].process.wait(0.5)
             code = "model-crashed" if self.containers["model"].ended else "harness-crashed"
             raise ReasonError(code, f"the harness's exit status was {status}")
 
-    def counts(self) -> Counts | None:
-        """Stops the relay. None if it never served or has gone."""
+    def counts(self, *, final: bool) -> Counts | None:
+        """The final ones stop the relay. None if it never served or has gone."""
         if not self._relaying:
             return None
         control = self.containers["relay"].control
         try:
             control.settimeout(10)
-            control.send(b"stop")
+            control.send(b"stop" if final else b"count")
             counts = json.loads(control.recv(1 << 16))
         except (OSError, ValueError):
+            self._relaying = False  # a late reply must not pass for the final counts
             return None
         return Counts(**{name: counts[name] for name in Counts.model_fields})
 

@@ -26,6 +26,7 @@ from heldout_node.runner import container, observe, outputs, userns
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.parts import Parts
 from heldout_node.runner.sandbox import Runtime
+from heldout_node.runner.traffic import Ticker
 from heldout_node.runner.watch import Watch
 from heldout_node.settings import Accounts, JobFolder, read_policy
 
@@ -87,7 +88,7 @@ class _Run:
             self._fill_memory(plan)
             parts = self._start(plan, policy)
             self._memory.open_data(self._ask_for_key(plan), plan)
-            parts.run_harness()
+            parts.run_harness(Ticker(self._ferry, lambda: parts.counts(final=False)).tick)
         except Exception as error:
             return self._as_reason(error)
         return None
@@ -178,7 +179,7 @@ class _Run:
     def finish(self, error: ReasonError | None) -> int:
         counts, metrics = None, dict[str, float]()
         try:
-            counts = self._parts.counts() if self._parts else None
+            counts = self._parts.counts(final=True) if self._parts else None
             if error is None and counts is None:
                 error = ReasonError("relay-failed")
             container.end_all()

@@ -103,6 +103,14 @@ class Counts(Format):
     failed: Count
 
 
+class Traffic(Format):
+    """The spool message with the counts so far, rounded down to powers of ten. Nobody signs it."""
+
+    version: Version = 1
+    sent: Count
+    answered: Count
+
+
 class RunStatement(Statement):
     KIND = "run"
     SUBJECT = "prolog"
