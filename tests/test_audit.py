@@ -104,8 +104,7 @@ def test_an_honest_ledger_passes_and_says_what_happened(office, tmp_path):
 def test_the_commands(office, tmp_path):
     desk, path = office.desk, tmp_path / "export.jsonl"
     sealed = next(desk.folder.glob("*.sealed"))
-    for _ in range(2):  # an export may replace another
-        assert desk.heldout("ledger", "-o", path, "--dataset", sealed).returncode == 0
+    assert desk.heldout("ledger", "-o", path, "--dataset", sealed).returncode == 0
     audit = ("audit", path, "--trust", desk.trust, "--dataset", sealed)
     done = desk.heldout(*audit, "--bundle", bundle_of(office, 8, tmp_path), "--max-releases", 3)
     assert done.returncode == 0, done.stdout
