@@ -4,11 +4,14 @@ import datetime
 import ipaddress
 import json
 import os
+import ssl
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -17,7 +20,9 @@ from heldout import files
 from heldout.keys import PrivateKey
 from heldout_cli.commands.serving import credentials_of
 from heldout_cli.home import Home
+from heldout_control.console import sessions
 from heldout_control.remote import Connection, RemoteCourier, RemoteDesk, sign_in
+from heldout_control.service.wire import ConsoleLink
 from rig import HELDOUT, until
 
 
@@ -119,6 +124,22 @@ class Served:
 
     def connection(self, token=None):
         return Connection(self.url, token, self.ca)
+
+    def console_link(self, party=None, run=None):
+        """A sign-in link of this party's, or of the operator's own home."""
+        if party:
+            code = party.connection.ask(ConsoleLink, "POST", "/console/links").code
+        else:
+            code = sessions.Sessions(self.home, self.credentials).offer(sessions.OWN_HOME)
+        return sessions.link(self.url, code, run)
+
+    @contextmanager
+    def console(self, party=None):
+        """An HTTP client that has signed in to the console."""
+        verify = ssl.create_default_context(cafile=self.ca) if self.ca else False
+        with httpx.Client(base_url=self.url, verify=verify, trust_env=False, timeout=60) as client:
+            assert client.get(self.console_link(party)).status_code == 303
+            yield client
 
     def party(self, name, role, evaluator=None, broker=None):
         keys = (evaluator or PrivateKey.generate(), broker or PrivateKey.generate())

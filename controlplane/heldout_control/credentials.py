@@ -108,7 +108,7 @@ class Credentials:
                 row = (name, role, now + days * DAY, *keys, request.token_digest)
                 self._db.rows("REPLACE INTO credentials VALUES (?, ?, ?, 0, ?, ?, ?)", *row)
                 self._db.rows("UPDATE invitations SET used = 1 WHERE name = ?", name)
-            return self._active(request.token_digest)
+            return self.active(request.token_digest)
 
     def _enrol_as(self, name: str, keys: tuple[str, str], *, taken: bool) -> None:
         entries, trust = _entries(name, *keys), self._trust()
@@ -127,9 +127,9 @@ class Credentials:
 
     def check(self, token: str) -> Credential:
         """Raises Denied. Nothing is cached, so a revocation holds from the next request."""
-        return self._active(sha256(token.encode()))
+        return self.active(sha256(token.encode()))
 
-    def _active(self, token_digest: str) -> Credential:
+    def active(self, token_digest: str) -> Credential:
         found = self._select("token = ?", token_digest)
         if found and found[0].standing == "active":
             return found[0]

@@ -12,11 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from heldout_control import logs
+from heldout_control.console import browser, frame_routes, rendering
+from heldout_control.console.sessions import Sessions
 from heldout_control.service import courier_routes, desk_routes, service_routes, witness_routes
 from heldout_control.service.access import ACCESS
 from heldout_control.service.guard import GuardedRoute, Service, address
 from heldout_control.service.metrics import Metrics
-from heldout_control.service.problems import reply_to
+from heldout_control.service.problems import explained, reply_to
 
 ROUTERS = (
     service_routes.router,
@@ -25,16 +27,21 @@ ROUTERS = (
     witness_routes.router,
     courier_routes.router,
     courier_routes.results,
+    frame_routes.router,
 )
 
 
-def build(service: Service, home: Path, routers: Sequence[APIRouter] = ROUTERS) -> FastAPI:
+def build(
+    service: Service, home: Path, routers: Sequence[APIRouter] = ROUTERS, *, tls: bool = False
+) -> FastAPI:
+    """`tls` says that browsers reach it over TLS, its own or a proxy's."""
     app = _Api(title="heldout", version="1", openapi_url=None, redirect_slashes=False)
     for route in (route for router in routers for route in router.routes):
         if not (isinstance(route, GuardedRoute) and route.key in ACCESS):
             raise LookupError(f"{route} must come from guard.router, and be listed in ACCESS")
         app.router.routes.append(route)
     app.state.service, app.state.metrics = service, Metrics(service, home)
+    app.state.sessions, app.state.tls = Sessions(home, service.credentials), tls
     app.add_exception_handler(HTTPException, _refuse)
     app.add_exception_handler(RequestValidationError, _refuse)
     app.add_middleware(_Watched, metrics=app.state.metrics)
@@ -42,7 +49,13 @@ def build(service: Service, home: Path, routers: Sequence[APIRouter] = ROUTERS) 
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return reply_to(error)
+    if not browser.is_console(request.scope["path"]):
+        return reply_to(error)
+    status, problem = explained(error)
+    message = problem.message
+    if isinstance(error, HTTPException | RequestValidationError):  # those speak of the API
+        message = "the console has no page for that request. Check the address."
+    return rendering.refusal(request, status, message, getattr(error, "headers", None) or {})
 
 
 class _Api(FastAPI):
@@ -72,6 +85,7 @@ class _Watched:
                 status = message["status"]
                 headers = MutableHeaders(scope=message)
                 headers.update({"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"})
+                headers.update(browser.HEADERS)
             await send(message)
 
         try:
@@ -79,7 +93,7 @@ class _Watched:
         except Exception as error:
             if status:  # half sent: the server cuts the connection, so that the client knows
                 raise
-            await reply_to(error)(scope, receive, watch)
+            await (await _refuse(Request(scope), error))(scope, receive, watch)
         finally:
             route, seconds = state.get("route", "none"), time.monotonic() - began
             self._metrics.observe(route, status, seconds)

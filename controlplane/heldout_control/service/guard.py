@@ -1,4 +1,7 @@
-"""What a request passes before its handler runs: size, credential, rate, role and nesting."""
+"""What a request passes before its handler runs: size, credential, rate, role and nesting.
+
+The API takes a bearer token alone. The console takes its cookie alone, and refuses forged changes.
+"""
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
@@ -11,6 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout_control import logs
+from heldout_control.console import browser
 from heldout_control.credentials import Credential, Credentials
 from heldout_control.desk import Desk
 from heldout_control.plane import ControlPlane
@@ -43,6 +47,10 @@ def router(prefix: str, tag: str) -> APIRouter:
 
 
 class GuardedRoute(APIRoute):
+    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
+        super().__init__(path, endpoint, **options)
+        self.include_in_schema &= not browser.is_console(path)
+
     @property
     def key(self) -> str:
         """Its name in `ACCESS`, the log and the metrics."""
@@ -59,6 +67,7 @@ class GuardedRoute(APIRoute):
 
     async def _admitted(self, request: Request) -> Request:
         roles, rates = ACCESS[self.key], request.app.state.service.rates
+        console = browser.is_console(self.path)
         limit = limits.body_limit(request.method, self.path, open_to_all=roles is None)
         # Strangers cannot make us hold much: a body is small, or is read after authentication.
         body, chunked = None, "transfer-encoding" in request.headers
@@ -69,9 +78,11 @@ class GuardedRoute(APIRoute):
         if roles is None:
             (rates.public if request.method == "GET" else rates.sign_in).spend(address(request))
         else:
-            await _authorise(request, roles)
+            await _authorise(request, roles, console)
         if body is None and (body := await limits.read_body(request, limit)) is None:
             raise limits.too_large(limit)
+        if console and request.method != "GET":
+            browser.refuse_forgery(request, request.state.session, body)
         content = await run_in_threadpool(_parsed, body) if self.body_field and body else None
         return _Read(request, body, content)
 
@@ -101,22 +112,32 @@ def address(request: Request) -> str:
     return request.client.host if request.client else ""
 
 
-async def _authorise(request: Request, roles: frozenset[Role]) -> None:
-    service: Service = request.app.state.service
+def bearer(request: Request) -> str:
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise Denied("this needs a credential. Get an invitation, and run `heldout join`.")
+    return token.strip()
+
+
+async def _authorise(request: Request, roles: frozenset[Role], console: bool) -> None:
+    service: Service = request.app.state.service
     try:
-        if scheme.lower() != "bearer":
-            raise Denied("this needs a credential. Get an invitation, and run `heldout join`.")
-        caller = await run_in_threadpool(service.credentials.check, token.strip())
+        if console:
+            check = request.app.state.sessions.check
+            request.state.session = await run_in_threadpool(check, browser.cookie(request))
+            caller = request.state.session.caller
+        else:
+            caller = await run_in_threadpool(service.credentials.check, bearer(request))
     except Denied:
         # Only failures count, so a stranger cannot lock out others at the same address.
-        service.rates.failures.spend(address(request))
+        # A signed-out tab may go on asking, and must go on hearing why it is refused.
+        (service.rates.public if console else service.rates.failures).spend(address(request))
         raise
     except InputError as error:
         logs.event("trust-file-unusable", cause=str(error).partition("\n")[0])
         raise OSError("its trust file needs correcting") from None
     request.state.caller = caller
-    service.rates.credential.spend(caller.name)
+    (service.rates.console if console else service.rates.credential).spend(caller.name)
     if caller.role not in roles:
         message = (
             f"this is for the role {' or '.join(sorted(roles))}, and {caller.name} has the role "

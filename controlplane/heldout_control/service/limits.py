@@ -20,7 +20,7 @@ _MOST_CALLERS = 10_000
 
 
 def body_limit(method: str, path: str, *, open_to_all: bool) -> int:
-    if open_to_all or method == "GET":
+    if open_to_all or method == "GET" or path.startswith("/console/"):
         return SMALL_BODY
     if method == "PUT":
         return PIECE
@@ -71,6 +71,7 @@ class Rate:
 class Rates:
     def __init__(self) -> None:
         self.credential = Rate(2000, 200)
+        self.console = Rate(1000, 50)  # apart, so that open tabs cannot starve their owner's runs
         # These three go by address.
         self.public = Rate(2000, 200)
         self.sign_in = Rate(30, 0.5)

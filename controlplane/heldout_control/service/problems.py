@@ -20,14 +20,14 @@ class Refusal(Exception):
 
 
 def reply_to(error: Exception) -> Response:
-    status, problem = _explained(error)
+    status, problem = explained(error)
     headers = dict(getattr(error, "headers", None) or {})
     if status == 401:
         headers["WWW-Authenticate"] = "Bearer"
     return Response(problem.model_dump_json(), status, headers, "application/json")
 
 
-def _explained(error: Exception) -> tuple[int, Problem]:
+def explained(error: Exception) -> tuple[int, Problem]:
     if isinstance(error, Refusal):
         return error.status, error.problem
     if isinstance(error, HeldoutError):

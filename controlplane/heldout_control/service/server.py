@@ -68,7 +68,7 @@ def serve(service: Service, home: Path, listening: Listening) -> None:
     listener = listening.bind()
     rewound = service.plane.notice_rewind()
     config = uvicorn.Config(
-        app.build(service, home),
+        app.build(service, home, tls=bool(listening.key or listening.behind_proxy)),
         http="h11",
         ws="none",
         lifespan="off",

@@ -72,6 +72,10 @@ class Body(Format):
     model_config = ConfigDict(defer_build=False)
 
 
+class ConsoleLink(Format):
+    code: str = Field(pattern=r"^[0-9a-f]{40}$")
+
+
 class Cosignature(Body):
     size: Count  # of the checkpoint
     line: str = Field(pattern=r"^— [!-*,-~]{1,200} [A-Za-z0-9+/]{102}==\n$")

@@ -1,0 +1,1 @@
+"""The console: pages that the service renders under /console."""

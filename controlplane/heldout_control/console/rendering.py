@@ -1,0 +1,41 @@
+"""Renders the console's templates. Every value is escaped, and a missing one is an error."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+
+templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("heldout_control.console"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TITLES = {401: "Sign in", 403: "Not allowed", 404: "Not found", 429: "Too many requests"}
+
+
+def _when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+templates.filters["when"] = _when
+
+
+def page(request: Request, template: str, /, **context: Any) -> HTMLResponse:
+    """Templates also get `session` (None if signed out) and `path`."""
+    shared = {"session": getattr(request.state, "session", None), "path": request.scope["path"]}
+    return HTMLResponse(templates.get_template(template).render(shared | context))
+
+
+def refusal(
+    request: Request, status: int, message: str, headers: Mapping[str, str]
+) -> HTMLResponse:
+    title = _TITLES.get(status, "That did not work")
+    response = page(request, "refusal.html", status=status, title=title, message=message)
+    response.status_code = status
+    response.headers.update(headers)
+    return response
