@@ -44,6 +44,7 @@ def test_files_and_digests_that_match_pass(desk):
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("ok   required-") == len(vars(Demands()))
     assert "the plan also sets its inputs" in done.stdout
+    assert "model input w: sha256" in done.stdout
     assert done.stdout.index("Not established") < done.stdout.index("On the operator's word")
 
 

@@ -38,7 +38,7 @@ class Verdict:
     site: Site | None = None
     key_holder: KeyHolder | None = None
     release: int | None = None  # which of the dataset's key releases this was
-    digests: dict[str, str] = field(default_factory=dict)  # dataset, terms, model, relay, harness
+    digests: dict[str, str] = field(default_factory=dict)  # of data, terms, images and inputs
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     calls: dict[str, int] | None = None  # the relay's counts
@@ -72,6 +72,7 @@ def verify(
     pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
     for role, part in e.plan.body.parts().items() if e.plan else ():
         pinned[role] = part.image.digest
+        pinned |= {f"{role} input {name}": blob.digest for name, blob in part.inputs.items()}
     on_word = list(gaps.operators_word(e, record, e.log))
     return Verdict(
         verified=True,
