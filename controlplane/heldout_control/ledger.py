@@ -21,18 +21,34 @@ CREATE TABLE IF NOT EXISTS documents (digest TEXT PRIMARY KEY, data BLOB NOT NUL
 CREATE TABLE IF NOT EXISTS tree (
     level INTEGER, position INTEGER, hash BLOB NOT NULL, PRIMARY KEY (level, position)
 ) WITHOUT ROWID;
--- These two change in the same transactions as the events, and spare a search through them.
+-- These three change in the same transactions as the events, and spare a search through them.
 CREATE TABLE IF NOT EXISTS datasets (
     terms TEXT PRIMARY KEY, ciphertext TEXT NOT NULL UNIQUE, owner TEXT NOT NULL,
     releases INTEGER NOT NULL, standing TEXT NOT NULL);
+CREATE INDEX IF NOT EXISTS datasets_by_owner ON datasets (owner);
+-- For each evaluator and node, the last run recorded with each kind of wipe.
+CREATE TABLE IF NOT EXISTS wipes (
+    owner TEXT, site TEXT, node TEXT, wipe TEXT, run INTEGER NOT NULL, position INTEGER NOT NULL,
+    PRIMARY KEY (owner, site, node, wipe)
+) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS runs (
     run INTEGER PRIMARY KEY, plan TEXT NOT NULL UNIQUE, name TEXT NOT NULL, terms TEXT NOT NULL,
-    owner TEXT NOT NULL, nonce TEXT, sequence TEXT, claim TEXT, wrapped_key TEXT, outcome TEXT);
+    owner TEXT NOT NULL, site TEXT NOT NULL, site_kind TEXT NOT NULL,
+    nonce TEXT, sequence TEXT, claim TEXT, wrapped_key TEXT, outcome TEXT);
 CREATE INDEX IF NOT EXISTS runs_by_nonce ON runs (nonce);
 CREATE INDEX IF NOT EXISTS runs_by_sequence ON runs (sequence);
 CREATE INDEX IF NOT EXISTS runs_by_owner ON runs (owner);
 CREATE INDEX IF NOT EXISTS runs_by_dataset ON runs (terms);
 CREATE INDEX IF NOT EXISTS runs_by_outcome ON runs (outcome);
+-- With the three above, one for each set of filters on a list of runs. A dataset has one owner.
+CREATE INDEX IF NOT EXISTS runs_by_name ON runs (name);
+CREATE INDEX IF NOT EXISTS runs_by_name_outcome ON runs (name, outcome);
+CREATE INDEX IF NOT EXISTS runs_by_owner_name ON runs (owner, name);
+CREATE INDEX IF NOT EXISTS runs_by_owner_outcome ON runs (owner, outcome);
+CREATE INDEX IF NOT EXISTS runs_by_owner_name_outcome ON runs (owner, name, outcome);
+CREATE INDEX IF NOT EXISTS runs_by_dataset_name ON runs (terms, name);
+CREATE INDEX IF NOT EXISTS runs_by_dataset_outcome ON runs (terms, outcome);
+CREATE INDEX IF NOT EXISTS runs_by_dataset_name_outcome ON runs (terms, name, outcome);
 """
 
 

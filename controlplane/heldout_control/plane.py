@@ -60,9 +60,10 @@ class ControlPlane:
             if known := db.one("SELECT run FROM runs WHERE plan = ?", sha256(envelope)):
                 return int(known)
             self.recorder.key()  # no run starts that could not be recorded
-            insert = """INSERT INTO runs (plan, name, terms, owner)
-                SELECT ?, ?, terms, owner FROM datasets WHERE terms = ? RETURNING run"""
-            number = int(db.one(insert, sha256(envelope), claimed.name, claimed.terms))
+            insert = """INSERT INTO runs (plan, name, site, site_kind, terms, owner)
+                SELECT ?, ?, ?, ?, terms, owner FROM datasets WHERE terms = ? RETURNING run"""
+            row = (sha256(envelope), claimed.name, self.site.name, self.site.kind, claimed.terms)
+            number = int(db.one(insert, *row))
             try:
                 self._check(number, envelope, statements.unverified(Terms, terms))
             except ReasonError as error:

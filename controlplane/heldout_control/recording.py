@@ -91,7 +91,16 @@ class Recorder:
             )
             query = "UPDATE runs SET outcome = ?, wrapped_key = NULL WHERE run = ?"
             self._ledger.db.rows(query, record.summary.outcome, number)
+            self._note_wipe(number, e)
         return record.summary
+
+    def _note_wipe(self, number: int, e: chain.Evidence) -> None:
+        """A run counts for a node once that node has signed its start."""
+        if e.certificate and e.prolog:
+            wipe = ("clean" if e.receipt.body.clean else "failed") if e.receipt else "missing"
+            query = "REPLACE INTO wipes SELECT owner, ?, ?, ?, run, ? FROM runs WHERE run = ?"
+            where = e.certificate.body.site, e.certificate.body.node
+            self._ledger.db.rows(query, *where, wipe, self._ledger.size() - 1, number)
 
     def bundle(self, number: int) -> dict[str, bytes | Path]:
         run, ledger = self._runs.get(number), self._ledger
