@@ -21,6 +21,7 @@ from heldout.errors import HeldoutError, InputError, ReasonError
 from heldout.formats.record import Member, Stop
 from heldout_control import filestore
 from heldout_control.broker import Broker
+from heldout_control.console.browser import is_console
 from heldout_control.desk import Desk as LocalDesk
 from heldout_control.interface import Report, Unknown
 from heldout_control.remote import Denied
@@ -87,10 +88,13 @@ def broker_of(office, party, envelope, folder):
     return broker
 
 
-def test_every_route_is_in_the_table_and_three_are_open(http):
+def test_every_route_is_in_the_table_and_few_are_open(http):
     assert sorted(route.key for router in app.ROUTERS for route in router.routes) == sorted(ACCESS)
     opened = {route for route, roles in ACCESS.items() if roles is None}
-    assert opened == {"GET /openapi.json", "GET /v1/health", "POST /v1/sign-in"}
+    assert opened == {"GET /openapi.json", "GET /v1/health", "POST /v1/sign-in"} | {
+        "GET /",
+        *(f"GET /console{rest}" for rest in ("", "/", "/sign-in", "/signed-out", "/static/{name}")),
+    }
     assert [http.get(page).status_code for page in ("/docs", "/redoc")] == [404, 404]
 
 
@@ -100,12 +104,14 @@ def test_the_table_gives_each_role_no_more_than_its_part():
     assert may["courier"] == couriers | {"GET /v1/site"}
     assert not couriers & (may["operator"] | may["evaluator"] | may["auditor"])
     cosign = "POST /v1/ledger/cosignatures"
-    assert all(route.startswith("GET ") for route in may["auditor"] - {cosign})
-    assert may["operator"] == may["auditor"] | {"POST /v1/runs/{number}/cancel"}
+    changes = {route for route in may["auditor"] if not route.startswith("GET ")}
+    assert changes == {cosign, "POST /v1/console/links", "POST /console/sign-out"}
+    cancels = {f"POST /{front}/runs/{{number}}/cancel" for front in ("v1", "console")}
+    assert may["operator"] == may["auditor"] | cancels
     assert may["auditor"] - may["evaluator"] == {cosign, "GET /v1/metrics"}
 
 
-@pytest.mark.parametrize("route", ACCESS)
+@pytest.mark.parametrize("route", [r for r in ACCESS if not is_console(r.split()[1])])
 def test_each_route_with_each_role_and_with_none(http, parties, route):
     method, pattern = route.split()
     path, roles = pattern.format(number=1, digest=NOTHING, ciphertext=NOTHING), ACCESS[route]

@@ -56,6 +56,11 @@ class Listening:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         return listener
 
+    def url(self, listener: socket.socket) -> str:
+        host, port = listener.getsockname()[:2]
+        host = f"[{host}]" if ":" in host else host
+        return f"{'https' if self.key else 'http'}://{host}:{port}"
+
 
 def check_private(paths: Iterable[Path], others: int = 0o077) -> None:
     for path in paths:
@@ -63,10 +68,7 @@ def check_private(paths: Iterable[Path], others: int = 0o077) -> None:
             raise InputError(f"{path} is open to other users. Run `chmod go= {path}`.")
 
 
-def serve(service: Service, home: Path, listening: Listening) -> None:
-    """Until SIGINT or SIGTERM. The log's first line gives the address."""
-    listener = listening.bind()
-    rewound = service.plane.notice_rewind()
+def configured(service: Service, home: Path, listening: Listening) -> uvicorn.Config:
     config = uvicorn.Config(
         app.build(service, home, tls=bool(listening.key or listening.behind_proxy)),
         http="h11",
@@ -82,15 +84,26 @@ def serve(service: Service, home: Path, listening: Listening) -> None:
         ssl_keyfile=listening.key,
     )
     config.load()
-    host, port = listener.getsockname()[:2]
-    host = f"[{host}]" if ":" in host else host
+    return config
+
+
+def run(config: uvicorn.Config, listener: socket.socket) -> None:
+    """Until SIGINT or SIGTERM."""
+    with suppress(KeyboardInterrupt):  # uvicorn raises it again, once it has shut down
+        uvicorn.Server(config).run([listener])
+
+
+def serve(service: Service, home: Path, listening: Listening) -> None:
+    """The log's first line gives the address."""
+    listener = listening.bind()
+    rewound = service.plane.notice_rewind()
+    config = configured(service, home, listening)
     logs.configure()
-    logs.event("listening", url=f"{'https' if listening.key else 'http'}://{host}:{port}")
+    logs.event("listening", url=listening.url(listener))
     if rewound:
         logs.event(
             "ledger-rewound",
             message="the ledger is older than the broker has seen. Open runs are stopped, and "
             "each dataset is frozen until its owner runs `heldout resume`.",
         )
-    with suppress(KeyboardInterrupt):  # uvicorn raises it again, once it has shut down
-        uvicorn.Server(config).run([listener])
+    run(config, listener)

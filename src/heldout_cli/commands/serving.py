@@ -9,10 +9,13 @@ from typing import get_args
 
 import click
 
-from heldout_cli.home import Home
+from heldout.errors import InputError
+from heldout_cli.home import Home, connect
+from heldout_control.console import sessions
 from heldout_control.credentials import INVITATION_DAYS, Credentials
-from heldout_control.service.wire import Role
+from heldout_control.service.wire import ConsoleLink, Role
 
+_PORT = 8750
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -26,7 +29,7 @@ def credentials_of(home: Home) -> Credentials:
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
-    default=8750,
+    default=_PORT,
     show_default=True,
     help="0 picks a free one.",
 )
@@ -48,6 +51,32 @@ def serve_command(
     if elsewhere := os.environ.get("HELDOUT_STORAGE_KEY_FILE"):
         server.check_private([Path(elsewhere)], 0o007)  # systemd's credentials show as 0440
     server.serve(guard.Service(home.plane, credentials_of(home)), home.path, listening)
+
+
+@click.command("console")
+@click.option(
+    "--url", help=f"In the operator's home: the service.  [default: http://127.0.0.1:{_PORT}]"
+)
+@_json
+def console_command(url: str | None, as_json: bool) -> None:
+    """Print a single-use link that signs a browser in to the console."""
+    from heldout_control.connection import Connection  # httpx is slow to import
+
+    home, hint = Home(), ""
+    if not home.settings.url:
+        url = Connection(url or f"http://127.0.0.1:{_PORT}").url  # refuses what would leak the code
+        code = sessions.Sessions(home.path, credentials_of(home)).offer(sessions.OWN_HOME)
+        hint = " `heldout serve` must be running at that address; for another, give --url."
+    elif url:
+        raise InputError(f"this home's console is at {home.settings.url}. Leave out --url.")
+    else:
+        service = connect(home.path, home.settings.url)
+        url, code = service.url, service.ask(ConsoleLink, "POST", "/console/links").code
+    link = sessions.link(url, code)
+    click.echo(json.dumps({"link": link}) if as_json else link)
+    if not as_json:
+        minutes = sessions.LINK_SECONDS // 60
+        click.echo(f"Keep it private. It works once, within {minutes} minutes.{hint}", err=True)
 
 
 @click.command("invite")

@@ -1,5 +1,6 @@
 """Commands for trying heldout out: the demo and the lab."""
 
+import json
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from heldout.errors import InputError
 from heldout_cli import auditor, demo, evaluator, progress, text, verdict_text
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.running import explain_failure, follow
+from heldout_cli.commands.serving import credentials_of
 from heldout_cli.home import Home, create, default_path
 
 
@@ -19,9 +21,16 @@ def _home() -> Home:
 
 @click.command("demo")
 @click.option("--bundle", "output", type=PATH, help="Where to write it.  [default: in the home]")
+@click.option("--console", is_flag=True, help="Watch the run in a browser, and serve until Ctrl-C.")
 @json_option
-def demo_command(output: Path | None, as_json: bool) -> int:
+def demo_command(output: Path | None, console: bool, as_json: bool) -> int:
     """Seal, run and verify the handwritten digits example."""
+    if console:
+        if output:
+            raise InputError(
+                "with --console, the run's page offers the bundle. Leave out --bundle."
+            )
+        return _in_console(_home(), as_json)
     if output:
         evaluator.check_bundle_output(output)
     home = _home()
@@ -42,6 +51,29 @@ def demo_command(output: Path | None, as_json: bool) -> int:
     if result.reason:
         click.echo(explain_failure(result), err=True)
     return verdict_text.status(verdict)
+
+
+def _in_console(home: Home, as_json: bool) -> int:
+    from heldout_cli import demo_console  # the web stack is slow to import
+
+    def announce(link: str, number: int) -> None:
+        if as_json:
+            click.echo(json.dumps({"link": link, "run": number}))
+            return
+        click.echo(
+            f"Run {number} is admitted at site {home.site.name}. It starts when you open this "
+            f"link, or in {demo_console.HOLD_SECONDS} s:\n\n  {link}\n\n"
+            f"For another link: heldout console --url {link.partition('/console/')[0]}"
+        )
+        if home.site.kind == "lab":
+            click.echo(
+                "Only a browser inside the lab's network can reach that. From outside, run "
+                f"`heldout serve` and `heldout console` with HELDOUT_HOME={home.path}."
+            )
+        click.echo("Ctrl-C ends the demo.")
+
+    demo_console.serve(home, credentials_of(home), announce)
+    return 0
 
 
 @click.command("lab", context_settings={"allow_interspersed_args": False})
