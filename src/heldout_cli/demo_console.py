@@ -33,19 +33,21 @@ def serve(home: Home, credentials: Credentials, announce: Callable[[str, int], N
             signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with listening.bind() as listener, ThreadPoolExecutor(1) as pool:
+    with (
+        listening.bind() as listener,
+        (home.path / "demo.log").open("w") as log,
+        redirect_stderr(log),
+        ThreadPoolExecutor(1) as pool,
+    ):
+        logs.configure()
+        service = guard.Service(home.plane, credentials)
+        config = server.configured(service, home.path, listening)
         carrying = pool.submit(_carry, home, number, lambda: not links.unused(code), stop)
-        carrying.add_done_callback(end_on_failure)
         try:
-            with (
-                suppress(KeyboardInterrupt),
-                (home.path / "demo.log").open("w") as log,
-                redirect_stderr(log),
-            ):
-                logs.configure()
+            with suppress(KeyboardInterrupt):
+                carrying.add_done_callback(end_on_failure)
                 announce(sessions.link(listening.url(listener), code, number), number)
-                service = guard.Service(home.plane, credentials)
-                server.run(server.configured(service, home.path, listening), listener)
+                server.run(config, listener)
         finally:
             stop.set()
     carrying.result()
