@@ -1,0 +1,158 @@
+"""The pages that list runs, datasets, the ledger and sites, and the one that compares two runs."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, get_args
+
+from fastapi import Depends, Request
+from fastapi.responses import HTMLResponse
+
+from heldout.errors import InputError
+from heldout.formats.base import Outcome, SiteKind
+from heldout_control.console import comparing, plot, rendering
+from heldout_control.console.listing import Cursor, Listing, Node, Standing
+from heldout_control.service import guard
+from heldout_control.service.guard import Caller, Plane
+
+router = guard.router("/console", "console")
+_OUTCOMES: dict[str, Standing] = {each: each for each in get_args(Literal["open", Outcome])}
+
+
+def _listing(plane: Plane, caller: Caller) -> Listing:
+    return Listing(plane, caller.owner)
+
+
+def _whole(text: str, what: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,15}", text):
+        raise InputError(f"{what} must be a whole number of up to 15 digits. Correct the address.")
+    return int(text)
+
+
+def _cursor(before: str = "", after: str = "") -> Cursor:
+    if before and after:
+        raise InputError("a page has 'before' or 'after', not both. Correct the address.")
+    return Cursor(
+        _whole(before, "'before'") if before else None, _whole(after, "'after'") if after else None
+    )
+
+
+Lists = Annotated[Listing, Depends(_listing)]
+At = Annotated[Cursor, Depends(_cursor)]
+
+
+def _page(request: Request, name: str, /, **context: Any) -> HTMLResponse:
+    shared = {"number": plot.number, "utc": lambda time: datetime.fromtimestamp(time, UTC)}
+    return rendering.page(request, f"lists/{name}.html", **shared, **context)
+
+
+def _given(**values: object) -> dict[str, object]:
+    """What links to other pages of a list carry along."""
+    return {name: value for name, value in values.items() if value not in ("", None)}
+
+
+@router.get("/runs")
+def runs(
+    request: Request, lists: Lists, at: At, outcome: str = "", dataset: str = "", name: str = ""
+) -> HTMLResponse:
+    if outcome and outcome not in _OUTCOMES:
+        raise InputError(f"'outcome' must be one of {', '.join(_OUTCOMES)}. Correct the address.")
+    return _page(
+        request,
+        "runs",
+        page=lists.runs(at, _OUTCOMES.get(outcome), dataset, name),
+        paged=at != Cursor(),
+        query=_given(outcome=outcome, dataset=dataset, name=name),
+        outcomes=_OUTCOMES,
+        choices=lists.choices(dataset),
+    )
+
+
+@router.get("/datasets")
+def datasets(request: Request, lists: Lists, at: At) -> HTMLResponse:
+    return _page(request, "datasets", page=lists.datasets(at), paged=at != Cursor())
+
+
+@router.get("/datasets/{ciphertext}")
+def dataset(
+    request: Request, lists: Lists, at: At, ciphertext: str, metric: str = ""
+) -> HTMLResponse:
+    page = lists.runs(at, dataset=ciphertext)
+    metrics = sorted({name for run in page.rows for name in run.status.metrics})
+    # An older page may lack the metric that the link to it carried along.
+    shown = metric if metric in metrics else next(iter(metrics), None)
+    return _page(
+        request,
+        "dataset",
+        dataset=lists.desk.dataset(ciphertext),
+        page=page,
+        paged=at != Cursor(),
+        query=_given(metric=metric),
+        here=_given(before=at.before, after=at.after),
+        metrics=metrics,
+        metric=shown,
+        lacking=metric not in ("", shown),
+        plot=plot.lay_out(page.rows[::-1], shown),
+        lane=plot.NO_SCORE,
+    )
+
+
+@router.get("/compare")
+def compare(request: Request, lists: Lists, plane: Plane) -> HTMLResponse:
+    asked = {_whole(text, "a run"): None for text in request.query_params.getlist("run") if text}
+    if len(asked) > 2:
+        raise InputError(f"{len(asked)} runs were picked. Go back, and tick two.")
+    picked = [lists.run(number) for number in asked]
+    sections = comparing.compare(plane, *picked) if len(picked) == 2 else None
+    return _page(request, "compare", runs=picked, sections=sections)
+
+
+@dataclass(frozen=True)
+class _Checkpoint:
+    size: int
+    note: str
+
+    @property
+    def witnesses(self) -> list[str]:
+        """The first signature is the ledger's. The others were checked when they came."""
+        signatures = self.note.partition("\n\n")[2].splitlines()
+        return sorted({line.split(" ")[1] for line in signatures[1:]})
+
+
+@router.get("/ledger")
+def ledger(request: Request, lists: Lists, plane: Plane, at: At) -> HTMLResponse:
+    covered, cosigned = plane.cosignatures.best(0)
+    page, size = lists.ledger(at), plane.ledger.size()  # in this order, the head covers the rest
+    return _page(
+        request,
+        "ledger",
+        page=page,
+        head=_Checkpoint(size, plane.ledger.checkpoint(size).decode()),
+        cosigned=_Checkpoint(covered, cosigned.decode()),
+        required=plane.trust().witnesses,
+        scoped=bool(lists.owner),
+    )
+
+
+@dataclass(frozen=True)
+class _Site:
+    name: str
+    kind: SiteKind
+    current: bool
+    doubt: str | None
+    nodes: list[Node]
+
+
+@router.get("/sites")
+def sites(request: Request, lists: Lists, plane: Plane) -> HTMLResponse:
+    trust, nodes, shown = plane.trust(), lists.nodes(), []
+    kinds = {site: each[0].last.run.site_kind for site, each in nodes.items()}
+    kinds |= {plane.site.name: plane.site.kind} | {site.name: site.kind for site in trust.sites}
+    for name in sorted(kinds, key=lambda name: (name != plane.site.name, name)):
+        live, doubt = trust.live().site(name), None
+        if not live:
+            doubt = "Its key is revoked" if trust.site(name) else "Not in the trust file"
+        elif live.unconfirmed:
+            doubt = "Its key is unconfirmed"
+        shown.append(_Site(name, kinds[name], name == plane.site.name, doubt, nodes.get(name, [])))
+    return _page(request, "sites", sites=shown, scoped=bool(lists.owner))

@@ -1,0 +1,181 @@
+"""What the list pages show to one caller. These are the operator's records, unverified.
+
+A page starts at a key and reads along an index, so its cost does not grow with the ledger.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from heldout import statements
+from heldout.encoding import read_json
+from heldout.formats.base import Outcome, SiteKind
+from heldout.formats.ledger import Entry, Event
+from heldout.formats.plan import Terms
+from heldout_control.desk import Desk
+from heldout_control.interface import DatasetView, RunStatus
+from heldout_control.plane import ControlPlane
+
+PAGE = 20
+Standing = Outcome | Literal["open"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A page holds the keys just below `before`, or just above `after`, or else the newest."""
+
+    before: int | None = None
+    after: int | None = None
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    rows: list[T]  # newest first
+    newer: int | None  # the `after` of the page before this one, if there is one
+    older: int | None  # the `before` of the next
+
+
+@dataclass(frozen=True)
+class Listed:
+    status: RunStatus
+    ciphertext: str
+    site: str  # the one that this control plane served when it numbered the run
+    site_kind: SiteKind
+
+    @property
+    def simulated(self) -> bool:
+        """Also before there is evidence, and whatever the site file said."""
+        scheduler = self.status.job and self.status.job.scheduler
+        return "simulator" in (self.site_kind, scheduler) or self.status.level == "simulated"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """`event` is None where it is somebody else's."""
+
+    index: int
+    leaf: str
+    event: Event | None = None
+    dataset: str = ""
+    run: Listed | None = None
+
+
+@dataclass(frozen=True)
+class NodeWipe:
+    wipe: Literal["clean", "failed", "missing"]
+    run: Listed
+    time: int
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    last: NodeWipe
+    earlier: list[NodeWipe]  # the last of each bad kind, which a clean wipe must not hide
+
+
+class Listing:
+    """`owner` is an evaluator's key id, or None to see everything."""
+
+    def __init__(self, plane: ControlPlane, owner: str | None) -> None:
+        self.desk, self.owner = Desk(plane, owner), owner
+        self._plane, self._db = plane, plane.ledger.db
+        self._own = {"owner": owner} if owner else {}
+
+    def run(self, number: int) -> Listed:
+        status = self.desk.status(number)  # refuses somebody else's
+        query = """SELECT ciphertext, site, site_kind
+            FROM runs JOIN datasets USING (terms) WHERE run = ?"""
+        return Listed(status, *self._db.rows(query, number)[0])
+
+    def runs(
+        self,
+        at: Cursor,
+        outcome: Standing | None = None,
+        dataset: str | None = None,
+        name: str | None = None,
+    ) -> Page[Listed]:
+        """`dataset` is a ciphertext's digest. `name` is matched whole."""
+        equal: dict[str, str | None] = {}
+        equal |= {"terms": self._terms_of(dataset)} if dataset else self._own
+        equal |= {"outcome": None if outcome == "open" else outcome} if outcome else {}
+        equal |= {"name": name} if name else {}
+        return self._page("runs", "run", equal, at, self.run)
+
+    def datasets(self, at: Cursor) -> Page[DatasetView]:
+        def view(key: int) -> DatasetView:
+            query = "SELECT ciphertext FROM datasets WHERE rowid = ?"
+            return self.desk.dataset(self._db.one(query, key))
+
+        return self._page("datasets", "rowid", self._own, at, view)
+
+    def choices(self, also: str | None) -> dict[str, str]:
+        """By ciphertext, the names of the newest datasets and of this one."""
+
+        def terms(key: int) -> str:
+            return str(self._db.one("SELECT terms FROM datasets WHERE rowid = ?", key))
+
+        digests = self._page("datasets", "rowid", self._own, Cursor(), terms).rows
+        digests += [self._terms_of(also)] if also else []
+        return {said.ciphertext: said.name for said in map(self._terms, digests)}
+
+    def ledger(self, at: Cursor) -> Page[Leaf]:
+        return self._page("events", "position", {}, at, self._leaf)
+
+    def nodes(self) -> dict[str, list[Node]]:
+        """By site. An evaluator's come from their own runs alone."""
+        whose = "owner = ?" if self.owner else "? IS NULL"
+        query = f"""SELECT site, node, wipe, run, max(position) AS last FROM wipes
+            WHERE {whose} GROUP BY site, node, wipe ORDER BY site, node, last DESC"""
+        wipes: dict[tuple[str, str], list[NodeWipe]] = {}
+        for site, node, wipe, run, position in self._db.rows(query, self.owner):
+            time = self._entry(position).event.time
+            wipes.setdefault((site, node), []).append(NodeWipe(wipe, self.run(run), time))
+        nodes: dict[str, list[Node]] = {}
+        for (site, node), (last, *earlier) in wipes.items():
+            bad = [wipe for wipe in earlier if wipe.wipe != "clean"]
+            nodes.setdefault(site, []).append(Node(node, last, bad))
+        return nodes
+
+    def _terms_of(self, ciphertext: str) -> str:
+        query = "SELECT terms FROM datasets WHERE ciphertext = ? AND owner = coalesce(?, owner)"
+        # The desk words the refusal; its view of a dataset searches the runs, so it comes second.
+        return self._db.one(query, ciphertext, self.owner) or self.desk.dataset(ciphertext).terms
+
+    def _terms(self, digest: str) -> Terms:
+        return statements.unverified(Terms, self._plane.ledger.document(digest))
+
+    def _entry(self, index: int) -> Entry:
+        [(salt, event)] = self._db.rows("SELECT salt, event FROM events WHERE position = ?", index)
+        return Entry(index=index, salt=salt, event=Event.parse(read_json(event)))
+
+    def _leaf(self, index: int) -> Leaf:
+        entry = self._entry(index)
+        event, leaf = entry.event, entry.leaf().hex()
+        query = "SELECT 1 FROM datasets WHERE terms = ? AND owner = ?"
+        if self.owner and not self._db.one(query, event.terms, self.owner):
+            return Leaf(index, leaf)
+        run = self.run(event.run) if event.run else None
+        return Leaf(index, leaf, event, self._terms(event.terms).name, run)
+
+    def _page(
+        self, table: str, key: str, equal: dict[str, Any], at: Cursor, row: Callable[[int], T]
+    ) -> Page[T]:
+        """Table and column names are this file's own. Only values come from a request."""
+        where = "".join(f"{column} IS ? AND " for column in equal)
+
+        def keys(side: Literal["<", ">"], start: int, limit: int) -> list[int]:
+            query = f"""SELECT {key} FROM {table} WHERE {where}{key} {side} ?
+                ORDER BY {key} {"DESC" if side == "<" else "ASC"} LIMIT ?"""
+            return [found for (found,) in self._db.rows(query, *equal.values(), start, limit)]
+
+        if at.after is not None:
+            found = keys(">", at.after, PAGE)[::-1]
+        else:
+            found = keys("<", 2**53 if at.before is None else at.before, PAGE)
+        return Page(
+            rows=[row(each) for each in found],
+            newer=found[0] if found and keys(">", found[0], 1) else None,
+            older=found[-1] if found and keys("<", found[-1], 1) else None,
+        )

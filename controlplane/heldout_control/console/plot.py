@@ -1,0 +1,72 @@
+"""Lays out one metric over a row of runs. Across is in percent, so the plot fits any width."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from heldout_control.console.listing import Listed
+
+TOP, BOTTOM, NO_SCORE = 16, 196, 232  # in pixels; runs without a score have a lane of their own
+_LABELS = 5
+
+
+@dataclass(frozen=True)
+class Mark:
+    run: Listed
+    score: float | None
+    x: float
+    y: float
+    labelled: bool
+
+
+@dataclass(frozen=True)
+class Plot:
+    marks: list[Mark]  # oldest first
+    ticks: list[tuple[str, float]]  # a label and its height
+    scores: list[float]
+
+    @property
+    def margin(self) -> int:
+        """Pixels for the scale's labels."""
+        return 12 + 8 * max([4, *(len(label) for label, _ in self.ticks)])
+
+
+def number(value: float) -> str:
+    """Every digit that the record has, and no exponent."""
+    return f"{Decimal(repr(value)).normalize():f}"
+
+
+def _ticks(low: float, high: float) -> list[Decimal]:
+    """Round values that enclose the scores."""
+    least, most = Decimal(repr(low)), Decimal(repr(high))
+    span = most - least or abs(most) or Decimal(1)
+    unit = Decimal(1).scaleb((span / 4).adjusted())
+    step = next(unit * times for times in (1, 2, 5, 10) if unit * times * 4 >= span)
+    first, last = math.floor(least / step), math.ceil(most / step)
+    return [step * n for n in range(first - (first == last), last + 1)]
+
+
+def lay_out(runs: Sequence[Listed], metric: str | None) -> Plot:
+    """`runs` come oldest first, and are spaced evenly: a burst of runs must stay readable."""
+    values = [run.status.metrics.get(metric or "") for run in runs]
+    scores = [value for value in values if value is not None]
+    ticks = _ticks(min(scores), max(scores)) if scores else []
+
+    def height(value: Decimal) -> float:
+        return round(
+            BOTTOM - (BOTTOM - TOP) * float((value - ticks[0]) / (ticks[-1] - ticks[0])), 1
+        )
+
+    every = math.ceil(len(runs) / _LABELS)
+    marks = [
+        Mark(
+            run=run,
+            score=value,
+            x=round(100 * (n + 0.5) / len(runs), 2),
+            y=NO_SCORE if value is None else height(Decimal(repr(value))),
+            labelled=n % every == every // 2,
+        )
+        for n, (run, value) in enumerate(zip(runs, values, strict=True))
+    ]
+    return Plot(marks, [(f"{tick.normalize():f}", height(tick)) for tick in ticks], scores)
