@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from heldout_control import logs
 from heldout_control.console import browser, frame_routes, list_routes, rendering
+from heldout_control.console.diagram import routes as run_routes
 from heldout_control.console.sessions import Sessions
 from heldout_control.service import courier_routes, desk_routes, service_routes, witness_routes
 from heldout_control.service.access import ACCESS
@@ -29,6 +30,7 @@ ROUTERS = (
     courier_routes.results,
     frame_routes.router,
     list_routes.router,
+    run_routes.router,
 )
 
 

@@ -1,0 +1,113 @@
+"""The parts that never hold the data, in the order in which a run passes them."""
+
+from dataclasses import replace
+
+from heldout.formats.record import Member
+from heldout_control.console.diagram.facts import (
+    REPORTED,
+    Basis,
+    Fact,
+    Link,
+    LinkState,
+    Part,
+    event,
+    member,
+)
+from heldout_control.console.diagram.known import Known
+
+
+def row(k: Known) -> list[Part | Link]:
+    key = _link(k, "Key", k.released)
+    if "denied" in k.run:
+        key = Link("Key", "no run", event("denied"))
+    return [
+        Part("Console", "ready", Basis("reported"), "draws this page from the ledger"),
+        _gate(k),
+        Link("Plan", "closed", event(k.run.first.kind)),
+        _ledger(k),
+        _link(k, "Request", "requested" in k.run),
+        _broker(k),
+        key,
+        _courier(k),
+        _link(k, "Job", bool(k.run.job)),
+        _scheduler(k),
+    ]
+
+
+def spool(k: Known) -> Link:
+    return _link(k, "Spool", "started" in k.run)
+
+
+def scheduler_name(k: Known) -> str:
+    return "Simulated scheduler" if k.simulated else "Slurm controller"
+
+
+def _link(k: Known, name: str, used: bool) -> Link:
+    if k.silent and used:
+        return Link(name)
+    state: LinkState = "connected" if used else "not yet connected"
+    if k.ended:
+        state = "closed" if used else "no run"
+    return Link(name, state, k.latest)
+
+
+def _gate(k: Known) -> Part:
+    if stop := k.run.first.stop:
+        return Part("Gate", "failing", event("refused"), f"refused the plan: {stop.reason}")
+    facts = (Fact("Plan", k.e.plan.digest, member(Member.PLAN), digest=True),) if k.e.plan else ()
+    return Part("Gate", "over", event("admitted"), "admitted the plan", facts)
+
+
+def _ledger(k: Known) -> Part:
+    facts = (Fact("Events", str(len(k.run.events)), k.latest),)
+    if k.discredited:
+        return Part("Ledger", "failing", k.latest, "its record does not verify", facts)
+    if k.ended:
+        return Part("Ledger", "over", member(Member.CHECKPOINT), "holds the record", facts)
+    return Part("Ledger", "ready", k.latest, "no record yet", facts)
+
+
+def _broker(k: Known) -> Part:
+    name, e = "Key broker", k.e
+    if e.release:
+        part = Part(name, "over", member(Member.RELEASE), f"key release {e.release.body.number}")
+    elif e.denial:
+        part = Part(name, "failing", member(Member.DENIAL), f"refused: {e.denial.body.reason}")
+    elif k.released or "denied" in k.run or k.discredited:
+        part = Part(name, note="no answer that verifies")
+    elif k.ended or k.run.stop:
+        part = Part(name, "not running", k.latest, "gave no key")
+    elif "requested" in k.run:
+        part = Part(name, "pending", event("requested"), "its answer is awaited")
+    else:
+        part = Part(name, "pending", k.latest, "not yet asked")
+    if not e.terms:
+        return replace(part, facts=(Fact("Held by"),))
+    return replace(part, facts=(Fact("Held by", e.terms.body.key_holder, member(Member.TERMS)),))
+
+
+def _courier(k: Known) -> Part:
+    name = "Courier"
+    if k.ended:
+        return Part(name, "over" if "submitting" in k.run else "not running", k.latest)
+    if k.silent:
+        said = f"silent; last said: {k.report.doing}" if k.report else "never heard"
+        return Part(name, "failing", REPORTED, said)
+    if k.report:
+        return Part(name, "moving", REPORTED, k.report.doing)
+    return Part(name, "pending", k.latest, "not yet heard")
+
+
+def _scheduler(k: Known) -> Part:
+    name, job = scheduler_name(k), k.run.job
+    if not job:
+        facts = (Fact("Job"), Fact("Partition"))
+        if "submitting" in k.run and (k.ended or k.silent):
+            return Part(name, note="no job was seen", facts=facts)
+        return Part(name, "not running" if k.ended else "pending", k.latest, facts=facts)
+    facts = (Fact("Job", job.id, k.scheduled), Fact("Partition", job.partition, k.scheduled))
+    if k.silent or (k.ended and job.state == "UNKNOWN"):
+        return Part(name, facts=facts)
+    if k.ended:
+        return Part(name, "over" if job.state == "COMPLETED" else "failing", k.scheduled, "", facts)
+    return Part(name, "moving" if "started" in k.run else "pending", k.scheduled, "", facts)

@@ -1,0 +1,161 @@
+"""Harness, relay and model, and the two links between them."""
+
+from dataclasses import replace
+
+from heldout.formats.base import Role
+from heldout.formats.node import Traffic
+from heldout.formats.record import Member
+from heldout.reasons import explain
+from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, event, member
+from heldout_control.console.diagram.known import Known
+
+_AT_FAULT: dict[Role, tuple[str, ...]] = {
+    "harness": ("harness-", "output-", "metrics-"),
+    "relay": ("relay-", "probe-failed"),
+    "model": ("model-",),
+}
+_SOCKET_BREAKS = ("relay-failed", "harness-crashed", "harness-timeout")
+_LOOPBACK_BREAKS = ("relay-failed", "model-crashed")
+_UNANSWERED = {
+    "refused": "route refused",
+    "too_large": "too large",
+    "over_budget": "over budget",
+    "failed": "failed",
+}
+
+
+def part(k: Known, role: Role) -> Part:
+    state = _ended(k, role) if k.ended else _under_way(k, role)
+    return replace(state, facts=(node(k), _user(k, role), _image(k, role), _namespace(k, role)))
+
+
+def socket(k: Known) -> Link:
+    return replace(_link(k, "Unix socket", _SOCKET_BREAKS), facts=(_count(k, "requests", "sent"),))
+
+
+def loopback(k: Known) -> Link:
+    facts = [_count(k, "calls", "answered")]
+    counts = k.e.run.body.counts if k.e.run else None
+    for field, label in _UNANSWERED.items():
+        if number := counts and getattr(counts, field):
+            facts.append(Fact(label, f"{number:,}", member(Member.RUN), tone="warn"))
+    return replace(_link(k, "Loopback", _LOOPBACK_BREAKS), facts=tuple(facts))
+
+
+def node(k: Known) -> Fact:
+    if k.e.certificate and k.e.prolog:  # a certificate alone is anybody's to copy
+        return Fact("Node", k.e.certificate.body.node, member(Member.CERTIFICATE))
+    if k.run.job and k.run.job.node:
+        return Fact("Node", k.run.job.node, k.scheduled)
+    return Fact("Node")
+
+
+def _traffic(k: Known) -> Traffic | None:
+    return k.report.traffic if k.report and k.released else None
+
+
+def _was_seen(k: Known, role: Role) -> bool:
+    return bool(k.e.observed and k.e.observed.processes.get(role))
+
+
+def _under_way(k: Known, role: Role) -> Part:
+    name, traffic = role.capitalize(), _traffic(k)
+    if k.silent and ("submitting" in k.run or k.run.job):
+        return Part(name, note="no word from the courier")
+    if "started" not in k.run:
+        return Part(name, "not running" if k.run.stop else "pending", k.latest)
+    if k.wiping:
+        return Part(name, "over", REPORTED)
+    if k.run.state == "stopping":
+        return Part(name, "failing", k.latest, "being stopped")
+    if "requested" not in k.run:
+        return Part(name, "starting", event("started"))
+    if not _was_seen(k, role):
+        return Part(name, note="no signed sighting")
+    if traffic and traffic.sent:
+        return Part(name, "moving", REPORTED)
+    waits = role == "harness" and not k.released
+    return Part(name, "ready", k.seen, "waits for the key" if waits else "")
+
+
+def _ended(k: Known, role: Role) -> Part:
+    name, run, receipt = role.capitalize(), k.e.run, k.e.receipt
+    if k.discredited:
+        return Part(name)
+    if not (k.e.prolog or "started" in k.run):
+        return Part(name, "not running", event("recorded"))
+    if receipt and not receipt.body.processes_ended:
+        return Part(name, "failing", member(Member.RECEIPT), "may still be running")
+    if run and run.body.reason and run.body.reason.startswith(_AT_FAULT[role]):
+        return Part(name, "failing", member(Member.RUN), explain(run.body.reason))
+    if run:
+        return Part(name, "over" if _was_seen(k, role) else "not running", member(Member.RUN))
+    if receipt:
+        return Part(name, "over" if _was_seen(k, role) else "not running", member(Member.RECEIPT))
+    return Part(name, note="the node signed no ending")
+
+
+def _user(k: Known, role: Role) -> Fact:
+    views = k.e.observed.processes.get(role, []) if k.e.observed else []
+    uids = sorted({uid for view in views for uid in view.uids})
+    return Fact("User", f"uid {', '.join(map(str, uids))}", k.seen) if uids else Fact("User")
+
+
+def _image(k: Known, role: Role) -> Fact:
+    if not k.e.plan:
+        return Fact("Image")
+    pinned = k.e.plan.body.parts()[role].image.digest
+    copies = k.e.observed.copies.get(role) if k.e.observed else None
+    if not copies:
+        return Fact("Image", pinned, member(Member.PLAN, "planned"), digest=True)
+    if copies.image != pinned:
+        return Fact("Image", copies.image, k.seen, "not the plan's", "bad", digest=True)
+    return Fact("Image", copies.image, k.seen, digest=True)
+
+
+def _namespace(k: Known, role: Role) -> Fact:
+    seen = k.e.observed
+    views = seen.processes.get(role, []) if seen else []
+    nets = sorted({view.namespaces["net"] for view in views if "net" in view.namespaces})
+    if seen and nets:
+        names = ", ".join(f"net:{net}" for net in nets)
+        if seen.runner_namespaces.get("net") in nets:
+            return Fact("Namespace", names, k.seen, "the node's own network", "warn")
+        return Fact("Namespace", names, k.seen)
+    if not k.e.plan:
+        return Fact("Namespace")
+    shared = role == "harness" and k.e.plan.body.harness.network == "node"
+    return Fact("Namespace", "the node's" if shared else "private", member(Member.PLAN, "planned"))
+
+
+def _link(k: Known, name: str, breaks: tuple[str, ...]) -> Link:
+    run, receipt, traffic = k.e.run, k.e.receipt, _traffic(k)
+    if k.discredited:
+        return Link(name)
+    if not k.released:
+        unused = k.ended or k.wiping or k.run.state == "stopping"
+        return Link(name, "no run" if unused else "not yet connected", k.latest)
+    if receipt and not receipt.body.processes_ended:
+        return Link(name)
+    if run:
+        return Link(name, "broken" if run.body.reason in breaks else "closed", member(Member.RUN))
+    if receipt:
+        return Link(name, "closed", member(Member.RECEIPT))
+    if k.ended or k.silent:
+        return Link(name)
+    if k.wiping:
+        return Link(name, "closed", REPORTED)
+    if traffic and traffic.sent:
+        return Link(name, "traffic", REPORTED)
+    return Link(name, "connected", event("released"))
+
+
+def _count(k: Known, what: str, field: str) -> Fact:
+    label = f"{what} {field}"
+    if k.e.run and k.e.run.body.counts:
+        return Fact(label, f"{getattr(k.e.run.body.counts, field):,}", member(Member.RUN))
+    if traffic := _traffic(k):
+        number = getattr(traffic, field)
+        coarse = 10 ** (len(str(number)) - 1)  # again, since anyone may write to the spool
+        return Fact(label, f"{coarse:,}+" if number else "none yet", REPORTED)
+    return Fact(label)

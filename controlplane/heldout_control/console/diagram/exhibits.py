@@ -1,0 +1,70 @@
+"""One piece of a run's evidence, decoded as text."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from heldout import dsse
+from heldout.encoding import read_json
+from heldout.errors import EvidenceError
+from heldout.formats.ledger import Entry
+from heldout.formats.record import Member
+from heldout_control.console.diagram.facts import Standing
+from heldout_control.console.diagram.known import Held, Known
+from heldout_control.interface import Report, Unknown
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    title: str
+    standing: Standing
+    about: dict[str, str]
+    text: str
+    fault: str | None = None
+    members: tuple[str, ...] = ()
+
+
+def of_member(k: Known, held: Held, name: str) -> Exhibit:
+    if name not in held.digests:
+        raise Unknown(f"run {k.run.number} has no such member. Its page lists those that it has.")
+    about, data = {"SHA-256": held.digests[name]}, held.content.get(name)
+    text = "Sealed to the evaluator, who reads it with `heldout open`."
+    if data is not None:
+        text = _lines(data)
+        if name.endswith(".json"):
+            with suppress(EvidenceError):
+                text = _json(read_json(data))
+                payload, key, _ = dsse.split(data)
+                text = _json(read_json(payload))
+                about["Key that it names"] = _lines(key.encode(errors="replace"))
+    fault = k.doubted.get(name)
+    standing: Standing = "logged" if name == Member.SCHEDULER_CONFIG else "verified"
+    return Exhibit(name, "unknown" if fault else standing, about, text, fault)
+
+
+def of_event(entries: list[Entry], kind: str) -> Exhibit:
+    entry = next((entry for entry in entries if entry.event.kind == kind), None)
+    if not entry:
+        raise Unknown("the run has no such event. Its timeline lists those that it has.")
+    about = {"Place in the ledger": str(entry.index), "Leaf": entry.leaf().hex()}
+    text = _json(entry.event.model_dump())
+    members = () if kind == "lapsed" else tuple(entry.event.documents)  # that one is in no bundle
+    return Exhibit(f"Ledger event: {kind}", "logged", about, text, members=members)
+
+
+def of_report(report: Report | None) -> Exhibit:
+    title, about = "The courier's report", {"Kept": "Only the latest, until the run is recorded"}
+    if not report:
+        return Exhibit(title, "unknown", about, "There is none now.")
+    return Exhibit(title, "reported", about, _json(report.model_dump()))
+
+
+def _json(value: Any) -> str:
+    return _lines(json.dumps(value, indent=2, ensure_ascii=False).encode(errors="replace"))
+
+
+def _lines(data: bytes) -> str:
+    """Characters that would hide or reorder text are shown as their escapes."""
+    text = data.decode(errors="backslashreplace")
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,86 @@
+"""What a diagram is made of. Everything in it says how it is known, and where to look."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from heldout.formats.ledger import EventKind
+
+Standing = Literal["verified", "logged", "reported", "planned", "unknown"]
+PartState = Literal["moving", "ready", "starting", "pending", "failing", "over", "not running"]
+LinkState = Literal[
+    "traffic", "connected", "not yet connected", "broken", "closed", "no run", "blocked", "open"
+]
+Tone = Literal["plain", "good", "warn", "bad"]
+
+STANDINGS: dict[Standing, str] = {
+    "verified": "a signature was checked",
+    "logged": "on the operator's word",
+    "reported": "unsigned",
+    "planned": "not observed",
+    "unknown": "no evidence",
+}
+PART_STATES: dict[PartState, str] = {
+    "moving": "at work",
+    "ready": "up, and waiting for work",
+    "starting": "being set up",
+    "pending": "its turn has not come",
+    "failing": "it failed, refused or is being stopped",
+    "over": "it has ended",
+    "not running": "not seen to run",
+}
+LINK_STATES: dict[LinkState, str] = {
+    "traffic": "calls have passed",
+    "connected": "in place",
+    "not yet connected": "its turn has not come",
+    "broken": "an end failed",
+    "closed": "it has ended",
+    "no run": "never used",
+    "blocked": "a way out, shown to be shut",
+    "open": "a way out that is not shut",
+}
+
+
+@dataclass(frozen=True)
+class Basis:
+    standing: Standing
+    evidence: str | None = None  # a path below the run's page
+
+
+UNKNOWN = Basis("unknown")
+REPORTED = Basis("reported", "report")
+
+
+def member(name: str, standing: Standing = "verified") -> Basis:
+    return Basis(standing, f"members/{name}")
+
+
+def event(kind: EventKind) -> Basis:
+    return Basis("logged", f"events/{kind}")
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str = "unknown"
+    basis: Basis = UNKNOWN
+    note: str = ""
+    tone: Tone = "plain"
+    digest: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    state: PartState | None = None  # None if it is not known
+    basis: Basis = UNKNOWN
+    note: str = ""
+    facts: tuple[Fact, ...] = ()
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    state: LinkState | None = None
+    basis: Basis = UNKNOWN
+    note: str = ""
+    facts: tuple[Fact, ...] = ()

@@ -1,0 +1,109 @@
+"""A run's page, the fragment that keeps it live, its evidence, its bundle and its cancelling."""
+
+import time
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from fastapi import Depends, Request, Response
+from fastapi.responses import RedirectResponse
+
+from heldout.encoding import sha256
+from heldout.formats.trust import Trust
+from heldout_control.console import rendering
+from heldout_control.console.diagram import exhibits, facts, known, picture, reading
+from heldout_control.interface import Report
+from heldout_control.service import desk_routes, guard
+from heldout_control.service.access import ACCESS
+from heldout_control.service.guard import Caller, CallersDesk, Plane
+from heldout_control.state import Run
+
+router = guard.router("/console/runs/{number}", "console")
+
+
+@dataclass(frozen=True)
+class _Glance:
+    """All that can change the page of an open run. Taking it checks no signature."""
+
+    run: Run
+    name: str
+    report: Report | None
+    silent: bool
+    trust: Trust
+
+    @property
+    def tag(self) -> str:
+        said = f"{list(self.run.events)} {self.report!r} {self.silent}".encode()
+        return sha256(said + self.trust.encode())
+
+    def examine(self, held: known.Held) -> known.Known:
+        return known.examine(self.run, held, self.trust, self.report, self.silent)
+
+
+def _glance(number: int, plane: Plane, caller: Caller) -> _Glance:
+    run = plane.runs.get(number, caller.owner)  # refuses somebody else's
+    name = plane.ledger.db.one("SELECT name FROM runs WHERE run = ?", number)
+    report, age = (None, None) if "recorded" in run else plane.board.read(number)
+    return _Glance(run, name, report, known.is_silent(run, age, int(time.time())), plane.trust())
+
+
+Glance = Annotated[_Glance, Depends(_glance)]
+
+
+def _page(request: Request, template: str, at: _Glance, **context: Any) -> Response:
+    about = {"number": at.run.number, "name": at.name, "base": f"/console/runs/{at.run.number}"}
+    return rendering.page(request, template, legend=facts, **about, **context)
+
+
+def _drawn(request: Request, template: str, at: _Glance, plane: Plane, caller: Caller) -> Response:
+    held = reading.held(plane, at.run)
+    return _page(
+        request,
+        template,
+        at,
+        p=picture.draw(at.examine(held), request.url.hostname or "this host"),
+        members=sorted(held.digests),
+        tag=at.tag,
+        drawn=time.time(),
+        may_cancel=caller.role in (ACCESS["POST /console/runs/{number}/cancel"] or ()),
+    )
+
+
+@router.get("")
+def run_page(request: Request, at: Glance, plane: Plane, caller: Caller) -> Response:
+    return _drawn(request, "run.html", at, plane, caller)
+
+
+@router.get("/live")
+def live(request: Request, at: Glance, plane: Plane, caller: Caller, seen: str = "") -> Response:
+    if seen == at.tag:
+        return Response(status_code=204)
+    return _drawn(request, "run_live.html", at, plane, caller)
+
+
+@router.get("/members/{name}")
+def member(request: Request, name: str, at: Glance, plane: Plane) -> Response:
+    held = reading.held(plane, at.run)
+    exhibit = exhibits.of_member(at.examine(held), held, name)
+    return _page(request, "run_evidence.html", at, exhibit=exhibit)
+
+
+@router.get("/events/{kind}")
+def event(request: Request, kind: str, at: Glance, plane: Plane) -> Response:
+    exhibit = exhibits.of_event(plane.ledger.entries(at.run.number), kind)
+    return _page(request, "run_evidence.html", at, exhibit=exhibit)
+
+
+@router.get("/report")
+def report(request: Request, at: Glance) -> Response:
+    return _page(request, "run_evidence.html", at, exhibit=exhibits.of_report(at.report))
+
+
+@router.get("/bundle")
+def bundle(number: int, desk: CallersDesk) -> Response:
+    return desk_routes.bundle(number, desk)
+
+
+@router.post("/cancel")
+def cancel(number: int, desk: CallersDesk) -> Response:
+    desk.cancel(number)
+    return RedirectResponse(f"/console/runs/{number}", 303)

@@ -1,0 +1,39 @@
+"""A run's ledger events in words."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from heldout.formats.ledger import EventKind
+from heldout.reasons import explain
+from heldout_control.console.diagram.facts import Fact, event
+from heldout_control.state import Run
+
+_WORDS: dict[EventKind, str] = {
+    "admitted": "The gate admitted the plan",
+    "refused": "The gate refused the plan",
+    "submitting": "The courier took the run",
+    "submitted": "The scheduler queued the job",
+    "started": "The job started",
+    "requested": "The node asked for the key",
+    "released": "The broker released the key",
+    "denied": "The broker refused the key",
+    "stopping": "The run was told to stop",
+    "recorded": "The operator recorded the run",
+    "lapsed": "A key release came after the end, and lapsed",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    minute: str
+    fact: Fact
+
+
+def steps(run: Run) -> list[Step]:
+    """To the minute: the model decides how long some steps take."""
+    found = []
+    for kind, logged in run.events.items():
+        why = explain(logged.stop.reason, logged.stop.detail) if logged.stop else ""
+        minute = datetime.fromtimestamp(logged.time, UTC).strftime("%Y-%m-%d %H:%M")
+        found.append(Step(minute, Fact(kind, _WORDS.get(kind, kind), event(kind), why)))
+    return found

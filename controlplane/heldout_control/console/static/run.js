@@ -1,0 +1,95 @@
+// Keeps a run's page live. Only `data-feed-state="live"` lets anything move, and only a fresh answer sets it.
+"use strict";
+
+const POLL = 1000;
+const RETRY = 3000;
+const STALE = 6000; // without an answer for this long, the page is not live
+const view = document.getElementById("view");
+const trouble = document.getElementById("trouble");
+const run = () => document.getElementById("run");
+let heard = Date.now();
+let timer = null;
+let asking = false;
+let over = run().dataset.phase === "ended";
+
+function show(state, words) {
+  view.dataset.feedState = state;
+  const since = new Date(heard).toISOString().slice(11, 19);
+  const text = words ? `${words} This is the run as it was at ${since} UTC.` : "";
+  if (trouble.textContent !== text) trouble.textContent = text;
+  trouble.hidden = !words;
+}
+
+// Changes only what differs, so that focus, selection and open details stay.
+function morph(old, fresh) {
+  if (old.nodeName !== fresh.nodeName || old.id !== fresh.id) return old.replaceWith(fresh);
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
+  news.forEach((child, n) => (olds[n] ? morph(olds[n], child) : old.append(child)));
+  olds.slice(news.length).forEach((child) => child.remove());
+}
+
+function redraw(html) {
+  const fresh = new DOMParser().parseFromString(html, "text/html").getElementById("run");
+  if (!fresh) throw new Error("not the run's fragment");
+  const [focused, before] = [document.activeElement, run().dataset.summary];
+  morph(run(), fresh);
+  if (!focused.isConnected) {
+    const heir = document.getElementById(focused.id) ?? document.getElementById("main");
+    heir.focus({ preventScroll: true });
+  }
+  const { summary, phase } = run().dataset;
+  if (summary !== before) document.getElementById("announcer").textContent = summary;
+  over = phase === "ended";
+}
+
+async function poll() {
+  clearTimeout(timer);
+  if (over || asking || document.hidden) return;
+  asking = true;
+  let pause = POLL;
+  const asked = Date.now();
+  try {
+    const url = `${view.dataset.feed}?seen=${run().dataset.tag}`;
+    const reply = await fetch(url, { signal: AbortSignal.timeout(5 * STALE), redirect: "error" });
+    if ([401, 403, 404].includes(reply.status)) {
+      over = true;
+      return show("lost", "Your session has ended. Get a new link with `heldout console`.");
+    }
+    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    if (reply.status !== 204) redraw(await reply.text());
+    heard = asked; // an answer that was long on its way is as old as its question
+    if (over) show("ended");
+    else if (!document.hidden && Date.now() - heard < STALE) show("live");
+  } catch {
+    pause = RETRY;
+    show("lost", "The connection is lost. Trying again.");
+  } finally {
+    asking = false;
+    timer = setTimeout(poll, pause);
+  }
+}
+
+// Timers stop in a hidden tab and on a sleeping machine, so the age is read from the clock.
+function watch() {
+  if (over || view.dataset.feedState === "lost") return;
+  if (document.hidden || Date.now() - heard > STALE) {
+    show("lost", "Not up to date: the tab slept, or the service is slow. Catching up.");
+  }
+}
+
+setInterval(watch, POLL / 2);
+document.addEventListener("visibilitychange", () => {
+  watch();
+  poll();
+});
+poll();
