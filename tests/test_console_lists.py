@@ -227,7 +227,9 @@ def test_a_clean_wipe_does_not_hide_earlier_trouble(world):
 
 
 def test_a_dataset_shows_releases_and_plots_every_run(world):
-    assert [re.search(r"Open (.*) The", row)[1] for row in rows(get(world.alice, "datasets"))] == [
+    assert [
+        re.search(r"Active (.*) The", row)[1] for row in rows(get(world.alice, "datasets"))
+    ] == [
         "1 of 3",
         "3, no limit",
     ]
