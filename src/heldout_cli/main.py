@@ -33,6 +33,7 @@ _COMMANDS = {
     "serve": "serving",
     "invite": "serving",
     "credentials": "serving",
+    "console": "serving",
     "courier": "carrying",
     "backup": "operator",
     "restore": "operator",
