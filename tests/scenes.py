@@ -1,4 +1,4 @@
-"""Runs brought to any state through a real control plane, with a real run's evidence signed afresh."""
+"""Runs brought to any state on a real control plane, with a real run's evidence signed afresh."""
 
 from heldout import statements
 from heldout.encoding import sha256
@@ -50,6 +50,7 @@ class Scene(Asker):
             release=named.get(Member.RELEASE),
             reason=reason,
         )
+        run = run if run.release else changed(run, counts=None)
         self.members[Member.RUN] = statements.sign(self.key, run)
         if receipt:
             links = {"prolog": run.prolog, "run": sha256(self.members[Member.RUN])}

@@ -38,7 +38,9 @@ def isolation(k: Known) -> Fact:
     label, seen, plan, level = "Isolation", k.e.observed, k.e.plan, k.e.level
     if not (seen and plan and level and "model" in seen.networks):
         if plan and not k.ended:
-            return Fact(label, "not yet seen", member(Member.PLAN, "planned"), "loopback only")
+            return Fact(
+                label, "not yet seen", member(Member.PLAN, "planned"), "to be loopback only"
+            )
         return Fact(label, note="no signed observation")
     states = [way.state for way in ways_out(k)]
     if "open" in states:

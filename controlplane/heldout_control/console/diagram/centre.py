@@ -8,7 +8,7 @@ from heldout_control.console.diagram import control_plane, data_plane
 from heldout_control.console.diagram.facts import REPORTED, Basis, Fact, Part, event, member
 from heldout_control.console.diagram.known import Known
 
-_CONTROLLER = re.compile(rb"^SlurmctldHost\[0\] *= *([\w.-]{1,253})", re.MULTILINE)
+_CONTROLLER = re.compile(rb"^SlurmctldHost = ([\w.-]{1,253})", re.MULTILINE)
 
 
 def facts(k: Known) -> list[Fact]:
@@ -22,7 +22,7 @@ def facts(k: Known) -> list[Fact]:
     elif k.e.plan:
         site = Fact("Site", k.e.plan.body.site, member(Member.PLAN, "planned"))
     if job and job.exit_code and k.ended:  # Slurm prints 0:0 for a job that has not ended
-        code = Fact("Exit code", job.exit_code, k.scheduled)
+        code = Fact("Exit code", job.exit_code, k.scheduled, "status:signal")
     if job and job.config:
         config = Fact(label, job.config, member(Member.SCHEDULER_CONFIG, "logged"), digest=True)
     if seen:

@@ -21,7 +21,7 @@ def row(k: Known) -> list[Part | Link]:
     if "denied" in k.run:
         key = Link("Key", "no run", event("denied"))
     return [
-        Part("Console", "ready", Basis("reported"), "draws this page from the ledger"),
+        Part("Console", "ready", Basis("reported"), "reads the ledger"),
         _gate(k),
         Link("Plan", "closed", event(k.run.first.kind)),
         _ledger(k),
@@ -54,7 +54,7 @@ def _link(k: Known, name: str, used: bool) -> Link:
 def _gate(k: Known) -> Part:
     if stop := k.run.first.stop:
         return Part("Gate", "failing", event("refused"), f"refused the plan: {stop.reason}")
-    facts = (Fact("Plan", k.e.plan.digest, member(Member.PLAN), digest=True),) if k.e.plan else ()
+    facts = (Fact("Plan", "signed", member(Member.PLAN)),) if k.e.plan else ()
     return Part("Gate", "over", event("admitted"), "admitted the plan", facts)
 
 
@@ -82,14 +82,16 @@ def _broker(k: Known) -> Part:
     else:
         part = Part(name, "pending", k.latest, "not yet asked")
     if not e.terms:
-        return replace(part, facts=(Fact("Held by"),))
-    return replace(part, facts=(Fact("Held by", e.terms.body.key_holder, member(Member.TERMS)),))
+        return replace(part, facts=(Fact("Run by"),))
+    return replace(part, facts=(Fact("Run by", e.terms.body.key_holder, member(Member.TERMS)),))
 
 
 def _courier(k: Known) -> Part:
     name = "Courier"
     if k.ended:
-        return Part(name, "over" if "submitting" in k.run else "not running", k.latest)
+        if "submitting" in k.run or k.run.job:
+            return Part(name, "over", k.latest, "carried the run to the site")
+        return Part(name, "not running", k.latest)
     if k.silent:
         said = f"silent; last said: {k.report.doing}" if k.report else "never heard"
         return Part(name, "failing", REPORTED, said)
@@ -109,5 +111,5 @@ def _scheduler(k: Known) -> Part:
     if k.silent or (k.ended and job.state == "UNKNOWN"):
         return Part(name, facts=facts)
     if k.ended:
-        return Part(name, "over" if job.state == "COMPLETED" else "failing", k.scheduled, "", facts)
+        return Part(name, "over", k.scheduled, "", facts)
     return Part(name, "moving" if "started" in k.run else "pending", k.scheduled, "", facts)

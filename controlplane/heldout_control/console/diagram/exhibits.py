@@ -39,7 +39,9 @@ def of_member(k: Known, held: Held, name: str) -> Exhibit:
                 text = _json(read_json(payload))
                 about["Key that it names"] = _lines(key.encode(errors="replace"))
     fault = k.doubted.get(name)
-    standing: Standing = "logged" if name == Member.SCHEDULER_CONFIG else "verified"
+    # The scheduler signs nothing, and the verifier does not vouch for a plan that was refused.
+    unsigned = name == Member.SCHEDULER_CONFIG or (name == Member.PLAN and "refused" in k.run)
+    standing: Standing = "logged" if unsigned else "verified"
     return Exhibit(name, "unknown" if fault else standing, about, text, fault)
 
 
