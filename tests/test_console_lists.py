@@ -198,12 +198,74 @@ def test_an_evaluator_sees_nothing_of_anothers(world):
         assert get(world.bob, theirs, 404) == get(world.bob, absent, 404).replace("n 99", "n 1")
 
 
-def test_anothers_event_is_its_leaf_alone(world):
-    entry = world.office.plane.ledger.entries(1)[0]
-    leaf, at = entry.leaf().hex(), {"before": entry.index + 1}
-    shown = f"{leaf[:8]}… {leaf[64:72]}… {leaf}"
-    assert rows(get(world.bob, "ledger", **at))[0] == f"{entry.index} Somebody else's {shown}"
-    assert rows(get(world.alice, "ledger", **at))[0].startswith(f"{entry.index} Admitted Run 1")
+def test_an_evaluator_is_listed_their_own_events_alone(world, monkeypatch):
+    monkeypatch.setattr(listing, "PAGE", 1000)
+    every = rows(get(world.operator, "ledger"))
+    bobs = [row for row in every if "bobs-data" in row]
+    assert rows(get(world.bob, "ledger")) == bobs != []
+    assert rows(get(world.alice, "ledger")) == [row for row in every if row not in bobs]
+    monkeypatch.setattr(listing, "PAGE", len(bobs))
+    assert link(get(world.bob, "ledger"), "next") is None
+    assert "No events of yours yet" in get(signed_in(world.office.home, "carol"), "ledger")
+
+
+def test_only_those_who_see_every_dataset_are_told_its_evaluator(world):
+    owners = [re.search(r"(\S+) Active", row)[1] for row in rows(get(world.operator, "datasets"))]
+    assert owners == ["bob", "alice", "alice"]
+    assert 'data-label="Evaluator"' not in get(world.alice, "datasets")
+
+
+def test_each_member_says_how_it_was_verified(world):
+    for name, said in [
+        (Member.RECEIPT, "verified : a signature was checked"),
+        (Member.POLICY, "verified : matches a signed digest"),
+        (Member.RESULTS, "verified : matches a signed digest"),
+        (Member.PROOF, "verified : matches the signed checkpoint"),
+        (Member.SCHEDULER_CONFIG, "logged : on the operator's word"),
+    ]:
+        assert f"Standing {said}" in words(get(world.alice, f"runs/1/members/{name}"))
+
+
+def test_a_runs_page_in_plain_words(world):
+    assert "none: it never ran" in get(world.alice, "runs/4")
+    assert "No courier has reported" in get(world.alice, "runs/6")
+    assert "`" not in get(world.alice, "runs/1") + get(world.alice, "runs/99", 404)
+
+
+def test_a_broken_trust_file_is_explained_to_the_operator_alone(world):
+    path = world.office.home.path / "trust.toml"
+    auditor, whole = signed_in(world.office.home, "audrey", "auditor"), path.read_text()
+    path.write_text("not = = TOML")
+    try:
+        for page in ("runs/1", "runs/1/live", "runs/1/bundle", "datasets", "ledger", "sites"):
+            assert str(path) in get(world.operator, page, 503)
+            for client in (auditor, world.alice):
+                said = get(client, page, 503)
+                assert "trust file needs correcting" in said and "trust.toml" not in said
+        for page in ("runs", "compare?run=1&run=5", f"datasets/{world.main}"):
+            assert "trust.toml" not in auditor.get(f"/console/{page}").text
+    finally:
+        path.write_text(whole)
+
+
+def test_a_run_awaits_witnesses_and_is_drawn_again_once_cosigned(simulated):
+    office, key = Office(simulated), PrivateKey.generate()
+    office.stage()
+    office.home.courier(office.admit(office.fresh())).follow(lambda words: None)
+    office.home.add_to_trust(TrustedKey(role="witness", name="w", key=key.public.text))
+    path = office.home.path / "trust.toml"
+    path.write_text("witnesses = 1\n" + re.sub(r"(?m)^witnesses.*", "", path.read_text()))
+    client, size = signed_in(office.home), office.plane.ledger.size()
+    page = get(client, "runs/1/live")
+    assert "Awaiting witnesses" in page and "the node signed a clean wipe" in page
+    for wrong in ('data-phase="ended"', 'id="score"', "Succeeded", "NOT verify"):
+        assert wrong not in page
+    seen = re.search('data-tag="(.*?)"', page)[1]
+    assert client.get(f"/console/runs/1/live?seen={seen}").status_code == 204
+    line = note.cosignature(office.plane.ledger.checkpoint(size), "w", key, 1)
+    office.plane.cosignatures.add(size, line)
+    page = get(client, "runs/1/live", seen=seen)
+    assert "Succeeded, verified" in page and 'data-phase="ended"' in page
 
 
 def test_the_ledger_shows_its_checkpoint_and_who_cosigned_how_much(world):
@@ -231,10 +293,10 @@ def test_a_dataset_shows_releases_and_plots_every_run(world):
         re.search(r"Active (.*) The", row)[1] for row in rows(get(world.alice, "datasets"))
     ] == [
         "1 of 3",
-        "3, no limit",
+        "3 used, no limit",
     ]
     page = get(world.alice, f"datasets/{world.main}")
-    endings = [(1, "1"), (2, "failed"), (4, "refused"), (5, "1"), (6, "open")]
+    endings = [(1, "1"), (2, "failed"), (4, "refused"), (5, "1"), (6, "in progress")]
     assert re.findall("<title>(Run .*)</title>", page) == [
         f"Run {n}, simulated: {ending}" for n, ending in endings
     ]

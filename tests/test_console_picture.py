@@ -211,6 +211,27 @@ def test_another_runs_record_does_not_pass(office):
     assert (p.headline, p.metrics) == ("NOT VERIFIED", [])
 
 
+def test_lacking_witnesses_excuses_no_other_fault(office):
+    trust = office.plane.trust().model_copy(update={"witnesses": 1})
+    first = reading.held(office.plane, office.plane.runs.get(1))
+    assert drawn(office, 1, trust=trust).headline == "Awaiting witnesses"
+    assert drawn(office, scenes.altered(office), trust=trust).headline == "NOT VERIFIED"
+    swapped = {"content": first.content, "digests": first.digests}
+    p = drawn(office, Scene(office).asks().ends(), trust=trust, **swapped)
+    assert p.headline == "NOT VERIFIED"
+
+
+def test_a_release_that_lapsed_is_shown(office):
+    scene, keys, broker = Scene(office), office.plane.keys, office.home.broker
+    case = keys.case(keys.log_request(scene.number, scene.members))
+    office.plane.close(scene.number, {}, scene.job)
+    broker.deliver(keys, broker.decide(case))
+    p = drawn(office, scene)
+    for it in (p.data_path, next(it for it in p.control if it.name == "Key broker")):
+        assert "after the end, and was not delivered" in it.note
+        assert it.basis.evidence == "events/lapsed"
+
+
 def test_sealed_results_that_are_changed_or_lost_are_noticed(office):
     path = office.home.desk.bundle(1)[Member.RESULTS]
     whole = path.read_bytes()

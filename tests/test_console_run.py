@@ -115,6 +115,9 @@ def test_a_real_run_from_queued_to_verified_without_a_reload(office, visit):
     assert tab.complaints == tab.serious_findings() == []
     with pytest.raises(Exception, match="Timeout"), tab.page.expect_request("**", timeout=2500):
         pass  # it has stopped asking
+    with tab.page.expect_response("**/live?*") as again:
+        tab.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+    assert again.value.status == 200
 
 
 def test_runs_that_went_wrong(office, visit):

@@ -12,6 +12,7 @@ from heldout.errors import InputError
 from heldout.formats.base import Outcome, SiteKind
 from heldout_control.console import comparing, plot, rendering
 from heldout_control.console.listing import Cursor, Listing, Node, Standing
+from heldout_control.console.trusted import Trusted
 from heldout_control.service import guard
 from heldout_control.service.guard import Caller, Plane
 
@@ -69,8 +70,10 @@ def runs(
 
 
 @router.get("/datasets")
-def datasets(request: Request, lists: Lists, at: At) -> HTMLResponse:
-    return _page(request, "datasets", page=lists.datasets(at), paged=at != Cursor())
+def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResponse:
+    page, names = lists.datasets(at), {key.public.id: key.name for key in trust.keys}
+    owners = {} if lists.owner else {d.terms: names.get(lists.owner_of(d)) for d in page.rows}
+    return _page(request, "datasets", page=page, paged=at != Cursor(), owners=owners)
 
 
 @router.get("/datasets/{ciphertext}")
@@ -120,16 +123,17 @@ class _Checkpoint:
 
 
 @router.get("/ledger")
-def ledger(request: Request, lists: Lists, plane: Plane, at: At) -> HTMLResponse:
+def ledger(request: Request, lists: Lists, plane: Plane, at: At, trust: Trusted) -> HTMLResponse:
     covered, cosigned = plane.cosignatures.best(0)
     page, size = lists.ledger(at), plane.ledger.size()  # in this order, the head covers the rest
     return _page(
         request,
         "ledger",
         page=page,
+        paged=at != Cursor(),
         head=_Checkpoint(size, plane.ledger.checkpoint(size).decode()),
         cosigned=_Checkpoint(covered, cosigned.decode()),
-        required=plane.trust().witnesses,
+        required=trust.witnesses,
         scoped=bool(lists.owner),
     )
 
@@ -144,8 +148,8 @@ class _Site:
 
 
 @router.get("/sites")
-def sites(request: Request, lists: Lists, plane: Plane) -> HTMLResponse:
-    trust, nodes, shown = plane.trust(), lists.nodes(), []
+def sites(request: Request, lists: Lists, plane: Plane, trust: Trusted) -> HTMLResponse:
+    nodes, shown = lists.nodes(), []
     kinds = {site: each[0].last.run.site_kind for site, each in nodes.items()}
     kinds |= {plane.site.name: plane.site.kind} | {site.name: site.kind for site in trust.sites}
     for name in sorted(kinds, key=lambda name: (name != plane.site.name, name)):

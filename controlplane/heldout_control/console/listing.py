@@ -1,6 +1,7 @@
 """What the list pages show to one caller. These are the operator's records, unverified.
 
 A page starts at a key and reads along an index, so its cost does not grow with the ledger.
+An evaluator's ledger page alone sorts their own events first.
 """
 
 from collections.abc import Callable
@@ -52,13 +53,11 @@ class Listed:
 
 @dataclass(frozen=True)
 class Leaf:
-    """`event` is None where it is somebody else's."""
-
     index: int
     leaf: str
-    event: Event | None = None
-    dataset: str = ""
-    run: Listed | None = None
+    event: Event
+    dataset: str
+    run: Listed | None
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,12 @@ class Listing:
         return {said.ciphertext: said.name for said in map(self._terms, digests)}
 
     def ledger(self, at: Cursor) -> Page[Leaf]:
-        return self._page("events", "position", {}, at, self._leaf)
+        table = "events JOIN datasets USING (terms)" if self.owner else "events"
+        return self._page(table, "position", self._own, at, self._leaf)
+
+    def owner_of(self, dataset: DatasetView) -> str:
+        """Its evaluator's key id."""
+        return str(self._db.one("SELECT owner FROM datasets WHERE terms = ?", dataset.terms))
 
     def nodes(self) -> dict[str, list[Node]]:
         """By site. An evaluator's come from their own runs alone."""
@@ -153,9 +157,6 @@ class Listing:
     def _leaf(self, index: int) -> Leaf:
         entry = self._entry(index)
         event, leaf = entry.event, entry.leaf().hex()
-        query = "SELECT 1 FROM datasets WHERE terms = ? AND owner = ?"
-        if self.owner and not self._db.one(query, event.terms, self.owner):
-            return Leaf(index, leaf)
         run = self.run(event.run) if event.run else None
         return Leaf(index, leaf, event, self._terms(event.terms).name, run)
 

@@ -1,5 +1,6 @@
 """Renders the console's templates. Every value is escaped, and a missing one is an error."""
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jinja2
 from fastapi import Request
 from fastapi.responses import HTMLResponse
+from markupsafe import Markup, escape
 
 templates = jinja2.Environment(
     loader=jinja2.PackageLoader("heldout_control.console"),
@@ -22,7 +24,14 @@ def _when(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-templates.filters["when"] = _when
+def _commands(text: str) -> Markup:
+    """Messages are worded for a terminal, with commands in backticks."""
+    pieces = re.split(r"`([^`]+)`", text)
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(p) if n % 2 else escape(p) for n, p in enumerate(pieces))
+
+
+templates.filters.update(when=_when, commands=_commands)
 
 
 def page(request: Request, template: str, /, **context: Any) -> HTMLResponse:

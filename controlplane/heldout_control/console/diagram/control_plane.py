@@ -13,7 +13,7 @@ from heldout_control.console.diagram.facts import (
     event,
     member,
 )
-from heldout_control.console.diagram.known import Known
+from heldout_control.console.diagram.known import LAPSED, Known
 
 
 def row(k: Known) -> list[Part | Link]:
@@ -62,6 +62,8 @@ def _ledger(k: Known) -> Part:
     facts = (Fact("Events", str(len(k.run.events)), k.latest),)
     if k.discredited:
         return Part("Ledger", "failing", k.latest, "its record does not verify", facts)
+    if k.unwitnessed:
+        return Part("Ledger", "pending", k.latest, "its record awaits witnesses", facts)
     if k.ended:
         return Part("Ledger", "over", member(Member.CHECKPOINT), "holds the record", facts)
     return Part("Ledger", "ready", k.latest, "no record yet", facts)
@@ -73,6 +75,8 @@ def _broker(k: Known) -> Part:
         part = Part(name, "over", member(Member.RELEASE), f"key release {e.release.body.number}")
     elif e.denial:
         part = Part(name, "failing", member(Member.DENIAL), f"refused: {e.denial.body.reason}")
+    elif "lapsed" in k.run:
+        part = Part(name, "over", event("lapsed"), LAPSED)
     elif k.released or "denied" in k.run or k.discredited:
         part = Part(name, note="no answer that verifies")
     elif k.ended or k.run.stop:

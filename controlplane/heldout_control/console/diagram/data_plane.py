@@ -158,4 +158,8 @@ def _count(k: Known, what: str, field: str) -> Fact:
         number = getattr(traffic, field)
         coarse = 10 ** (len(str(number)) - 1)  # again, since anyone may write to the spool
         return Fact(label, f"{coarse:,}+" if number else "none yet", REPORTED)
+    if k.e.denial:
+        return Fact(label, "none: it never ran", member(Member.DENIAL))
+    if "refused" in k.run and not k.discredited:
+        return Fact(label, "none: it never ran", event("refused"))
     return Fact(label)

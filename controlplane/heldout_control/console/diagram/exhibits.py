@@ -10,9 +10,29 @@ from heldout.encoding import read_json
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry
 from heldout.formats.record import Member
-from heldout_control.console.diagram.facts import Standing
+from heldout_control.console.diagram.facts import STANDINGS, Standing
 from heldout_control.console.diagram.known import Held, Known
 from heldout_control.interface import Report, Unknown
+
+_SIGNED = (
+    Member.TERMS,
+    Member.PLAN,
+    Member.CERTIFICATE,
+    Member.PROLOG,
+    Member.REQUEST,
+    Member.RELEASE,
+    Member.DENIAL,
+    Member.RUN,
+    Member.RECEIPT,
+    Member.RECORD,
+    Member.CHECKPOINT,
+)
+# How each member is verified. Any other, such as the scheduler's, is on the operator's word.
+_GROUNDS = {
+    **dict.fromkeys(_SIGNED, STANDINGS["verified"]),
+    **dict.fromkeys((Member.POLICY, Member.RESULTS, Member.START_LOG), "matches a signed digest"),
+    Member.PROOF: "matches the signed checkpoint",
+}
 
 
 @dataclass(frozen=True)
@@ -23,13 +43,14 @@ class Exhibit:
     text: str
     fault: str | None = None
     members: tuple[str, ...] = ()
+    ground: str | None = None  # how it was verified
 
 
 def of_member(k: Known, held: Held, name: str) -> Exhibit:
     if name not in held.digests:
         raise Unknown(f"run {k.run.number} has no such member. Its page lists those that it has.")
     about, data = {"SHA-256": held.digests[name]}, held.content.get(name)
-    text = "Sealed to the evaluator, who reads it with `heldout open`."
+    text = "Sealed to the evaluator, who reads it with “heldout open”."
     if data is not None:
         text = _lines(data)
         if name.endswith(".json"):
@@ -39,10 +60,11 @@ def of_member(k: Known, held: Held, name: str) -> Exhibit:
                 text = _json(read_json(payload))
                 about["Key that it names"] = _lines(key.encode(errors="replace"))
     fault = k.doubted.get(name)
-    # The scheduler signs nothing, and the verifier does not vouch for a plan that was refused.
-    unsigned = name == Member.SCHEDULER_CONFIG or (name == Member.PLAN and "refused" in k.run)
-    standing: Standing = "logged" if unsigned else "verified"
-    return Exhibit(name, "unknown" if fault else standing, about, text, fault)
+    if fault:
+        return Exhibit(name, "unknown", about, text, fault)
+    # The verifier does not vouch for a plan that was refused.
+    ground = None if name == Member.PLAN and "refused" in k.run else _GROUNDS.get(name)
+    return Exhibit(name, "verified" if ground else "logged", about, text, ground=ground)
 
 
 def of_event(entries: list[Entry], kind: str) -> Exhibit:

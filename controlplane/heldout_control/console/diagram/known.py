@@ -16,6 +16,7 @@ from heldout_control.interface import Report
 from heldout_control.state import Run
 
 SILENT_SECONDS = 60  # four of the courier's reports
+LAPSED = "a key release came after the end, and was not delivered"
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Known:
     report: Report | None
     silent: bool
     site_kind: SiteKind
+    unwitnessed: bool  # the record lacks cosignatures, and nothing else
 
     @property
     def ended(self) -> bool:
@@ -46,7 +48,7 @@ class Known:
 
     @property
     def discredited(self) -> bool:
-        return bool(self.verdict and not self.verdict.verified)
+        return bool(self.verdict and not self.verdict.verified and not self.unwitnessed)
 
     @property
     def simulated(self) -> bool:
@@ -88,13 +90,23 @@ def examine(
 ) -> Known:
     e = chain.Evidence(trust, held.content, held.digests)
     doubted, verdict = chain.follow_all(e), None
-    faults = list(doubted.values())
+    faults, unwitnessed = list(doubted.values()), False
     if "recorded" in run:
         verdict, report = verdicts.verify(held.content, held.digests, trust), None
-        if verdict.verified and verdict.run != run.number:
-            verdict = verdicts.unreadable(f"the record is that of run {verdict.run}")
-        faults = [f"{c.id}: {c.detail}" for c in verdict.checks if c.status == "failed"]
-        believed = verdict.verified
+        failed = [c.id for c in verdict.checks if c.status == "failed"]
+        rest = verdict
+        if failed == ["witnesses"]:  # this second verdict is never shown: it would give a score
+            alone = trust.model_copy(update={"witnesses": 0})
+            rest = verdicts.verify(held.content, held.digests, alone)
+        if rest.verified and rest.run != run.number:
+            verdict = rest = verdicts.unreadable(f"the record is that of run {rest.run}")
+        believed = rest.verified
+        unwitnessed = believed and not verdict.verified
+        faults = (
+            []
+            if believed
+            else [f"{c.id}: {c.detail}" for c in verdict.checks if c.status == "failed"]
+        )
     else:
         try:
             chain.check_unrevoked(e, held.origin, held.places)
@@ -103,4 +115,4 @@ def examine(
             faults, believed = [str(error), *faults], False
     if not believed:
         e, doubted = chain.Evidence(trust, {}, {}), dict.fromkeys(held.digests, faults[0]) | doubted
-    return Known(run, e, verdict, faults, doubted, report, silent, held.site_kind)
+    return Known(run, e, verdict, faults, doubted, report, silent, held.site_kind, unwitnessed)

@@ -7,7 +7,7 @@ from heldout.reasons import explain
 from heldout.verdicts import Verdict
 from heldout_control.console.diagram import boundary, centre, control_plane, data_plane, timeline
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, Tone, event, member
-from heldout_control.console.diagram.known import Known
+from heldout_control.console.diagram.known import LAPSED, Known
 from heldout_control.state import State
 
 _HEADLINES: dict[State, str] = {
@@ -28,7 +28,9 @@ class Picture:
     faults: list[str]
     simulated: bool
     silent: bool
+    unheard: bool
     ended: bool
+    unwitnessed: bool
     stoppable: bool
     word: str
     data_path: Fact
@@ -61,7 +63,9 @@ def draw(k: Known, console_host: str) -> Picture:
         faults=k.faults,
         simulated=k.simulated,
         silent=k.silent,
+        unheard=k.run.state == "admitted" and not k.report,
         ended=k.ended,
+        unwitnessed=k.unwitnessed,
         stoppable=not k.ended and "stopping" not in k.run,
         word=_whose_word(k),
         data_path=_data_path(k),
@@ -88,6 +92,12 @@ def draw(k: Known, console_host: str) -> Picture:
 def _headline(k: Known) -> tuple[str, Tone, str]:
     if k.discredited:
         return "NOT VERIFIED", "bad", ""
+    if k.unwitnessed:
+        why = (
+            "Not verified yet: too few of the witnesses that the trust file requires have cosigned "
+            "the record. No other check failed. The outcome and any score follow once they have."
+        )
+        return "Awaiting witnesses", "warn", why
     if verdict := k.verdict:
         if verdict.outcome == "succeeded":
             return "Succeeded, verified", "good", ""
@@ -113,7 +123,12 @@ def _data_path(k: Known) -> Fact:
     if k.discredited:
         return Fact(label, note="the record does not verify", tone="bad")
     basis = member(Member.DENIAL) if k.e.denial else k.latest
-    if centre.wipe(k).state == "failing":
+    unwiped = centre.wipe(k).state == "failing"
+    if "lapsed" in k.run:
+        if unwiped:
+            return Fact(label, "never opened", event("lapsed"), f"{LAPSED}; no clean wipe", "bad")
+        return Fact(label, "closed", event("lapsed"), LAPSED)
+    if unwiped:
         return Fact(label, "never opened", basis, "no key, but no clean wipe either", "bad")
     return Fact(label, "closed", basis, "no key was released" if k.ended else "no key released yet")
 

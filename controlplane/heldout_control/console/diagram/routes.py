@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 
 from heldout.encoding import sha256
 from heldout.formats.trust import Trust
-from heldout_control.console import rendering
+from heldout_control.console import rendering, trusted
 from heldout_control.console.diagram import exhibits, facts, known, picture, reading
 from heldout_control.interface import Report
 from heldout_control.service import desk_routes, guard
@@ -22,28 +22,32 @@ router = guard.router("/console/runs/{number}", "console")
 
 @dataclass(frozen=True)
 class _Glance:
-    """All that can change the page of an open run. Taking it checks no signature."""
+    """All that can change a page that keeps asking. Taking it checks no signature."""
 
     run: Run
     name: str
     report: Report | None
     silent: bool
     trust: Trust
+    cosignatures: int
 
     @property
     def tag(self) -> str:
-        said = f"{list(self.run.events)} {self.report!r} {self.silent}".encode()
+        said = f"{list(self.run.events)} {self.report!r} {self.silent} {self.cosignatures}".encode()
         return sha256(said + self.trust.encode())
 
     def examine(self, held: known.Held) -> known.Known:
         return known.examine(self.run, held, self.trust, self.report, self.silent)
 
 
-def _glance(number: int, plane: Plane, caller: Caller) -> _Glance:
+def _glance(number: int, plane: Plane, caller: Caller, trust: trusted.Trusted) -> _Glance:
     run = plane.runs.get(number, caller.owner)  # refuses somebody else's
     name = plane.ledger.db.one("SELECT name FROM runs WHERE run = ?", number)
     report, age = (None, None) if "recorded" in run else plane.board.read(number)
-    return _Glance(run, name, report, known.is_silent(run, age, int(time.time())), plane.trust())
+    matter = trust.witnesses and "recorded" in run
+    cosignatures = plane.ledger.db.one("SELECT count(*) FROM cosignatures") if matter else 0
+    silent = known.is_silent(run, age, int(time.time()))
+    return _Glance(run, name, report, silent, trust, cosignatures)
 
 
 Glance = Annotated[_Glance, Depends(_glance)]
@@ -98,7 +102,7 @@ def report(request: Request, at: Glance) -> Response:
     return _page(request, "run_evidence.html", at, exhibit=exhibits.of_report(at.report))
 
 
-@router.get("/bundle")
+@router.get("/bundle", dependencies=[Depends(trusted.read)])
 def bundle(number: int, desk: CallersDesk) -> Response:
     return desk_routes.bundle(number, desk)
 

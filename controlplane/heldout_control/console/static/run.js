@@ -11,6 +11,7 @@ let heard = Date.now();
 let timer = null;
 let asking = false;
 let over = run().dataset.phase === "ended";
+let recheck = false; // an ended run is verified again when its tab comes back
 
 function show(state, words) {
   view.dataset.feedState = state;
@@ -54,19 +55,21 @@ function redraw(html) {
 
 async function poll() {
   clearTimeout(timer);
-  if (over || asking || document.hidden) return;
+  if ((over && !recheck) || asking || document.hidden) return;
   asking = true;
   let pause = POLL;
   const asked = Date.now();
   try {
-    const url = `${view.dataset.feed}?seen=${run().dataset.tag}`;
+    const url = `${view.dataset.feed}?seen=${over ? "" : run().dataset.tag}`;
     const reply = await fetch(url, { signal: AbortSignal.timeout(5 * STALE), redirect: "error" });
     if ([401, 403, 404].includes(reply.status)) {
       over = true;
-      return show("lost", "Your session has ended. Get a new link with `heldout console`.");
+      recheck = false;
+      return show("lost", "Your session has ended. For a new link, run “heldout console”.");
     }
     if (!reply.ok) throw new Error(`status ${reply.status}`);
     if (reply.status !== 204) redraw(await reply.text());
+    recheck = false;
     heard = asked; // an answer that was long on its way is as old as its question
     if (over) show("ended");
     else if (!document.hidden && Date.now() - heard < STALE) show("live");
@@ -89,6 +92,7 @@ function watch() {
 
 setInterval(watch, POLL / 2);
 document.addEventListener("visibilitychange", () => {
+  recheck = over;
   watch();
   poll();
 });
