@@ -87,10 +87,10 @@ class Ran:
 class Lab:
     """A running `heldout lab`, which further commands enter."""
 
-    def __init__(self, home):
+    def __init__(self, home, *options):
         self.home = home
         self.process = subprocess.Popen(
-            [HELDOUT, "lab", "--", "sh", "-c", "echo ready; exec cat"],
+            [HELDOUT, "lab", *options, "--", "sh", "-c", "echo ready; exec cat"],
             env=os.environ | {"HELDOUT_HOME": str(home)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

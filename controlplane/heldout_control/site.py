@@ -18,6 +18,7 @@ class SlurmSettings(Format):
     partition: Word
     ssh: str | None = Field(default=None, pattern=SSH_HOST)  # the login node, if not this host
     submit_as: str | None = None  # for a courier that runs as root, as in the lab
+    job_script: str = "/usr/local/lib/heldout/bin/job"  # on the compute nodes
     options: list[str] = []  # more arguments for sbatch, such as --account
     whole_memory: bool = True  # --mem=0 where a plan names no memory; some sites reject --mem
     poll_seconds: float = Field(default=15, gt=0)  # between two questions to the controller

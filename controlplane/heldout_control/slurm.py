@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Collection
 
 from heldout import slurm, spool
@@ -13,7 +14,6 @@ from heldout_control.site import SlurmSettings
 from heldout_control.transport import Transport
 
 _NAME = "heldout-"
-_SCRIPT = "#!/bin/sh\nexec /usr/local/lib/heldout/bin/job {nonce}\n"
 _NO_ANSWER = re.compile("timed out|Unable to contact|Zero Bytes|Connection re")
 
 
@@ -23,7 +23,8 @@ class SlurmCommands:
         self.poll_seconds = settings.poll_seconds
 
     def submit(self, request: JobRequest) -> None:
-        result = self._transport.run(self.sbatch(request), _SCRIPT.format(nonce=request.nonce))
+        script = f"#!/bin/sh\nexec {shlex.join([self._settings.job_script, request.nonce])}\n"
+        result = self._transport.run(self.sbatch(request), script)
         if result.returncode or not slurm.read_job_id(result.stdout):
             if _NO_ANSWER.search(result.stderr):  # a busy controller may still queue it
                 raise OSError(printable(result.stderr, 300))

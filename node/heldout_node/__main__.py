@@ -1,4 +1,4 @@
-"""The four entry points of an installed node: `prolog`, `epilog`, `job` and `runner`.
+"""The entry points: a centre's `prolog`, `epilog`, `job` and `runner`, and a plain `account`.
 
 Each imports only what it needs, so that root loads as little as it can.
 """
@@ -6,6 +6,7 @@ Each imports only what it needs, so that root loads as little as it can.
 import os
 import re
 import sys
+from pathlib import Path
 
 from heldout import spool
 from heldout.errors import HeldoutError, InputError
@@ -42,7 +43,6 @@ def _epilog() -> int:
 def _job(nonce: str) -> int:
     import signal
     import subprocess
-    from pathlib import Path
 
     from heldout_node import ferry, install
 
@@ -79,6 +79,10 @@ def main() -> None:
                 sys.exit(_epilog())
             case ["job", nonce]:
                 sys.exit(_job(nonce))
+            case ["account", folder, nonce]:
+                from heldout_node import account
+
+                sys.exit(account.job(Path(folder), nonce))
             case ["runner", job_id]:
                 sys.exit(_runner(job_id))
         raise InputError("usage: node prolog | epilog | job NONCE | runner JOB")

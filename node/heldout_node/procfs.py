@@ -49,3 +49,12 @@ def mounts(pid: int | str = "self") -> list[Mount]:
 
 def memory_bytes(name: str) -> int:
     return int(fields("/proc/meminfo")[name][0]) * 1024
+
+
+def outer_uid(uid: int) -> int:
+    """The number that `uid` has outside this user namespace."""
+    for line in Path("/proc/self/uid_map").read_text().splitlines():
+        inner, outer, count = map(int, line.split())
+        if inner <= uid < inner + count:
+            return outer + uid - inner
+    return 0  # unmapped, so not one of ours: report the uid that no check accepts

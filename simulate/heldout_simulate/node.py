@@ -10,19 +10,15 @@ import shutil
 import signal
 import sys
 import time
-import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from heldout import files
-from heldout.errors import HeldoutError
 from heldout.formats.policy import Policy
-from heldout_node import ferry, linux
+from heldout_node import forks, linux
 from heldout_node.root.epilog import epilog
 from heldout_node.root.prolog import prolog
 from heldout_node.runner import userns
-from heldout_node.runner.run import run
 from heldout_node.settings import Accounts, Node, read_policy
 from heldout_simulate import site
 from heldout_simulate.runtime import Namespaces
@@ -51,13 +47,15 @@ def main(job: Path) -> None:
             listener.close()
         linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
         prolog(node, order["id"], job.name, 0, 0)
-        batch = _fork(lambda: _batch(node, runtime, order["id"], job.name, Path(policy.spool)))
+        batch = forks.fork(
+            lambda: forks.batch(node, runtime, order["id"], job.name, Path(policy.spool))
+        )
         ending = _supervise(batch, order["seconds"])
         epilog(node.job(order["id"]), node.config)
         files.write(_JOB / "ended.json", json.dumps(ending).encode())
         return 0
 
-    if os.waitstatus_to_exitcode(os.waitpid(_fork(as_init), 0)[1]) > 0:
+    if os.waitstatus_to_exitcode(os.waitpid(forks.fork(as_init), 0)[1]) > 0:
         files.write(_JOB / "ended.json", _FAILED)
 
 
@@ -91,25 +89,6 @@ def _private_run(folders: dict[Path, Path]) -> None:
         linux.mount("/run/hosts", hosts, flags=linux.BIND)
 
 
-def _batch(node: Node, runtime: Namespaces, job_id: str, nonce: str, spool: Path) -> int:
-    (requests, their_requests), (their_replies, replies) = os.pipe(), os.pipe()
-
-    def runner() -> int:
-        os.close(requests)
-        os.close(replies)
-        with open(their_replies, "rb") as source, open(their_requests, "wb") as sink:
-            return run(node.job(job_id), node.config, node.accounts, runtime, source, sink)
-
-    child = _fork(runner)
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGTERM))
-    os.close(their_requests)
-    os.close(their_replies)
-    with open(requests, "rb") as source, open(replies, "wb") as sink:
-        ferry.serve(spool, nonce, source, sink)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    return status if status >= 0 else 128 - status
-
-
 def _supervise(batch: int, seconds: int) -> tuple[str, str]:
     """Wait for the job, and end it as Slurm would. Returns its state and exit code."""
     deadline, state = time.monotonic() + seconds, None
@@ -125,23 +104,7 @@ def _supervise(batch: int, seconds: int) -> tuple[str, str]:
     return state or ("FAILED" if status else "COMPLETED"), f"{max(status, 0)}:{max(-status, 0)}"
 
 
-def _fork(work: Callable[[], int]) -> int:
-    if child := os.fork():
-        return child
-    os._exit(_reporting(work))
-
-
-def _reporting(work: Callable[[], int | None]) -> int:
-    try:
-        return work() or 0
-    except (HeldoutError, OSError) as error:
-        print(f"the simulator: {error}", file=sys.stderr, flush=True)
-    except Exception:
-        traceback.print_exc()
-    return 1
-
-
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    if _reporting(lambda: main(folder)):
+    if forks.reporting(lambda: main(folder)):
         files.write(folder / "ended.json", _FAILED)

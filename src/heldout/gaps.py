@@ -13,8 +13,10 @@ _BY_LEVEL = {
     None: "Anything about a node: no site signed anything.",
     "simulated": "SIMULATED: namespaces on one host, with no Slurm, no Apptainer and no centre. "
     "Whoever ran it could read the data and sign any result.",
-    "operator": "The node's state rests on the operator's word: the submitting account could "
-    "read the data.",
+    "operator": "OPERATOR'S WORD: the centre vouches for nothing. The submitting account holds the "
+    "site's key, could read the data, and could sign any result. With no prolog or epilog, the "
+    "node's settings and the wipe are the job's own report, and only the scheduler says that it "
+    "was alone.",
     "centre": "Root on the node could read the data. The node's state rests on the centre's key, "
     "not on hardware.",
 }

@@ -1,6 +1,5 @@
 """The `heldout` command. Only this module exits, and each command is imported when it is used."""
 
-import importlib
 import io
 import sqlite3
 import sys
@@ -8,6 +7,7 @@ import sys
 import click
 
 from heldout.errors import EvidenceError, HeldoutError, ReasonError
+from heldout_cli.commands import Lazy
 
 _COMMANDS = {
     "init": "operator",
@@ -44,24 +44,13 @@ _COMMANDS = {
     "report": "reporting",
     "witness": "witnessing",
     "trust": "trusting",
+    "site": "site",
     "demo": "trying",
     "lab": "trying",
 }
 
 
-class _Lazy(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        module = importlib.import_module(f"heldout_cli.commands.{_COMMANDS[cmd_name]}")
-        command: click.Command = getattr(module, f"{cmd_name}_command")
-        return command
-
-
-@click.group(cls=_Lazy, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Lazy, modules=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="heldout")
 def cli() -> None:
     """Test somebody else's model on held-out data, and prove how it was done.

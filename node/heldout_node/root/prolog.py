@@ -45,7 +45,7 @@ def prolog(node: Node, job_id: str, nonce: str, uid: int, gid: int) -> None:
         "level": node.level,
         "nonce": nonce,
         "job": job_id,
-        "job_uid": uid,
+        "job_uid": procfs.outer_uid(uid),
         "job_key": job_key.public.text,
         "time": int(time.time()),
         "policy": sha256(policy_text),

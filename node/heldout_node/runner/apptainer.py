@@ -1,6 +1,7 @@
 """Starts SIFs with Apptainer. Its flags are only requests: `observe` reads what came of them."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -54,9 +55,10 @@ class Apptainer:
         env |= {f"APPTAINER_{name}DIR": scratch for name in ("CONFIG", "CACHE", "TMP")}
         env |= {f"APPTAINERENV_{name}": value for name, value in sandbox.env.items()}
         user = sandbox.user
+        become = (f"--reuid={user.uid}", f"--regid={user.gid}", "--clear-groups")
         command = [
             *("prlimit", *(f"--{name}={value}" for name, value in sandbox.limits.items())),
-            *("setpriv", f"--reuid={user.uid}", f"--regid={user.gid}", "--clear-groups"),
+            *("setpriv", *(become if user.uid != os.geteuid() else ())),
             *("--no-new-privs", self._program, "--quiet", "exec", "--userns", "--containall"),
             # Apptainer's own PID 1 would be one more program within the model's reach.
             *("--no-init", "--no-eval", "--uts", f"--hostname={sandbox.role}", "--cwd=/"),

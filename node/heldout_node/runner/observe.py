@@ -10,7 +10,6 @@ from typing import Literal
 from heldout.formats.base import printable
 from heldout.formats.observed import NAMESPACES, Mount, Process
 from heldout_node import procfs
-from heldout_node.runner import userns
 from heldout_node.runner.container import descendants
 
 _CAPABILITY_SETS = ("CapInh", "CapPrm", "CapEff", "CapAmb")
@@ -79,7 +78,7 @@ class Observer:
                     raise
                 continue
             view = Process(
-                uids=sorted({userns.outside(int(uid)) for uid in status["Uid"]}),
+                uids=sorted({procfs.outer_uid(int(uid)) for uid in status["Uid"]}),
                 namespaces=own,
                 capabilities=max(int(status[name][0], 16) for name in _CAPABILITY_SETS),
                 no_new_privileges=status["NoNewPrivs"] == ["1"],

@@ -20,9 +20,9 @@ from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
 from heldout.verdict import conditions
-from heldout_node import linux
+from heldout_node import linux, procfs
 from heldout_node.ferry import Ferry
-from heldout_node.runner import container, observe, outputs, userns
+from heldout_node.runner import container, observe, outputs
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.parts import Parts
 from heldout_node.runner.sandbox import Runtime
@@ -116,7 +116,7 @@ class _Run:
     def _fill_memory(self, plan: Plan) -> None:
         memory, seen = self._memory, self._seen
         seen["runtime"] = self._runtime.prepare(memory.path, memory.users)
-        seen["runner_uid"] = userns.outside(os.getuid())
+        seen["runner_uid"] = procfs.outer_uid(os.getuid())
         seen["runner_namespaces"] = observe.namespaces("self")
         seen["ciphertext"] = memory.copy_ciphertext(self._ferry, plan)
         seen["copies"] = {r: memory.copy_part(self._ferry, r, p) for r, p in plan.parts().items()}

@@ -1,6 +1,7 @@
 """The user namespace in which the runner may make namespaces and act as its subordinate uids."""
 
 import os
+import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +20,7 @@ def enter(accounts: Accounts) -> Accounts:
         accounts.first_gid,
     )
     if first_uid is None:
-        _unshare()
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"0 {uid} 1")
-        Path("/proc/self/gid_map").write_text(f"0 {gid} 1")
+        _map_alone(0, 0)
     else:
         # The setuid helpers must start outside the namespace, and run once it exists.
         script = (
@@ -42,6 +40,24 @@ def enter(accounts: Accounts) -> Accounts:
     return replace(accounts, uid=0, gid=0)
 
 
+def enter_as_account() -> Accounts:
+    """With no subordinate ids we keep our uid, so that whatever we start loses our capabilities."""
+    accounts = Accounts.of(os.getuid())
+    if accounts.first_uid and shutil.which("newuidmap", path="/usr/bin:/bin"):
+        return enter(accounts)
+    uid, gid = os.getuid(), os.getgid()
+    _map_alone(uid, gid)
+    return Accounts(uid, gid, None, None)
+
+
+def _map_alone(inner_uid: int, inner_gid: int) -> None:
+    uid, gid = os.getuid(), os.getgid()
+    _unshare()
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"{inner_uid} {uid} 1")
+    Path("/proc/self/gid_map").write_text(f"{inner_gid} {gid} 1")
+
+
 def _unshare() -> None:
     try:
         linux.unshare(linux.NEWUSER)
@@ -50,12 +66,3 @@ def _unshare() -> None:
             f"this host refuses user namespaces ({error.strerror}). Check the settings "
             "user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns"
         ) from None
-
-
-def outside(uid: int) -> int:
-    """The number that `uid` has outside this user namespace."""
-    for line in Path("/proc/self/uid_map").read_text().splitlines():
-        inner, outer, count = map(int, line.split())
-        if inner <= uid < inner + count:
-            return outer + uid - inner
-    return 0  # unmapped, so not one of ours: report the uid that no check accepts

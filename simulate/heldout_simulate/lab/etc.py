@@ -20,27 +20,31 @@ def write(path: Path, content: str | bytes, mode: int = 0o644) -> None:
     path.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def configure() -> None:
-    """Add the accounts and the sudoers rule of slurm-conf/, a bystander, and the lab's hosts."""
-    for folder in (layout.CONFIG, layout.SLURM_CONFIG, layout.SUDOERS):
+def configure(bare: bool) -> None:
+    """Add a bystander, the lab's hosts and, unless `bare`, what slurm-conf/ asks for."""
+    for folder in (*(() if bare else [layout.CONFIG]), layout.SLURM_CONFIG, layout.SUDOERS):
         # On a cluster's host these can be links to shared folders, which we must not write.
         if folder.is_symlink():
             folder.unlink()
         folder.mkdir(exist_ok=True)
         kernel.mount("tmpfs", folder, "mode=755")
-    for line in shipped_lines("sysusers.conf"):
-        _, name, _, comment, home, shell = shlex.split(line)
-        add_account(name, comment, home, shell)
+    if not bare:
+        _add_ours()
     add_account(layout.BYSTANDER, "Another user of the cluster", "/", "/bin/sh")
-    [subordinate_range] = shipped_lines("subuid")
-    for name in ("subuid", "subgid"):
-        _set_entry(name, subordinate_range)
-    write(layout.SUDOERS / "heldout", (shipped.SLURM_CONF / "sudoers").read_bytes(), 0o440)
-
     hosts = {"localhost": "127.0.0.1", layout.LOGIN: layout.LOGIN_ADDRESS, **layout.NODES}
     hosts[layout.PROBE_NAME] = layout.LOGIN_ADDRESS
     write(Path("/etc/hosts"), "".join(f"{address} {name}\n" for name, address in hosts.items()))
     write(Path("/etc/resolv.conf"), "nameserver 127.0.0.1\n")
+
+
+def _add_ours() -> None:
+    for line in shipped_lines("sysusers.conf"):
+        _, name, _, comment, home, shell = shlex.split(line)
+        add_account(name, comment, home, shell)
+    [subordinate_range] = shipped_lines("subuid")
+    for name in ("subuid", "subgid"):
+        _set_entry(name, subordinate_range)
+    write(layout.SUDOERS / "heldout", (shipped.SLURM_CONF / "sudoers").read_bytes(), 0o440)
 
 
 def proc_options() -> str:

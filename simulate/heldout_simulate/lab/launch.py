@@ -18,7 +18,7 @@ from heldout_simulate.lab import kernel, login, processes, site, software
 _REMOVE = 'read -r _; rm -rf -- "$1" || { sleep 2; rm -rf -- "$1"; }'
 
 
-def run(command: Sequence[str], site_file: Path, site_key_file: Path) -> int:
+def run(command: Sequence[str], site_file: Path, site_key_file: Path, bare: bool = False) -> int:
     """Run `command` on the login node of a new lab, and return its status as a shell would.
 
     Inside the lab, and only there, `site_file` describes the lab. The key certifies its nodes.
@@ -33,7 +33,7 @@ def run(command: Sequence[str], site_file: Path, site_key_file: Path) -> int:
     site_key = site.read_key(site_key_file)
     programs = software.fetch()
     with _signals_held(), _scratch() as scratch, _terminal_kept():
-        return _run(login.Lab(programs, scratch, site_file.resolve(), site_key), command)
+        return _run(login.Lab(programs, scratch, site_file.resolve(), site_key, bare), command)
 
 
 def _run(lab: login.Lab, command: Sequence[str]) -> int:

@@ -22,6 +22,7 @@ SSH_HOST = "centre"  # in the parties' SSH configuration
 
 SHARED = Path("/run/lab")
 BIN = SHARED / "bin"
+PYTHON = SHARED / "python"  # one that every account can run
 LOG = SHARED / "log"
 PIDS = SHARED / "pids"
 SPOOL = SHARED / "spool"

@@ -34,6 +34,7 @@ class Lab:
     scratch: Path
     site_file: Path
     site_key: PrivateKey
+    bare: bool = False  # Slurm and Apptainer, and nothing of ours
 
 
 def main(lab: Lab, command: Sequence[str]) -> int:
@@ -58,20 +59,22 @@ def _boot(lab: Lab) -> None:
     for name in ("layers", "shared"):
         (lab.scratch / name).mkdir()
     with kernel.keeping(_callers_folders(lab)):
-        software.mount(lab.programs, lab.scratch / "layers")
+        software.mount(lab.programs, lab.scratch / "layers", lab.bare)
         kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
     kernel.bind(lab.scratch / "shared", layout.SHARED)
-    etc.configure()
+    kernel.bind(lab.programs.node_runtime / "python", layout.PYTHON, read_only=True)
+    etc.configure(lab.bare)
     for folder in (layout.LOG, layout.PIDS, layout.SPOOL):
         folder.mkdir()
-    shutil.chown(layout.SPOOL, layout.JOB_ACCOUNT, layout.JOB_ACCOUNT)
-    site.configure_login(lab.site_file, lab.site_key)
+    if not lab.bare:
+        shutil.chown(layout.SPOOL, layout.JOB_ACCOUNT, layout.JOB_ACCOUNT)
+        site.configure_login(lab.site_file, lab.site_key)
     parties = shlex.join([sys.executable, "-m", "heldout_simulate.lab.parties"])
     etc.write(layout.BIN / "parties", f"#!/bin/sh\nexec {parties}\n", 0o755)
     network.start_bridge()
     network.start_listeners()
-    slurm.start_controller()
-    nodes.start(lab.site_key, lab.scratch / "disks")
+    slurm.start_controller(lab.bare)
+    nodes.start(None if lab.bare else lab.site_key, lab.scratch / "disks")
     slurm.wait_for_nodes()
 
 

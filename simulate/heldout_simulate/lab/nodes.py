@@ -20,14 +20,14 @@ exec /usr/bin/nsenter --target "$pid" --mount --net --pid --uts --ipc -- "$@"
 """
 
 
-def start(site_key: PrivateKey, disks: Path) -> None:
-    """Start every node. Each gets a folder under `disks` for its /tmp."""
+def start(site_key: PrivateKey | None, disks: Path) -> None:
+    """Start every node. Each gets a folder under `disks` for its /tmp. A bare one has no key."""
     etc.write(layout.BIN / "on", _ON, 0o755)
     for node in layout.NODES:
         _start(node, site_key, disks / node)
 
 
-def _start(node: str, site_key: PrivateKey, disk: Path) -> None:
+def _start(node: str, site_key: PrivateKey | None, disk: Path) -> None:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
@@ -47,12 +47,16 @@ def _await_step(node: str, line: socket.socket) -> None:
         raise InputError(f"node {node}: {os.fsdecode(answer) or 'its first process ended'}")
 
 
-def _boot(node: str, site_key: PrivateKey, disk: Path, login: socket.socket) -> NoReturn:
+def _boot(node: str, site_key: PrivateKey | None, disk: Path, login: socket.socket) -> NoReturn:
     os.setsid()
-    kernel.become_host(etc.proc_options())
+    kernel.become_host(etc.proc_options() if site_key else "")
     socket.sethostname(node)
-    site.configure_node(node, site_key)
-    _mount_scratch(disk)
+    tmpfiles = etc.shipped_lines("tmpfiles.conf") if site_key else []
+    if site_key:
+        site.configure_node(node, site_key)
+    _mount_scratch(disk)  # which may hide our own files
+    for _, folder, mode, *_ in map(str.split, tmpfiles):
+        Path(folder).mkdir(int(mode, 8))
     kernel.share_mounts()
     login.sendall(_DONE)
     login.recv(1)
@@ -63,7 +67,6 @@ def _boot(node: str, site_key: PrivateKey, disk: Path, login: socket.socket) -> 
 
 
 def _mount_scratch(disk: Path) -> None:
-    tmpfiles = [line.split() for line in etc.shipped_lines("tmpfiles.conf")]
     for name in ("tmp", "var/tmp"):
         (disk / name).mkdir(parents=True)
         (disk / name).chmod(0o1777)
@@ -74,8 +77,6 @@ def _mount_scratch(disk: Path) -> None:
     kernel.mount("tmpfs", Path("/dev/shm"), "mode=1777", kernel.NOSUID | kernel.NODEV)
     with kernel.keeping([layout.SHARED, layout.MUNGE]):
         kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
-    for _, folder, mode, *_ in tmpfiles:
-        Path(folder).mkdir(int(mode, 8))
 
 
 def _reap_orphans() -> NoReturn:

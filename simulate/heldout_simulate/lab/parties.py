@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import pwd
 import shutil
 import sys
 from pathlib import Path
@@ -9,7 +10,6 @@ from pathlib import Path
 import click
 
 from heldout.errors import InputError
-from heldout_node import install
 from heldout_simulate.lab import etc, kernel, layout, processes
 from heldout_simulate.lab.processes import system
 
@@ -21,7 +21,7 @@ _PACKAGES = ("heldout", "heldout_cli", "heldout_control", "heldout_node", "heldo
 
 _HELDOUT = f"""\
 #!/bin/sh
-exec {install.PREFIX}/python/bin/python3 -I -S -c 'import sys
+exec {layout.PYTHON}/bin/python3 -I -S -c 'import sys
 sys.path += ["{_SOFTWARE}/ours", "{_SOFTWARE}/libraries"]
 from heldout_cli.main import main
 main()' "$@"
@@ -56,16 +56,18 @@ Host {layout.SSH_HOST}
 def add() -> None:
     if os.geteuid() or not layout.PIDS.is_dir():
         raise InputError("run this as root, inside `heldout lab`.")
-    if _SSHD_PID.exists():
+    if _HOMES.exists():
         return
     os.umask(0o022)
     _HOMES.mkdir()
-    for name in (*layout.PARTIES, layout.JOB_ACCOUNT):
+    installed = layout.JOB_ACCOUNT in (user.pw_name for user in pwd.getpwall())
+    for name in (*layout.PARTIES, *[layout.JOB_ACCOUNT] * installed):
         (_HOMES / name).mkdir(0o700)
     for name in layout.PARTIES:
         etc.add_account(name, f"The {name}", str(_HOMES / name), "/bin/sh")
     _add_command()
-    _start_sshd()
+    if installed:
+        _start_sshd()
     for home in _HOMES.iterdir():
         system("chown", "-R", f"{home.name}:{home.name}", home)
 

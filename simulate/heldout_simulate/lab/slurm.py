@@ -33,13 +33,13 @@ ReturnToService=2
 KillWait=5
 
 NodeName={nodes} {hardware}
-Include heldout.conf
+{include}
 PartitionName=general Nodes=ALL Default=YES State=UP
 PartitionName=forced Nodes=ALL OverSubscribe=FORCE:2 State=UP
 """
 
 
-def start_controller() -> None:
+def start_controller(bare: bool) -> None:
     """Write slurm.conf, which includes the shipped fragment, and start the login node's daemons."""
     _start_munge()
     hardware = system("slurmd", "-C").splitlines()[0].split(maxsplit=1)[1]
@@ -51,10 +51,12 @@ def start_controller() -> None:
         log=layout.LOG,
         nodes=",".join(layout.NODES),
         hardware=hardware,
+        include="" if bare else "Include heldout.conf",
     )
     etc.write(layout.SLURM_CONFIG / "slurm.conf", config)
-    fragment = (shipped.SLURM_CONF / "slurm.conf").read_bytes()
-    etc.write(layout.SLURM_CONFIG / "heldout.conf", fragment)
+    if not bare:
+        fragment = (shipped.SLURM_CONF / "slurm.conf").read_bytes()
+        etc.write(layout.SLURM_CONFIG / "heldout.conf", fragment)
     for name in ("controller", *layout.NODES):
         (layout.SLURM_STATE / name).mkdir(parents=True)
     system("slurmctld")

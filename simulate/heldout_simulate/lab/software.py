@@ -53,7 +53,7 @@ def _copy_runtime(entry: Path) -> None:
     install.install_libraries(entry / "lib")
 
 
-def mount(software: Software, layers: Path) -> None:
+def mount(software: Software, layers: Path, bare: bool) -> None:
     """Cover the system's folders with overlays, whose changes stay in the lab's memory."""
     kernel.mount("tmpfs", layers, "mode=700")
     # Short names, because the options of an overlay cannot hold every path.
@@ -63,7 +63,8 @@ def mount(software: Software, layers: Path) -> None:
         _overlay(folder, lower)
     _finish_packages()
     _add_apptainer(software.apptainer)
-    _add_node_code(software.node_runtime)
+    if not bare:
+        _add_node_code(software.node_runtime)
     _open_fuse()
     os.chdir("/")
 

@@ -119,6 +119,8 @@ def _exclusive(c: Case) -> str:
     _unless(c.job.exclusive, "node-shared", f"the scheduler says {c.job.sharing}")
     others = sorted({*c.prolog.other_jobs, *c.observed.other_jobs})
     _unless(not others, "node-shared", f"the node saw job {', '.join(others)}")
+    if c.level == "operator":
+        return "the scheduler says that the job was alone; no prolog watched the node"
     return "scheduler and node agree that the job was alone when it asked for the key"
 
 

@@ -78,7 +78,10 @@ def _in_console(home: Home, as_json: bool) -> int:
 
 @click.command("lab", context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def lab_command(command: tuple[str, ...]) -> int:
+@click.option(
+    "--bare", is_flag=True, help="Install nothing of heldout's, and leave site.toml alone."
+)
+def lab_command(command: tuple[str, ...], bare: bool) -> int:
     """As root: run COMMAND on the login node of a throw-away Slurm cluster."""
     from heldout_simulate import lab
 
@@ -94,4 +97,4 @@ def lab_command(command: tuple[str, ...]) -> int:
             "beside it. Point $HELDOUT_HOME at a new folder."
         )
     os.environ["HELDOUT_HOME"] = str(home.path)
-    return lab.run(command, home.path / "site.toml", home.trust_own_site("lab", "lab"))
+    return lab.run(command, home.path / "site.toml", home.trust_own_site("lab", "lab"), bare)
