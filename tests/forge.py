@@ -196,6 +196,7 @@ class Forged:
             "record",
             run=1,
             admitted=self._admitted,
+            policy=evidence.prolog.body.policy if evidence.prolog else OTHER,
             stop=self._stop and self._stop.model_dump(),
             job=job,
             summary=summary.model_dump(),

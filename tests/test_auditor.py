@@ -40,6 +40,7 @@ def test_files_and_digests_that_match_pass(desk):
         *(desk.second, "--level", "simulated", "--site", "simulator", "--site-kind", "simulator"),
         *("--model", desk.model, "--harness", f"sha256:{digest.upper()}", "--max-releases", 2),
         *("--dataset", desk.sealed, "--model-input", "w=weights.bin"),
+        *("--policy", desk.home / "simulator/policy.toml"),
     )
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("ok   required-") == len(vars(Demands()))
@@ -54,6 +55,7 @@ def test_files_and_digests_that_match_pass(desk):
         {"level": "operator"},
         {"site": "elsewhere"},
         {"site_kind": "centre"},
+        {"policy": OTHER},
         {"model": OTHER},
         {"model_inputs": {"w": OTHER}},
         {"harness": OTHER},

@@ -17,7 +17,7 @@ from heldout.formats.record import Summary
 from heldout.keys import PrivateKey, PublicKey
 
 KEY = KEYS["broker"]
-BODY = Release(request=OTHER, plan=OTHER, terms=OTHER, number=1)
+BODY = Release(request=OTHER, plan=OTHER, terms=OTHER, number=1, time=0)
 ENVELOPE = statements.sign(KEY, BODY)
 PAYLOAD = dsse.split(ENVELOPE)[0]
 

@@ -108,7 +108,8 @@ def test_an_imitation_never_gives_a_false_answer(release, field, words):
     except EvidenceError:
         assert "\n" in words
     else:
-        assert job == truth
+        assert job.account in (None, words if field == "Account" else None)
+        assert dataclasses.replace(job, account=None) == truth
 
 
 @pytest.mark.parametrize(
@@ -185,3 +186,10 @@ def test_finished_states():
         assert slurm.is_finished(state)
     for state in ["PENDING", "RUNNING", "COMPLETING", "REQUEUED", "SUSPENDED", "FAILED_NEW", ""]:
         assert not slurm.is_finished(state)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_account_qos_and_reservation(release):
+    text = sample(release, "job-shared").replace("Account=(null) QOS=(null)", "Account=a QOS=q")
+    job = slurm.read_job(text.replace("\n   OverSub", "\n   Reservation=r\n   OverSub"))
+    assert (job.account, job.qos, job.reservation) == ("a", "q", "r")

@@ -262,9 +262,17 @@ BAD = {
         ("saw job 7", seen({"other_jobs": ["7"]})),
     ],
     "within-policy": [
+        ("operator's key", {"policy": {"operators": [KEYS["stranger"].public.id]}}),
+        ("account None", {"policy": {"accounts": ["evals"]}}),
+        ("qos high", {"policy": {"qos": ["low"]}, "job": {"qos": "high"}}),
+        ("reservation b", {"policy": {"reservations": ["a"]}, "job": {"reservation": "b"}}),
         ("max_seconds", {"policy": {"max_seconds": 1}}),
         ("max_gpus", {**GPU, "policy": {"max_gpus": 0}}),
         ("partition debug", {"job": {"partition": "debug"}}),
+    ],
+    "unexpired": [
+        ("expired", {"certificate": {"expires": 9}, "prolog": {"time": 8}, "release": {"time": 9}}),
+        ("expired", {"certificate": {"expires": 9}, "prolog": {"time": 9}, "release": {"time": 8}}),
     ],
     "same-job": [
         ("names job 0", {"job": {"id": "0"}}),
@@ -357,6 +365,7 @@ BAD = {
         *[("not as declared", {"run": {"metrics.accuracy": v}}) for v in (-1, 1.5, 0.12345)],
     ],
     "outcome": [
+        ("misstates: policy", {"record": {"policy": OTHER}}),
         ("misstates: metrics", {"record": {"summary.metrics.accuracy": 0.5}}),
         ("misstates: level", {"record": {"summary.level": "operator"}}),
         ("misstates: runtime", {"record": {"summary.runtime.version": "9"}}),
@@ -458,6 +467,12 @@ def allowed(allowance, **prolog):
         ("GPU's driver", GPU | mount(LIBS, "private", type="tmpfs")),
         ("GPU's driver", GPU | mount(f"{LIBS}/libcuda.so", source="/lib/libcuda.so.550.54")),
         ("file locks", {}),
+        ("Root on", {"certificate": {"expires": 2**40}, "policy": {"reservations": ["a"]}}),
+        ("Root on", {"policy": {"operators": [KEYS["operator"].public.id]}}),
+        (
+            "Root on",
+            {"policy": {"accounts": ["a"], "qos": ["q"]}, "job": {"account": "a", "qos": "q"}},
+        ),
         (
             "they shared one",
             {"trust": {"sites.0.kind": "account"}, "terms": {"min_level": "operator"}}

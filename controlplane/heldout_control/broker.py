@@ -4,6 +4,7 @@ It trusts no control plane. It keeps its own count of releases, and the last che
 """
 
 import base64
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -211,7 +212,7 @@ class Broker:
             if faults:
                 raise EvidenceError(next(iter(faults.values())))
             chain.check_unrevoked(e)
-            checked = Case.of(e, case.job, number)
+            checked = Case.of(e, case.job, number, int(time.time()))
             for condition in CONDITIONS.values():
                 condition(checked)
             recipient = chain.need(e.request, "the key request").body.recipient
@@ -221,7 +222,9 @@ class Broker:
         except ReasonError as error:
             reason, detail = error.code, error.detail
         else:
-            release = Release(request=request, plan=plan, terms=case.terms, number=number)
+            release = Release(
+                request=request, plan=plan, terms=case.terms, number=number, time=checked.time
+            )
             return release, base64.b64encode(wrapped).decode()
         return Denial(request=request, plan=plan, reason=reason, detail=printable(detail)), None
 

@@ -31,6 +31,6 @@ def check(
             "site-not-allowed", f"{plan.site} is not this control plane's trusted site"
         )
     conditions.check_terms(terms, plan, trusted.kind, HIGHEST_LEVEL[trusted.kind], releases + 1)
-    conditions.check_policy(
-        policy, plan, site.slurm.partition if site.slurm else SIMULATOR_PARTITION
-    )
+    partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION
+    operators = [key.id for key in trust.live().keys_of("operator")]
+    conditions.check_policy(policy, plan, partition, operators)

@@ -37,6 +37,7 @@ class ControlPlane:
         trust: CurrentTrust,
         site: Site,
         policy: Policy,
+        policy_digest: str,
         blobs: FileStore,
         results: FileStore,
         board: Board,
@@ -48,7 +49,7 @@ class ControlPlane:
         self.runs = Runs(ledger)
         self.keys = KeyDesk(ledger, self.datasets, trust)
         self.cosignatures = Cosignatures(ledger, trust)
-        self.recorder = Recorder(ledger, operator, trust, results, self.cosignatures)
+        self.recorder = Recorder(ledger, operator, trust, results, self.cosignatures, policy_digest)
 
     def admit(self, envelope: bytes, owner: str | None = None) -> int:
         """Number the run, and log that it was admitted or refused. A refusal ends it at once."""

@@ -26,10 +26,11 @@ class Recorder:
         trust: CurrentTrust,
         results: FileStore,
         cosignatures: Cosignatures,
+        policy: str,  # the digest of the gate's copy
     ) -> None:
         self._ledger, self._runs = ledger, Runs(ledger)
         self._operator, self._trust, self._results = operator, trust, results
-        self._cosignatures = cosignatures
+        self._cosignatures, self._policy = cosignatures, policy
 
     def key(self) -> PrivateKey:
         """Asked for within the ledger's transaction, which a rotation holds too."""
@@ -77,6 +78,7 @@ class Recorder:
             record = Record(
                 run=number,
                 admitted="admitted" in run,
+                policy=e.prolog.body.policy if e.prolog else self._policy,
                 stop=stop,
                 job=job,
                 summary=summarise(e, job, stop),

@@ -20,7 +20,7 @@ def _prolog() -> int:
     nonce = job.get("SLURM_JOB_COMMENT", "").removeprefix(spool.COMMENT_PREFIX)
     try:
         policy = read_policy(CONFIG)[1]
-        ours = job["SLURM_JOB_USER"] in policy["accounts"]
+        ours = job["SLURM_JOB_USER"] in policy["users"]
         ours &= job["SLURM_JOB_PARTITION"] in policy["partitions"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         # Anyone can write our comment, and a failed prolog would drain the node.

@@ -12,6 +12,7 @@ REFUSALS = {
     "dataset-revoked": "the dataset was revoked, and its key destroyed",
     "dataset-frozen": "a backup was restored, so the dataset waits for `heldout resume`",
     "bad-key-request": "the key request is not signed by this job on a certified node",
+    "node-certificate-expired": "the node's certificate has expired; the centre must renew it",
     "key-already-requested": "this run has already asked for the key with another request",
     "image-mismatch": "an image or input on the node differs from its digest in the plan",
     "ciphertext-mismatch": "the ciphertext on the node differs from its digest in the plan",

@@ -48,6 +48,9 @@ class JobFacts:
     sharing: str  # the words that `exclusive` was read from
     requeue: bool
     restarts: int
+    account: str | None = None
+    qos: str | None = None
+    reservation: str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,11 @@ def read_job(text: str) -> JobFacts:
     state = _line(text, "JobState", r"(\S+) Reason=(.*?) Dependency=")
     runs = _line(text, "Requeue", rf"([01]) Restarts={_NUMBER} .*?\bExitCode=([0-9]+:[0-9]+)\s")
     sharing = _line(text, "OverSubscribe", r"(\S+)(?: Exclusive=(\S+))? Contiguous=")
+    # Without accounting an account is free text. Unless the whole line is plain, both are unknown.
+    plain = rf"Priority=\S+ Nice=\S+ Account=(\S+) QOS=(\S+)(?: WCKey=\S*)?{_INDENT}JobState="
+    billed = re.search(_INDENT + plain, text) if text.count(f"{_INDENT}Priority=") == 1 else None
+    # Printed only if there is one. An imitation can add a reservation, but never hide it.
+    reserved = f"{_INDENT}Reservation=" in text and _line(text, "Reservation", r"(\S+)")
     return JobFacts(
         id=head[1],
         name=head[2],
@@ -100,6 +108,9 @@ def read_job(text: str) -> JobFacts:
         sharing=_sharing_words(sharing[1], sharing[2]),
         requeue=runs[1] == "1",
         restarts=int(runs[2]),
+        account=_unless_null(billed[1]) if billed else None,
+        qos=_unless_null(billed[2]) if billed else None,
+        reservation=reserved[1] if reserved else None,
     )
 
 

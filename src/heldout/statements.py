@@ -37,8 +37,10 @@ def unverified(kind: type[S], envelope: bytes) -> S:
     return _parse(kind, dsse.split(envelope)[0])
 
 
-def certify_node(site_key: PrivateKey, *, site: str, node: str, key: PublicKey) -> bytes:
-    return sign(site_key, Certificate(site=site, node=node, key=key.text))
+def certify_node(
+    site_key: PrivateKey, *, site: str, node: str, key: PublicKey, expires: int | None = None
+) -> bytes:
+    return sign(site_key, Certificate(site=site, node=node, key=key.text, expires=expires))
 
 
 def _parse(kind: type[S], payload: bytes) -> S:

@@ -38,7 +38,7 @@ class Verdict:
     site: Site | None = None
     key_holder: KeyHolder | None = None
     release: int | None = None  # which of the dataset's key releases this was
-    digests: dict[str, str] = field(default_factory=dict)  # of data, terms, images and inputs
+    digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     calls: dict[str, int] | None = None  # the relay's counts
@@ -70,6 +70,7 @@ def verify(
     record, terms = e.record.body, e.terms.body
     summary = record.summary
     pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
+    pinned |= {"policy": e.prolog.body.policy} if e.prolog else {}
     for role, part in e.plan.body.parts().items() if e.plan else ():
         pinned[role] = part.image.digest
         pinned |= {f"{role} input {name}": blob.digest for name, blob in part.inputs.items()}

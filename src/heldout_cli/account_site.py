@@ -63,7 +63,7 @@ def _policy(site: Site, partition: str, apptainer: Path | None) -> Policy:
     user = getpass.getuser()
     fields = tomllib.loads((shipped.SLURM_CONF / "policy.toml").read_text())
     fields |= {"site": site.name, "spool": site.spool, "apptainer": os.path.abspath(program)}
-    fields |= {"accounts": [user], "runner": user, "partitions": [partition]}
+    fields |= {"users": [user], "runner": user, "partitions": [partition]}
     return typed_files.validate(Policy, fields, "the site's policy")
 
 

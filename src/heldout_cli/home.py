@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from heldout import age, files, typed_files
+from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.policy import Policy
@@ -160,6 +161,7 @@ class Home:
             trust=lambda: self.trust,
             site=self.site,
             policy=self.policy,
+            policy_digest=sha256((self.path / self.site.policy).read_bytes()),
             blobs=FileStore(self.path / "blobs"),
             results=FileStore(self.path / "results"),
             board=Board(self.path / "board.sqlite"),

@@ -27,6 +27,7 @@ class Certificate(Statement):
     site: Word
     node: Word
     key: KeyText
+    expires: Count | None = None  # Unix time
 
     def subjects(self) -> dict[str, str]:
         return {"key": sha256(PublicKey.from_text(self.key).raw)}
@@ -74,6 +75,7 @@ class Release(Statement):
     plan: Digest
     terms: Digest
     number: Positive  # counts this dataset's releases
+    time: Count  # by the broker's clock, since a node could backdate its own
 
 
 class Denial(Statement):

@@ -53,6 +53,9 @@ class Job(Format):
     state: Text
     exit_code: Text | None
     partition: Text
+    account: Text | None = None
+    qos: Text | None = None
+    reservation: Text | None = None
     node: Text | None
     exclusive: bool
     sharing: Text
@@ -96,6 +99,7 @@ class Record(Statement):
 
     run: Positive
     admitted: bool
+    policy: Digest  # the one that the node signed or, if no node did, the gate's copy
     stop: Stop | None
     job: Job | None
     summary: Summary

@@ -33,9 +33,13 @@ class Case:
     observed: Observed
     job: Job
     number: int  # the release that this would be
+    time: int  # the broker's
+    expires: int | None
+    operators: list[str]  # the record's signer or, before there is one, those who may sign it
 
     @classmethod
-    def of(cls, e: Evidence, job: Job | None, number: int) -> "Case":
+    def of(cls, e: Evidence, job: Job | None, number: int, time: int) -> "Case":
+        operators = [e.record.signer] if e.record else e.trust.live().keys_of("operator")
         return cls(
             terms=need(e.terms, "the terms").body,
             plan=need(e.plan, "the plan").body,
@@ -47,6 +51,9 @@ class Case:
             observed=need(e.request, "the key request").body.observed,
             job=need(job, "the scheduler's report"),
             number=number,
+            time=time,
+            expires=need(e.certificate, "the node's certificate").body.expires,
+            operators=[key.id for key in operators],
         )
 
 
@@ -66,7 +73,9 @@ def check_terms(terms: Terms, plan: Plan, kind: SiteKind, level: Level, number: 
     _unless(number <= (terms.max_runs or number), "max-runs-reached", f"max-runs {terms.max_runs}")
 
 
-def check_policy(policy: Policy, plan: Plan, partition: str) -> None:
+def check_policy(policy: Policy, plan: Plan, partition: str, operators: list[str]) -> None:
+    listed = not policy.operators or set(operators) & set(policy.operators)
+    _unless(listed, "site-policy", "the operator's key is not listed")
     seconds = plan.limits.seconds + plan.model.startup_seconds
     _unless(seconds <= policy.max_seconds, "site-policy", f"max_seconds is {policy.max_seconds}")
     _unless(plan.resources.gpus <= policy.max_gpus, "site-policy", f"max_gpus is {policy.max_gpus}")
@@ -100,8 +109,19 @@ def _within_terms(c: Case) -> str:
 
 
 def _within_policy(c: Case) -> str:
-    check_policy(c.policy, c.plan, c.job.partition)
+    check_policy(c.policy, c.plan, c.job.partition, c.operators)
+    lists = {"account": c.policy.accounts, "qos": c.policy.qos}
+    lists |= {"reservation": c.policy.reservations} if c.job.reservation else {}
+    for name, listed in lists.items():
+        used = getattr(c.job, name)
+        _unless(not listed or used in listed, "site-policy", f"{name} {used} is not listed")
     return "the job was within the site's policy"
+
+
+def _unexpired(c: Case) -> str:
+    current = c.expires is None or max(c.time, c.prolog.time) < c.expires
+    _unless(current, "node-certificate-expired", f"node {c.node}")
+    return "the node's certificate had not expired when the key was released"
 
 
 def _same_job(c: Case) -> str:
@@ -178,6 +198,7 @@ CONDITIONS: dict[str, Callable[[Case], str]] = {
     "within-terms": _within_terms,
     "exclusive": _exclusive,
     "within-policy": _within_policy,
+    "unexpired": _unexpired,
     "same-job": _same_job,
     "node-settings": _node_settings,
     "images": _images,

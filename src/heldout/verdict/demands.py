@@ -10,11 +10,12 @@ from heldout.verdict.chain import Evidence, need, require
 
 @dataclass(frozen=True, kw_only=True)
 class Demands:
-    """Images, inputs and the sealed dataset are given by their SHA-256."""
+    """The site policy, images, inputs and the sealed dataset are given by their SHA-256."""
 
     level: Level | None = None
     site: str | None = None
     site_kind: SiteKind | None = None
+    policy: str | None = None
     model: str | None = None
     model_inputs: Mapping[str, str] = field(default_factory=dict)
     harness: str | None = None
@@ -59,6 +60,7 @@ _CHECKS: dict[str, Callable[..., str]] = {
     "level": _level,
     "site": lambda name, e: _same("the site", need(e.site, "a site").name, name),
     "site_kind": lambda kind, e: _same("the site's kind", need(e.site, "a site").kind, kind),
+    "policy": lambda d, e: _same("the site policy", need(e.prolog, "a node").body.policy, d),
     "model": partial(_image, "model"),
     "model_inputs": _inputs,
     "harness": partial(_image, "harness"),

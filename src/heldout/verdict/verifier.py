@@ -132,7 +132,8 @@ def _link(link: Link, e: Findings, record: Record) -> str | None:
 def _condition(condition: Callable[[Case], str], e: Findings, record: Record) -> str | None:
     if Member.RELEASE not in e.digests:
         return None
-    return condition(Case.of(e, record.job, need(e.release, "the key release").body.number))
+    release = need(e.release, "the key release").body
+    return condition(Case.of(e, record.job, release.number, release.time))
 
 
 def _scheduler(e: Findings, record: Record) -> str | None:
@@ -160,6 +161,7 @@ def _outcome(e: Findings, record: Record) -> str:
     if not record.admitted:
         refused = record.stop and record.stop.reason in REFUSALS and not record.job
         require(refused, "the gate refused the run, but the record says otherwise")
+    require(not e.prolog or e.prolog.body.policy == record.policy, "the record misstates: policy")
     derived, stated = summarise(e, record.job, record.stop), record.summary
     for name in type(derived).model_fields:
         require(getattr(derived, name) == getattr(stated, name), f"the record misstates: {name}")

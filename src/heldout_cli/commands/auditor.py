@@ -25,6 +25,7 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
 @click.option(
     "--site-kind", type=click.Choice(get_args(SiteKind)), help="Require this kind of site."
 )
+@click.option("--policy", metavar="FILE|DIGEST", help="Require this site policy.")
 @click.option("--model", metavar="FILE|DIGEST", help="Require this image of the model.")
 @click.option(
     "--model-input",
@@ -49,7 +50,7 @@ def verify_command(
 ) -> int:
     """Check bundles offline. The exit status is that of the worst."""
     trusted, worst = auditor.read_trust(trust), 0
-    for name in ("model", "harness", "dataset"):
+    for name in ("policy", "model", "harness", "dataset"):
         if asked[name] is not None:
             asked[name] = auditor.digest_of(asked[name])
     demands = Demands(model_inputs=_inputs(inputs), **asked)
