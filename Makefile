@@ -7,8 +7,10 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 demo: .venv/runtime
 	HELDOUT_HOME=$${HELDOUT_HOME:-build/demo-home} $(BIN)/heldout demo
 
+# The tests start thousands of processes, which may be forbidden to cache their own bytecode.
 test: lint
-	$(BIN)/pytest --numprocesses=3 --dist=loadfile
+	$(BIN)/python -m compileall -q src/heldout src/heldout_cli controlplane node simulate
+	$(BIN)/pytest --numprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .

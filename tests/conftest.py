@@ -2,6 +2,13 @@ import pytest
 
 from rig import Desk, Lab
 
+# These take longest, and spend much of that waiting. Started last, they would leave cores idle.
+FIRST = ("crashes", "canary", "courier_lab", "no_key", "hostile_model", "bad_sites", "endings")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in FIRST)
+
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
