@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from heldout import merkle, note, statements
 from heldout.audit.auditor import Asked, examine
 from heldout.encoding import sha256
-from heldout.formats.ledger import Entry, Event
+from heldout.formats.ledger import RESUMPTION, Entry, Event
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
 from office import Asker, Office, changed, denial
@@ -89,6 +89,9 @@ class Books:
             "terms": self.office.plan.terms,
             "ciphertext": self.office.plan.ciphertext,
         } | fields
+        if kind == "resumed" and documents is None:  # as if each release had had one plan
+            count = fields["count"]
+            documents = {RESUMPTION: self.office.resumption(fields["terms"], count, count)}
         row = Row(Event(kind=kind, time=0, run=run, **fields), documents or {})
         self.rows.insert(self.at(*before) if before else len(self.rows), row)
 

@@ -6,7 +6,7 @@ import secrets
 from heldout import age, bundle, planfile, statements, verdicts
 from heldout.encoding import sha256
 from heldout.formats.node import Denial, KeyRequest, Prolog
-from heldout.formats.plan import Terms
+from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
 from heldout_cli import blobs, resolve
@@ -40,6 +40,10 @@ class Office:
         other.home = Home(home)
         other.plane = other.home.plane
         return other
+
+    def resumption(self, terms, releases, sequence=0, key="evaluator"):
+        said = Resumption(terms=terms, releases=releases, sequence=sequence)
+        return statements.sign(self.home.key(key), said)
 
     def stage(self):
         blobs.stage(self.home, self.resolved.sources, silent)

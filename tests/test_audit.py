@@ -437,7 +437,7 @@ def test_a_restore_is_stated_with_what_it_lost(own, tmp_path):
     found = audited(restored, tmp_path, max_releases=9)
     assert "not resumed" in failures(found)["required-max-releases"]
     assert [dataset.standing for dataset in found.datasets] == ["frozen", "revoked", "frozen"]
-    restored.home.desk.resume(plan.ciphertext, 1)
+    restored.home.desk.resume(plan.ciphertext, own.resumption(plan.terms, 1, 1))
     restored.home.skip_sequences(plan.terms, 1)
     close(released(restored, plan))
     found = audited(restored, tmp_path)
@@ -542,3 +542,17 @@ def test_decoy_terms_cannot_stand_in_for_the_true_ones(office, books, hidden):
 def test_an_event_under_another_tag(books):
     books.edit("admitted", 9, ciphertext=OTHER)
     assert "complete" in failures(books.audit())
+
+
+@pytest.mark.parametrize("forgery", ["none", "unsigned", "operator", "other terms", "other count"])
+def test_only_the_owner_can_excuse_a_gap(office, books, forgery):
+    terms = OTHER if forgery == "other terms" else office.plan.terms
+    key = "operator" if forgery == "operator" else "evaluator"
+    signed = office.resumption(terms, 4 if forgery == "other count" else 3, 6, key)
+    never_log(books, 3)
+    books.put("restored")
+    books.put(
+        "resumed", None, {} if forgery == "unsigned" else {"resumption.json": signed}, count=3
+    )
+    faults = {"event-order", "release-numbers", "sequence-numbers"}
+    assert set(failures(books.audit())) == (set() if forgery == "none" else faults)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from heldout import age, archive
-from heldout.errors import InputError, ReasonError
+from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout_cli import backup
 from heldout_cli.home import Home
 from office import Asker, Office, denial, keys_given
@@ -75,7 +75,7 @@ def test_an_older_file_copied_back_gives_no_spent_release(office, tmp_path, olde
     with pytest.raises(ReasonError, match="ledger-restored"):
         late.ask()
     with pytest.raises(InputError, match="1 releases are known"):
-        late.plane.datasets.resume(plan.terms, 0)
+        late.plane.datasets.resume(plan.terms, office.resumption(plan.terms, 0))
 
 
 def test_a_release_signed_after_the_record_is_counted_and_never_handed_over(office):
@@ -120,3 +120,11 @@ def test_a_bad_backup_leaves_no_home(office, tmp_path, damage):
     with pytest.raises(InputError, match="cannot open"):
         restored(office, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["backup", "home"]
+
+
+def test_only_its_owners_statement_resumes_a_dataset(office):
+    resume, terms = office.plane.datasets.resume, office.plan.terms
+    with pytest.raises(EvidenceError, match="not trusted"):
+        resume(terms, office.resumption(terms, 5, key="operator"))
+    with pytest.raises(InputError, match="another dataset"):
+        resume(terms, office.resumption("0" * 64, 5))

@@ -140,7 +140,7 @@ def test_one_evaluator_neither_sees_nor_touches_anothers(office, parties, bob, t
         lambda desk: desk.write_bundle(1, tmp_path / "theirs.zip"),
         lambda desk: desk.dataset(plan.ciphertext),
         lambda desk: desk.revoke(plan.ciphertext),
-        lambda desk: desk.resume(plan.ciphertext, 9),
+        lambda desk: desk.resume(plan.ciphertext, office.resumption(plan.terms, 9)),
         lambda desk: desk.admit(statements.sign(bob.evaluator, office.fresh(plan))),
         lambda desk: desk.admit(office.plane.plan(1)),
         lambda desk: desk.log_answer(release, 0),
@@ -224,8 +224,8 @@ def test_the_remote_desk_answers_as_the_local_one(office, parties, tmp_path, mon
         lambda desk: desk.blobs.held("junk"),
         lambda desk: desk.blobs.append(NOTHING, 9, b"gap"),
         lambda desk: desk.blobs.commit(NOTHING),
-        lambda desk: desk.resume(plan.ciphertext, 3),
-        lambda desk: desk.resume(plan.ciphertext, 2),
+        lambda desk: desk.resume(plan.ciphertext, office.resumption(plan.terms, 3)),
+        lambda desk: desk.resume(plan.ciphertext, office.resumption(plan.terms, 2)),
         lambda desk: desk.revoke(plan.ciphertext),
     ]
     for index, call in enumerate(calls):

@@ -185,7 +185,7 @@ def test_a_ledger_that_went_back_is_noticed_at_the_start(home, tmp_path):
     body = registration(home, key)
     home.plane.datasets.register(body.envelope, body.data_key, None)
     shutil.copy(home.path / "ledger.sqlite", tmp_path / "old")
-    home.plane.datasets.resume(home.plane.datasets.all()[0].terms, 1)
+    home.plane.datasets.revoke(home.plane.datasets.all()[0].terms)
     assert not home.plane.notice_rewind()
     shutil.move(tmp_path / "old", home.path / "ledger.sqlite")
     with Served(home.path) as served:

@@ -1,8 +1,10 @@
 """The registered datasets: whose each is, how often its key went out, and whether it may again."""
 
 from heldout import statements
+from heldout.encoding import sha256
 from heldout.errors import InputError, ReasonError
-from heldout.formats.plan import Terms
+from heldout.formats.ledger import RESUMPTION
+from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member
 from heldout_control.broker import Broker
 from heldout_control.interface import DatasetView, Unknown
@@ -86,19 +88,25 @@ class Datasets:
                 if dataset.standing == "open":
                     self._stand(dataset.terms, "frozen")
 
-    def resume(self, terms: str, releases: int) -> None:
+    def resume(self, terms: str, envelope: bytes) -> None:
         """The owner says how many releases there truly were. That can only raise the count."""
-        known = self._broker.releases(terms)
+        owner = self._db.one("SELECT owner FROM datasets WHERE terms = ?", terms)
+        keys = [key for key in self._trust().live().keys_of("evaluator") if key.id == owner]
+        said = statements.verified(Resumption, envelope, keys).body
+        if said.terms != terms:
+            raise InputError("the resumption is of another dataset.")
+        known, releases = self._broker.releases(terms), said.releases
         with self._db.transaction():
             dataset = self.by_terms(terms)
             if dataset.standing == "revoked":
                 raise InputError("the dataset was revoked, and has no key. Seal the data again.")
             if releases < (known := max(known, dataset.releases)):
                 raise InputError(f"{known} releases are known already. Give that many or more.")
-            if dataset.standing == "frozen" or releases > dataset.releases:
+            logged = "SELECT 1 FROM documents WHERE digest = ?"
+            if dataset.standing == "frozen" or not self._db.one(logged, sha256(envelope)):
                 self._stand(terms, "open")
                 self.count(terms, releases)
-                self._ledger.append("resumed", terms, None, count=releases)
+                self._ledger.append("resumed", terms, None, {RESUMPTION: envelope}, count=releases)
 
     def _stand(self, terms: str, standing: str) -> None:
         self._db.rows("UPDATE datasets SET standing = ? WHERE terms = ?", standing, terms)

@@ -57,10 +57,10 @@ class Desk(KeyDesk):
                 self._runs.note(run.number, "stopping", stop=Stop(reason="dataset-revoked"))
         return self.dataset(ciphertext)
 
-    def resume(self, ciphertext: str, releases: int) -> DatasetView:
+    def resume(self, ciphertext: str, envelope: bytes) -> DatasetView:
         terms = self.dataset(ciphertext).terms
         self._plane.notice_rewind()
-        self._datasets.resume(terms, releases)
+        self._datasets.resume(terms, envelope)
         return self.dataset(ciphertext)
 
     def admit(self, envelope: bytes) -> int:

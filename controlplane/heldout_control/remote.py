@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from heldout import bundle, files
-from heldout.errors import InputError
 from heldout.formats.node import Answer
 from heldout.formats.record import Job, Member, Stop, Summary
 from heldout.keys import PrivateKey
@@ -118,10 +117,8 @@ class RemoteDesk:
     def revoke(self, ciphertext: str) -> DatasetView:
         return self._to.ask(DatasetView, "POST", f"/datasets/{_segment(ciphertext)}/revoke")
 
-    def resume(self, ciphertext: str, releases: int) -> DatasetView:
-        if not 0 <= releases < 2**53:
-            raise InputError(f"there cannot have been {releases} releases. Give the true count.")
-        body = wire.Resumption(releases=releases)
+    def resume(self, ciphertext: str, envelope: bytes) -> DatasetView:
+        body = wire.Envelope(envelope=envelope)
         return self._to.ask(DatasetView, "POST", f"/datasets/{_segment(ciphertext)}/resume", body)
 
     def admit(self, envelope: bytes) -> int:

@@ -9,7 +9,7 @@ from heldout.formats.base import Format
 
 _STATEMENTS = (
     *(plan.Terms, plan.Plan, node.Certificate, node.Prolog, node.KeyRequest, node.Release),
-    *(node.Denial, node.RunStatement, node.Receipt, record.Record),
+    *(node.Denial, node.RunStatement, node.Receipt, record.Record, plan.Resumption),
 )
 MODELS: dict[str, type[Format]] = {
     **{statement.KIND: statement for statement in _STATEMENTS},

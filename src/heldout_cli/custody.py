@@ -9,7 +9,7 @@ from pathlib import Path
 from heldout import age, files, statements
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
-from heldout.formats.plan import KeyHolder, Terms
+from heldout.formats.plan import KeyHolder, Resumption, Terms
 from heldout.statements import Signed
 from heldout_cli import blobs
 from heldout_cli.home import Home
@@ -200,7 +200,9 @@ def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
         home.desk.dataset(terms.body.ciphertext)
     except Unknown:  # it was sealed after the backup was made
         register(home, next(e for e in home.broker.envelopes() if sha256(e) == terms.digest), key)
-    view = home.desk.resume(terms.body.ciphertext, releases)
+    sequence = home.count("sequences", terms.digest)
+    said = Resumption(terms=terms.digest, releases=releases, sequence=sequence)
+    view = home.desk.resume(terms.body.ciphertext, statements.sign(home.key("evaluator"), said))
     home.skip_sequences(terms.digest, view.sequence)
     home.broker.thaw(terms.digest, releases)
     return accept_ledger(home) or was_rewound

@@ -36,7 +36,7 @@ def admit(home: Home, plan: Plan) -> int:
         except InputError as error:
             raise InputError(
                 f"{error}\nThe signed plan goes again with this dataset's next one. To give it "
-                f"up, which leaves a gap in the sequence numbers, remove {kept}."
+                f"up, remove {kept}; `heldout resume` then declares the gap to auditors."
             ) from None
         files.write(home.folder("runs") / str(number), sha256(envelope).encode())
         kept.unlink()

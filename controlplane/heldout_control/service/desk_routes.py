@@ -46,8 +46,8 @@ def revoke(ciphertext: str, desk: CallersDesk) -> DatasetView:
 
 
 @router.post("/datasets/{ciphertext}/resume")
-def resume(ciphertext: str, body: wire.Resumption, desk: CallersDesk) -> DatasetView:
-    return desk.resume(ciphertext, body.releases)
+def resume(ciphertext: str, body: wire.Envelope, desk: CallersDesk) -> DatasetView:
+    return desk.resume(ciphertext, body.envelope)
 
 
 @router.get("/runs")

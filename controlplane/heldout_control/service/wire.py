@@ -134,10 +134,6 @@ class Registration(Envelope):
     data_key: Bytes | None
 
 
-class Resumption(Body):
-    releases: Count
-
-
 class Admitted(Format):
     run: Positive
 

@@ -8,9 +8,9 @@ from heldout.audit.history import AuditedRun, DatasetHistory, Standing
 from heldout.audit.numbering import Releases, Sequences
 from heldout.audit.run import FIRST, Run
 from heldout.errors import EvidenceError
-from heldout.formats.ledger import Entry
+from heldout.formats.ledger import RESUMPTION, Entry
 from heldout.formats.node import Release
-from heldout.formats.plan import Plan, Terms
+from heldout.formats.plan import Plan, Resumption, Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.keys import PublicKey
@@ -28,7 +28,7 @@ class Dataset:
         require((first.event.kind, first.event.run) == ("registered", None), "it is not registered")
         signed = self._signed(Terms, terms, trust.keys_of("evaluator"), first)
         require(signed.digest == first.event.terms, "it is registered with other terms")
-        self._terms, self._digest = signed.body, signed.digest
+        self._terms, self._digest, self._owner = signed.body, signed.digest, signed.signer
         self._signers = [k for k in trust.keys_of("evaluator") if k.id in signed.body.signers]
         self._brokers = trust.brokers(signed.body.broker)
         self._releases = Releases(signed.body.name, tally)
@@ -55,27 +55,38 @@ class Dataset:
         try:
             require((number is None) == (kind in _OF_NO_RUN), "has the wrong run for its kind")
             if number is None:
-                self._stand(entry)
+                self._stand(entry, documents)
             else:
                 self._step(self._run(number, entry), entry, documents)
         except EvidenceError as error:
             self._tally.fail("event-order", f"{what} {error}")
 
-    def _stand(self, entry: Entry) -> None:
-        kind, count = entry.event.kind, entry.event.count or 0
+    def _stand(self, entry: Entry, documents: Mapping[str, bytes]) -> None:
+        kind = entry.event.kind
         require(kind != "registered", "is repeated")
         if kind == "revoked":
             self._standing = "revoked"
             return
-        self._sequences.breaks += 1
         if self._standing != "revoked":
             self._standing = "frozen" if kind == "restored" else "open"
         if kind == "restored":
             note = "the ledger was restored from a backup. What followed that backup is lost"
         else:
-            self._releases.resumed = max(self._releases.resumed, count)
-            note = f"the dataset was resumed, with {count} releases declared spent"
+            count = self._resume(entry, documents.get(RESUMPTION, b""))
+            note = f"the dataset was resumed by its owner, who declared {count} releases spent"
         self._notes.append(f"At event {entry.index} {note}.")
+
+    def _resume(self, entry: Entry, data: bytes) -> int:
+        try:
+            said = self._signed(Resumption, data, [self._owner], entry).body
+        except EvidenceError as error:
+            raise EvidenceError(f"is not its owner's word: {error}") from None
+        ours = (said.terms, said.releases) == (self._digest, entry.event.count)
+        require(ours, "is not what its owner signed")
+        self._releases.resumed = max(self._releases.resumed, said.releases)
+        declared = self._sequences.declared
+        declared[self._owner.id] = max(declared.get(self._owner.id, 0), said.sequence)
+        return said.releases
 
     def _run(self, number: int, entry: Entry) -> Run:
         if number not in self._runs:

@@ -49,8 +49,8 @@ class Releases:
                 "ledger: a run may be hidden",
             ):
                 yield (
-                    f"Release {_span(first, last)} is not in the ledger. A `resumed` event, which "
-                    "only the ledger signs, counts it as spent. What it scored is unknown."
+                    f"Release {_span(first, last)} is not in the ledger. The dataset's owner has "
+                    "declared it spent. What it scored is unknown."
                 )
 
 
@@ -58,11 +58,10 @@ class Releases:
 class Sequences:
     name: str
     tally: Tally
-    # By signer and number: how many restores and resumptions came before the plan.
-    _seen: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
+    _seen: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))  # by signer
     _admitted: set[tuple[str, int]] = field(default_factory=set)
     _notes: list[str] = field(default_factory=list)
-    breaks: int = 0
+    declared: dict[str, int] = field(default_factory=dict)  # by signer, in a resumption
 
     def add(self, signer: str, number: int, run: int, *, admitted: bool) -> None:
         if admitted:
@@ -73,7 +72,7 @@ class Sequences:
             self._notes.append(
                 f"Run {run} repeats sequence number {number}, admitted once at most."
             )
-        self._seen[signer].setdefault(number, self.breaks)
+        self._seen[signer].add(number)
 
     def close(self) -> Iterator[str]:
         """Yields notes."""
@@ -83,11 +82,11 @@ class Sequences:
                 missing = f"sequence number {_span(first, last)} of {signer} is not in the ledger"
                 if self.tally.require(
                     "sequence-numbers",
-                    seen[last + 1] > seen.get(first - 1, 0),
+                    last <= self.declared.get(signer, 0),
                     f"{self.name}: {missing}: a run may be hidden, or a signed plan was given up. "
                     "Ask the evaluator",
                 ):
                     yield (
-                        f"The plan with {missing}. An event at that point, noted above and signed "
-                        "only by the ledger, excuses the gap. Ask the evaluator what became of it."
+                        f"The plan with {missing}. The owner resumed the dataset after signing it. "
+                        "Ask them what became of it."
                     )

@@ -29,6 +29,7 @@ EventKind = Literal[
     "recorded",
     "lapsed",
 ]
+RESUMPTION = "resumption.json"  # the document of a `resumed` event
 
 
 def dataset_tag(ciphertext: str) -> bytes:

@@ -61,6 +61,17 @@ class Terms(Statement):
     salt: Nonce  # keeps the terms' digest from being guessed
 
 
+class Resumption(Statement):
+    """The owner's own count for a dataset. It alone accounts for a gap in the ledger."""
+
+    KIND = "resumption"
+    SUBJECT = "terms"
+
+    terms: Digest
+    releases: Count
+    sequence: Count  # of the last plan that they have signed
+
+
 class Blob(Format):
     """A SIF, or a folder packed by `heldout.archive` with `files` entries."""
 
