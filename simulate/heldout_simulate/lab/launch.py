@@ -18,7 +18,13 @@ from heldout_simulate.lab import kernel, login, processes, site, software
 _REMOVE = 'read -r _; rm -rf -- "$1" || { sleep 2; rm -rf -- "$1"; }'
 
 
-def run(command: Sequence[str], site_file: Path, site_key_file: Path, bare: bool = False) -> int:
+def run(
+    command: Sequence[str],
+    site_file: Path,
+    site_key_file: Path,
+    bare: bool = False,
+    accounting: bool = False,
+) -> int:
     """Run `command` on the login node of a new lab, and return its status as a shell would.
 
     Inside the lab, and only there, `site_file` describes the lab. The key certifies its nodes.
@@ -31,9 +37,11 @@ def run(command: Sequence[str], site_file: Path, site_key_file: Path, bare: bool
     if not site_file.is_file():
         raise InputError(f"{site_file} is missing. Make a home with `heldout init`.")
     site_key = site.read_key(site_key_file)
-    programs = software.fetch()
+    programs = software.fetch(accounting)
     with _signals_held(), _scratch() as scratch, _terminal_kept():
-        return _run(login.Lab(programs, scratch, site_file.resolve(), site_key, bare), command)
+        return _run(
+            login.Lab(programs, scratch, site_file.resolve(), site_key, bare, accounting), command
+        )
 
 
 def _run(lab: login.Lab, command: Sequence[str]) -> int:

@@ -14,6 +14,7 @@ from heldout.errors import InputError
 from heldout.keys import PrivateKey
 from heldout_control import tools
 from heldout_simulate.lab import (
+    accounting,
     etc,
     kernel,
     layout,
@@ -35,6 +36,7 @@ class Lab:
     site_file: Path
     site_key: PrivateKey
     bare: bool = False  # Slurm and Apptainer, and nothing of ours
+    accounting: bool = False  # with slurmdbd and MariaDB
 
 
 def main(lab: Lab, command: Sequence[str]) -> int:
@@ -59,7 +61,10 @@ def _boot(lab: Lab) -> None:
     for name in ("layers", "shared"):
         (lab.scratch / name).mkdir()
     with kernel.keeping(_callers_folders(lab)):
+        # Compiling the node code starts a pool of processes, which may wait for this signal.
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
         software.mount(lab.programs, lab.scratch / "layers", lab.bare)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
         kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
     kernel.bind(lab.scratch / "shared", layout.SHARED)
     kernel.bind(lab.programs.node_runtime / "python", layout.PYTHON, read_only=True)
@@ -73,7 +78,10 @@ def _boot(lab: Lab) -> None:
     etc.write(layout.BIN / "parties", f"#!/bin/sh\nexec {parties}\n", 0o755)
     network.start_bridge()
     network.start_listeners()
-    slurm.start_controller(lab.bare)
+    slurm.start_munge()
+    if lab.accounting:
+        accounting.start(lab.programs.packages)
+    slurm.start_controller(lab.bare, accounting.SLURM_CONF if lab.accounting else "")
     nodes.start(None if lab.bare else lab.site_key, lab.scratch / "disks")
     slurm.wait_for_nodes()
 

@@ -31,7 +31,7 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 KillWait=5
-
+{more_settings}
 NodeName={nodes} {hardware}
 {include}
 PartitionName=general Nodes=ALL Default=YES State=UP
@@ -39,9 +39,8 @@ PartitionName=forced Nodes=ALL OverSubscribe=FORCE:2 State=UP
 """
 
 
-def start_controller(bare: bool) -> None:
-    """Write slurm.conf, which includes the shipped fragment, and start the login node's daemons."""
-    _start_munge()
+def start_controller(bare: bool, more_settings: str) -> None:
+    """Write slurm.conf, which includes the shipped fragment, and start the controller."""
     hardware = system("slurmd", "-C").splitlines()[0].split(maxsplit=1)[1]
     config = _CONFIG.format(
         site=layout.SITE,
@@ -51,6 +50,7 @@ def start_controller(bare: bool) -> None:
         log=layout.LOG,
         nodes=",".join(layout.NODES),
         hardware=hardware,
+        more_settings=more_settings,
         include="" if bare else "Include heldout.conf",
     )
     etc.write(layout.SLURM_CONFIG / "slurm.conf", config)
@@ -62,7 +62,7 @@ def start_controller(bare: bool) -> None:
     system("slurmctld")
 
 
-def _start_munge() -> None:
+def start_munge() -> None:
     # The host may have a key of its own, and a folder that munged would not accept.
     private = layout.MUNGE / "private"
     private.mkdir(parents=True)

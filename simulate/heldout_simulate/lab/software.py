@@ -13,6 +13,7 @@ from heldout_simulate.lab import etc, kernel, layout
 
 _SLURM = ("munge", "slurm-client", "slurmctld", "slurmd")
 _PACKAGES = (*_SLURM, "iproute2", "openssh-client", "openssh-server", "sudo", "uidmap")
+_ACCOUNTING = ("mariadb-server", "slurm-wlm-mysql-plugin", "slurmdbd")
 _SET_UID = ("sudo", "newuidmap", "newgidmap")
 
 
@@ -35,14 +36,14 @@ class Software:
         }
 
 
-def fetch() -> Software:
+def fetch(accounting: bool = False) -> Software:
     """Fill the cache with all that the lab needs, since it has no network once started."""
     images.base_image()
     versions = [f"{library.name} {library.version}" for library in install.libraries()]
     recipe = Path(install.__file__).read_text()
     name = tools.entry_name("node-runtime", sys.version, sys.base_prefix, recipe, *versions)
     return Software(
-        packages=tools.debian(_PACKAGES),
+        packages=tools.debian((*_PACKAGES, *(_ACCOUNTING if accounting else ()))),
         apptainer=tools.apptainer().resolve(),
         node_runtime=tools.cached(name, _copy_runtime),
     )

@@ -81,7 +81,8 @@ def _in_console(home: Home, as_json: bool) -> int:
 @click.option(
     "--bare", is_flag=True, help="Install nothing of heldout's, and leave site.toml alone."
 )
-def lab_command(command: tuple[str, ...], bare: bool) -> int:
+@click.option("--accounting", is_flag=True, help="Also start slurmdbd and MariaDB.")
+def lab_command(command: tuple[str, ...], bare: bool, accounting: bool) -> int:
     """As root: run COMMAND on the login node of a throw-away Slurm cluster."""
     from heldout_simulate import lab
 
@@ -97,4 +98,5 @@ def lab_command(command: tuple[str, ...], bare: bool) -> int:
             "beside it. Point $HELDOUT_HOME at a new folder."
         )
     os.environ["HELDOUT_HOME"] = str(home.path)
-    return lab.run(command, home.path / "site.toml", home.trust_own_site("lab", "lab"), bare)
+    site_key = home.trust_own_site("lab", "lab")
+    return lab.run(command, home.path / "site.toml", site_key, bare, accounting)
