@@ -29,8 +29,14 @@ class Status:
     reason: str
 
 
+@dataclass(frozen=True)
+class Ending:
+    state: str
+    exit_code: str | None
+
+
 class Scheduler(Protocol):
-    """Every method raises OSError if the scheduler cannot be reached."""
+    """Every method but `recall` raises OSError if the scheduler cannot be reached."""
 
     poll_seconds: float
 
@@ -40,6 +46,9 @@ class Scheduler(Protocol):
         """In one call, whatever their number. Jobs that it does not know are absent."""
 
     def describe(self, job_id: str, nonce: str) -> Job: ...
+
+    def recall(self, job_id: str, nonce: str) -> Ending | None:
+        """How a job ended that `observe` no longer knows. None if there is no telling."""
 
     def configuration(self) -> bytes: ...
 

@@ -1,7 +1,8 @@
 """The site file: how this home reaches the place where its jobs run."""
 
+import re
 from collections.abc import Callable
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,16 +13,39 @@ from heldout.keys import PrivateKey
 CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
 CurrentKey = Callable[[], PrivateKey]  # and so may a signing key
 SSH_HOST = r"^([A-Za-z0-9_][A-Za-z0-9_.@-]{0,200}@)?[A-Za-z0-9_][A-Za-z0-9_.:-]{0,253}$"
+_PYSLURM_OPTION = re.compile(r"--(account|qos|reservation)=\S+")
 
 
 class SlurmSettings(Format):
     partition: Word
+    cluster: Word | None = None  # for --clusters, if not the login node's own
+    driver: Literal["commands", "pyslurm"] = "commands"
+    pyslurm_python: str | None = None  # a Python that has pyslurm, if not ours
     ssh: str | None = Field(default=None, pattern=SSH_HOST)  # the login node, if not this host
     submit_as: str | None = None  # for a courier that runs as root, as in the lab
     job_script: str = "/usr/local/lib/heldout/bin/job"  # on the compute nodes
     options: list[str] = []  # more arguments for sbatch, such as --account
     whole_memory: bool = True  # --mem=0 where a plan names no memory; some sites reject --mem
     poll_seconds: float = Field(default=15, gt=0)  # between two questions to the controller
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if any(re.match(r"-M|--clusters?(=|$)", option) for option in self.options):
+            raise ValueError(
+                "name the cluster in `cluster`, not in options: every command needs it"
+            )
+        if self.driver == "pyslurm":
+            if self.ssh or self.cluster:
+                raise ValueError(
+                    "pyslurm reaches only the Slurm of the host that it runs on. Remove ssh and "
+                    'cluster and run the courier there, or set driver = "commands"'
+                )
+            if odd := [option for option in self.options if not _PYSLURM_OPTION.fullmatch(option)]:
+                raise ValueError(
+                    f"pyslurm cannot pass on {odd[0]}, only --account=, --qos= and --reservation=. "
+                    'Remove it, or set driver = "commands"'
+                )
+        return self
 
 
 class Site(Format):

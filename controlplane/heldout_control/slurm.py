@@ -3,38 +3,58 @@
 import math
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
 from heldout import slurm, spool
 from heldout.errors import EvidenceError
 from heldout.formats.base import printable
 from heldout.formats.record import Job
-from heldout_control.scheduler import JobRequest, Rejected, Status
+from heldout_control.scheduler import Ending, JobRequest, Rejected, Status
 from heldout_control.site import SlurmSettings
 from heldout_control.transport import Transport
 
-_NAME = "heldout-"
+NAME = "heldout-"
 _NO_ANSWER = re.compile("timed out|Unable to contact|Zero Bytes|Connection re")
+
+
+def refusal(words: str) -> Exception:
+    """What to raise for a submission that got no job id. A busy controller may still queue it."""
+    return OSError(printable(words, 300)) if _NO_ANSWER.search(words) else Rejected(words)
+
+
+def ours(listing: Iterable[Sequence[str]], nonces: Collection[str]) -> dict[str, Status]:
+    """Pick from the account's jobs, each given as id, state, name and reason."""
+    found: dict[str, Status] = {}
+    for fields in listing:
+        match fields:
+            case [job, state, name, reason] if job.isdigit() and name.startswith(NAME):
+                nonce = name.removeprefix(NAME)
+                # The name is public once the job is queued, so ours is the first to bear it.
+                if nonce in nonces and (nonce not in found or int(job) < int(found[nonce].id)):
+                    found[nonce] = Status(job, printable(state), printable(reason))
+    return found
 
 
 class SlurmCommands:
     def __init__(self, transport: Transport, settings: SlurmSettings) -> None:
         self._transport, self._settings = transport, settings
         self.poll_seconds = settings.poll_seconds
+        self._cluster = [f"--clusters={settings.cluster}"] if settings.cluster else []
 
     def submit(self, request: JobRequest) -> None:
-        script = f"#!/bin/sh\nexec {shlex.join([self._settings.job_script, request.nonce])}\n"
-        result = self._transport.run(self.sbatch(request), script)
+        result = self._transport.run(self.sbatch(request), self._script(request))
         if result.returncode or not slurm.read_job_id(result.stdout):
-            if _NO_ANSWER.search(result.stderr):  # a busy controller may still queue it
-                raise OSError(printable(result.stderr, 300))
-            raise Rejected(result.stderr.strip() or "sbatch printed no job id")
+            raise refusal(result.stderr.strip() or "sbatch printed no job id")
+
+    def _script(self, request: JobRequest) -> str:
+        return f"#!/bin/sh\nexec {shlex.join([self._settings.job_script, request.nonce])}\n"
 
     def sbatch(self, request: JobRequest) -> list[str]:
         wanted = request.resources
         return [
             "sbatch",
             *self._settings.options,
+            *self._cluster,
             *(
                 "--parsable",
                 "--exclusive",
@@ -44,7 +64,7 @@ class SlurmCommands:
                 "--chdir=/",
             ),
             f"--partition={self._settings.partition}",
-            f"--job-name={_NAME}{request.nonce}",
+            f"--job-name={NAME}{request.nonce}",
             f"--comment={spool.COMMENT_PREFIX}{request.nonce}",
             f"--time={math.ceil(request.seconds / 60)}",
             f"--output={str(request.output).replace('%', '%%')}",
@@ -59,22 +79,14 @@ class SlurmCommands:
         listing = self._ask(
             "squeue", "--me", "--all", "--noheader", "--states=all", "--format=%i|%T|%j|%r"
         )
-        found: dict[str, Status] = {}
-        for fields in (line.split("|", 3) for line in listing.splitlines()):
-            match fields:
-                case [job, state, name, reason] if job.isdigit() and name.startswith(_NAME):
-                    nonce = name.removeprefix(_NAME)
-                    # The name is public once the job is queued, so ours is the first to bear it.
-                    if nonce in nonces and (nonce not in found or int(job) < int(found[nonce].id)):
-                        found[nonce] = Status(job, printable(state), printable(reason))
-        return found
+        return ours((line.split("|", 3) for line in listing.splitlines()), nonces)
 
     def describe(self, job_id: str, nonce: str) -> Job:
         try:
             facts = slurm.read_job(self._ask("scontrol", "show", "job", job_id))
         except EvidenceError as error:
             raise OSError(f"cannot read Slurm's report of job {job_id}: {error}") from None
-        if facts.name != _NAME + nonce:
+        if facts.name != NAME + nonce:
             raise OSError(f"job {job_id} is no longer this run's")
         return Job(
             scheduler="slurm",
@@ -91,6 +103,22 @@ class SlurmCommands:
             config=None,
         )
 
+    def recall(self, job_id: str, nonce: str) -> Ending | None:
+        try:
+            listing = self._ask(
+                *("sacct", "--allocations", "--duplicates", "--noheader", "--parsable2"),
+                *(f"--jobs={job_id}", "--format=JobIDRaw,State,ExitCode,JobName"),
+            )
+        except OSError:
+            return None  # many sites keep no accounts
+        for line in listing.splitlines():
+            match line.split("|", 3):
+                # Ids are used again, so only the name tells our job from an older one.
+                case [job, state, code, name] if (job, name) == (job_id, NAME + nonce):
+                    ended = slurm.is_finished(state)
+                    return Ending(state.split()[0], printable(code)) if ended else None
+        return None
+
     def configuration(self) -> bytes:
         try:
             return slurm.stable_config(self._ask("scontrol", "show", "config")).encode()
@@ -98,10 +126,10 @@ class SlurmCommands:
             raise OSError(f"cannot read Slurm's configuration: {error}") from None
 
     def cancel(self, nonce: str) -> None:
-        self._ask("scancel", "--me", f"--name={_NAME}{nonce}")
+        self._ask("scancel", "--me", f"--name={NAME}{nonce}")
 
-    def _ask(self, *command: str) -> str:
-        result = self._transport.run(command)
+    def _ask(self, program: str, *arguments: str) -> str:
+        result = self._transport.run([program, *self._cluster, *arguments])
         if result.returncode:
-            raise OSError(f"{command[0]} failed: {printable(result.stderr, 300)}")
+            raise OSError(f"{program} failed: {printable(result.stderr, 300)}")
         return result.stdout

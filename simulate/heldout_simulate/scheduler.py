@@ -103,6 +103,9 @@ class Simulator:
             config=None,
         )
 
+    def recall(self, job_id: str, nonce: str) -> None:
+        """The simulator keeps no accounts beside its jobs."""
+
     def configuration(self) -> bytes:
         return b"SIMULATED: Linux namespaces on one host, with no Slurm\n"
 

@@ -5,6 +5,7 @@ from pathlib import Path, PurePosixPath
 
 from heldout_control.courier import Courier
 from heldout_control.interface import CourierPlane, Receiver
+from heldout_control.pyslurm_driver import Pyslurm
 from heldout_control.scheduler import Scheduler
 from heldout_control.site import Site
 from heldout_control.slurm import SlurmCommands
@@ -24,8 +25,9 @@ class Link:
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        if self._site.slurm:
-            return SlurmCommands(self.transport, self._site.slurm)
+        if slurm := self._site.slurm:
+            driver = Pyslurm if slurm.driver == "pyslurm" else SlurmCommands
+            return driver(self.transport, slurm)
         from heldout_simulate.scheduler import Simulator
 
         return Simulator(self._home / "simulator", Path(self.spool))

@@ -14,7 +14,7 @@ from heldout_control.courier.staging import Missing
 from heldout_control.courier.submission import Submission
 from heldout_control.courier.trouble import Backoff, SiteTrouble
 from heldout_control.interface import Report
-from heldout_control.scheduler import Rejected, Status
+from heldout_control.scheduler import Ending, Rejected, Status
 
 GRACE_SECONDS = 600  # for a job to end once it is overdue or cancelled, or a site to come back
 _CANCEL_AGAIN_SECONDS = 30
@@ -108,7 +108,9 @@ class Errand:
                 self._lose_sight(run.job)
 
     def _lose_sight(self, job: Job) -> None:
-        self._ended = self._ended or job.model_copy(update={"state": "UNKNOWN", "exit_code": None})
+        if not self._ended:
+            end = self._watch.recall(job, self.case.plan.nonce) or Ending("UNKNOWN", None)
+            self._ended = job.model_copy(update={"state": end.state, "exit_code": end.exit_code})
 
     def _follow(self) -> None:
         case, status = self.case, self._status

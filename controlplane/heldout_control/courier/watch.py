@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from heldout import slurm
 from heldout.formats.record import Job
 from heldout_control.courier.trouble import Backoff, Clock, SiteTrouble, at_site
-from heldout_control.scheduler import JobRequest, Scheduler, Status
+from heldout_control.scheduler import Ending, JobRequest, Scheduler, Status
 
 _SUBMISSIONS = 2  # in a round
 _HURRY = 5  # times the site's rate
@@ -62,6 +62,9 @@ class Watch:
     def describe(self, status: Status, nonce: str) -> Job:
         with self._asking():
             return self._scheduler.describe(status.id, nonce)
+
+    def recall(self, job: Job, nonce: str) -> Ending | None:
+        return self._scheduler.recall(job.id, nonce) if self.fresh else None
 
     def configuration(self) -> bytes:
         with self._asking():
