@@ -19,6 +19,7 @@ lint: .venv/dev
 
 include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
 include docs/schemas/schemas.mk
+include tests/slurm/slurm.mk
 
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt

@@ -1,0 +1,18 @@
+# Slurm as centres run it. Needs root. See docs/slurm.md.
+END_TO_END := tests/test_scheduler.py tests/test_run.py tests/test_endings.py tests/test_no_key.py \
+	tests/test_account.py tests/slurm/test_accounting.py -k 'not simulated'
+DEBIAN_13 := $(BIN)/python tests/slurm/debian13.py
+
+.PHONY: test-slurm test-slurm-host test-slurm-24.11 test-pyslurm
+
+test-slurm: test-slurm-host test-slurm-24.11
+
+test-slurm-host: .venv/dev
+	$(BIN)/pytest $(END_TO_END)
+
+test-slurm-24.11: .venv/runtime
+	$(DEBIAN_13) -- $(END_TO_END) tests/slurm/test_epilog_list.py
+
+test-pyslurm: .venv/runtime
+	$(if $(PYSLURM),,$(error Set PYSLURM to a wheel of pyslurm 24.11 for Debian 13))
+	$(DEBIAN_13) '$(PYSLURM)' -- tests/slurm/test_pyslurm.py

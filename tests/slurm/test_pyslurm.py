@@ -1,0 +1,42 @@
+"""The scheduler tests, and a whole run, with real pyslurm."""
+
+import sys
+
+import pytest
+
+from heldout.errors import InputError
+from heldout_control.pyslurm_driver import Pyslurm
+from rig import Lab
+from scheduler_rig import SchedulerTests, connect
+from test_no_key import Bench
+
+
+class TestPyslurm(SchedulerTests):
+    driver = Pyslurm
+
+
+def test_a_run_is_submitted_observed_and_billed_with_no_sbatch_or_squeue(tmp_path):
+    with Lab(tmp_path / "home", "--accounting") as lab:
+        lab.sh("""rm /usr/bin/sbatch /usr/bin/squeue /usr/bin/scancel
+            sacctmgr -i add qos fast; sacctmgr -i add account paid,unpaid
+            sacctmgr -i add user heldout-job account=unpaid,paid qos=normal,fast
+            scontrol create reservation ReservationName=ours Nodes=n2 Users=heldout-job \
+                StartTime=now Duration=60""")
+        bench = Bench(tmp_path, lab)
+        chosen = {"account": "paid", "qos": "fast", "reservation": "ours"}
+        options = [f"--{name}={value}" for name, value in chosen.items()]
+        bench.edit_site(lambda site: site["slurm"].update(driver="pyslurm", options=options))
+        ran = bench.run(bench.echo())
+        assert (ran.ending, bench.verify(ran.bundle)[0]) == ((0, "succeeded", None), 0)
+        assert {name: ran.record["job"][name] for name in chosen} == chosen
+        memory = lab.sh("sinfo --noheader --nodes=n2 --format=%m")
+        assert f"MinMemoryNode={memory}M" in lab.sh("scontrol show job").split()
+
+
+def test_a_pyslurm_of_another_release_is_refused(lab):
+    """The installed pyslurm, with the version of an older one."""
+    older = "/run/lab/older"
+    lab.sh(f"""cp -a {sys.prefix} {older}
+        echo '__version__ = "23.2.3"' >>$(echo {older}/lib/*/site-packages/pyslurm/version.py)""")
+    with pytest.raises(InputError, match=r"for Slurm 23\.02, and this host has Slurm 24\.11"):
+        connect(Pyslurm, lab, pyslurm_python=f"{older}/bin/python")
