@@ -32,6 +32,8 @@ RECORDER = """import json, os, sys
 def main():
     if sys.argv[1] == "runner":
         os.execv("/bin/sh", ["sh", "/run/lab/runner.sh"])
+    if sys.argv[1] == "sweep":
+        return 0
     if sys.argv[1] == "job":
         return print(json.dumps([sys.argv[2:], sys.path]))
     job = os.environ["SLURM_JOB_ID"]
@@ -239,7 +241,7 @@ def test_the_node_code_imports_only_from_its_own_folders(cluster):
     assert all(Path(folder).is_relative_to(install.PREFIX) for folder in search_path)
 
 
-def test_other_jobs_leave_marks_and_never_reach_the_node_code(cluster):
+def test_other_jobs_leave_marks_and_get_no_prolog_or_epilog_of_ours(cluster):
     wait = "until [ -e /run/lab/go ]; do sleep 0.1; done"
     ours = cluster.submit("--nodelist=n1 --comment=heldout:00ff", wait)
     until(cluster.path(f"/run/lab/spool/{ours}.out").exists)
@@ -347,9 +349,7 @@ def test_the_lab_needs_root_a_command_and_a_home(tmp_path):
 def test_install_gives_a_python_and_libraries_that_any_account_can_use():
     with tempfile.TemporaryDirectory() as root:
         os.chmod(root, 0o755)
-        stale = Path(f"{root}{install.PREFIX}/stale")
-        stale.mkdir(parents=True)
-        prefix = install.install(Path(root))
+        install.install(prefix := Path(root, "code"))
         program = f"import sys; sys.path.append('{prefix}/lib'); import heldout.statements"
         command = [
             prefix / "python/bin/python3",
@@ -360,5 +360,4 @@ def test_install_gives_a_python_and_libraries_that_any_account_can_use():
         ]
         output = subprocess.check_output(command, user=65534, group=65534, text=True, env={})
         assert output.strip() == sys.version
-        assert not stale.exists()
         assert not (prefix / "lib/heldout/share").exists()

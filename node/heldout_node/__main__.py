@@ -1,4 +1,4 @@
-"""The entry points: a centre's `prolog`, `epilog`, `job` and `runner`, and a plain `account`.
+"""The entry points: a centre's hooks, `job` and `runner`, a plain `account`, and a node's set-up.
 
 Each imports only what it needs, so that root loads as little as it can.
 """
@@ -14,6 +14,7 @@ from heldout_node.settings import CONFIG, STATE, JobFolder, Node, read_policy
 
 
 def _prolog() -> int:
+    from heldout_node.root import sweep
     from heldout_node.root.prolog import prolog
 
     job = os.environ
@@ -23,12 +24,19 @@ def _prolog() -> int:
         ours = job["SLURM_JOB_USER"] in policy["users"]
         ours &= job["SLURM_JOB_PARTITION"] in policy["partitions"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        # Anyone can write our comment, and a failed prolog would drain the node.
         print(f"heldout: cannot read {CONFIG}/policy.toml: {error!r}", file=sys.stderr)
         return 0
     if ours and re.fullmatch(r"[0-9a-f]{32}", nonce):
         uid, gid = int(job["SLURM_JOB_UID"]), int(job["SLURM_JOB_GID"])
-        prolog(Node.installed(), job["SLURM_JOB_ID"], nonce, uid, gid)
+        sweep.drop_stale_markers(STATE, CONFIG)
+        prolog(Node.installed(), job["SLURM_JOB_ID"], nonce, uid, gid, sweep.jobs_with_steps())
+    return 0
+
+
+def _sweep() -> int:
+    from heldout_node.root import sweep
+
+    sweep.wipe_ended_runs(STATE, CONFIG, os.environ["SLURM_JOB_ID"])
     return 0
 
 
@@ -77,6 +85,12 @@ def main() -> None:
                 sys.exit(_prolog())
             case ["epilog"]:
                 sys.exit(_epilog())
+            case ["sweep"]:
+                sys.exit(_sweep())
+            case ["install" | "uninstall" | "enrol", *_]:
+                from heldout_node.setup import command
+
+                sys.exit(command.main(sys.argv[1:]))
             case ["job", nonce]:
                 sys.exit(_job(nonce))
             case ["account", folder, nonce]:
@@ -85,7 +99,7 @@ def main() -> None:
                 sys.exit(account.job(Path(folder), nonce))
             case ["runner", job_id]:
                 sys.exit(_runner(job_id))
-        raise InputError("usage: node prolog | epilog | job NONCE | runner JOB")
+        raise InputError("usage: node install | uninstall | enrol, each with --help")
     except (HeldoutError, OSError) as error:
         sys.exit(f"heldout: {error}")
 

@@ -1,4 +1,4 @@
-"""Lay out /usr/local/lib/heldout, the code that a compute node runs, under a root folder.
+"""Lay out /usr/local/lib/heldout, the code that a compute node runs.
 
 Everything is copied, the interpreter too: ours may lie in a home that no other account can enter,
 and root must not run code that its owner can change.
@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,19 +23,11 @@ _UNUSED = ("*-packages", "config-*", "ensurepip", "idlelib", "lib2to3", "test", 
 _SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
 
 
-def install(root: Path) -> Path:
-    """Write the whole layout under `root`, in place of any earlier one, and return its folder."""
-    prefix = root / PREFIX.relative_to("/")
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".heldout-", dir=prefix.parent) as scratch:
-        staged = Path(scratch, "new")
-        install_python(staged / "python")
-        install_libraries(staged / "lib")
-        install_code(staged)
-        if prefix.exists():
-            prefix.rename(Path(scratch, "old"))
-        staged.rename(prefix)
-    return prefix
+def install(prefix: Path) -> None:
+    """Write the whole layout into a new folder."""
+    install_python(prefix / "python")
+    install_libraries(prefix / "lib")
+    install_code(prefix)
 
 
 def install_python(folder: Path) -> None:
@@ -125,10 +116,3 @@ def _compile(folder: Path) -> None:
 
 def _open_to_all(folder: Path) -> None:
     subprocess.run(["chmod", "-R", "u+w,go=rX", folder], check=True)
-
-
-if __name__ == "__main__":
-    try:
-        print(install(Path(sys.argv[1] if sys.argv[1:] else "/")))
-    except (InputError, OSError) as error:
-        sys.exit(f"cannot install the node code: {error}")

@@ -11,6 +11,7 @@ from heldout.errors import InputError
 
 CONFIG = Path("/etc/heldout")
 STATE = Path("/run/heldout")
+IDLE_SECONDS = "idle-seconds"  # in CONFIG: how long a job can hold the node with no step
 PART_UIDS = 3
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import pwd
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import heldout
@@ -19,7 +20,10 @@ from heldout_node.root.epilog import open_lock
 from heldout_node.settings import JobFolder, Node, read_policy
 
 
-def prolog(node: Node, job_id: str, nonce: str, uid: int, gid: int) -> None:
+def prolog(
+    node: Node, job_id: str, nonce: str, uid: int, gid: int, unmarked: Iterable[str] = ()
+) -> None:
+    """`unmarked` names jobs that are on the node, whether or not they could leave a marker."""
     policy_text, policy = read_policy(node.config)
     node_key = PrivateKey.from_pem((node.config / "node.key").read_bytes())
     certificate = (node.config / "node-cert.json").read_bytes()
@@ -27,7 +31,7 @@ def prolog(node: Node, job_id: str, nonce: str, uid: int, gid: int) -> None:
     job.memory.mkdir(parents=True)
     os.close(open_lock(job))  # made now, so that the wipe needs no room for it
     # A job that starts from here on marks our folder itself, so none slips between the two.
-    for other in {marker.name for marker in node.state.glob("jobs/*")} - {job_id}:
+    for other in {*unmarked, *(marker.name for marker in node.state.glob("jobs/*"))} - {job_id}:
         (job.path / f"overlap.{other}").touch()
     mailbox = spool.mailbox(Path(policy["spool"]), nonce)
     groups = [gid] if uid == os.geteuid() else os.getgrouplist(pwd.getpwuid(uid).pw_name, gid)

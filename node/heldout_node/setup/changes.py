@@ -1,0 +1,259 @@
+"""Installs a rendered folder on a node or in an image, and takes exactly that out again.
+
+Everything is checked before the first change. The record is written before what it lists, so an
+install that was cut off can be repeated or removed.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+
+from heldout import files
+from heldout.errors import InputError
+from heldout_node.install import PREFIX
+from heldout_node.settings import CONFIG, IDLE_SECONDS, STATE
+from heldout_node.setup import paths, tables
+from heldout_node.setup.enrolment import CERTIFICATE, KEY
+
+CODE = "code"  # in a rendered folder
+OPTIONS = "node.json"
+RECORD = CONFIG / "installed.json"
+_FILES = {
+    "policy.toml": (CONFIG / "policy.toml", 0o644),
+    IDLE_SECONDS: (CONFIG / IDLE_SECONDS, 0o644),
+    "sudoers": (Path("/etc/sudoers.d/heldout"), 0o440),
+    "tmpfiles.conf": (Path("/etc/tmpfiles.d/heldout.conf"), 0o644),
+}
+_HOOKS = ("prolog", "epilog")
+Step = tuple[str, Callable[[], object]]
+
+
+@dataclass
+class Record:
+    paths: list[str] = field(default_factory=list)  # wholly ours
+    lines: tables.Lines = field(default_factory=dict)  # ours, in the node's own tables
+    made: list[str] = field(default_factory=list)  # folders and tables, to remove if empty
+
+
+class Target:
+    """A node's root folder, or an image's."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.live = self.root == Path("/")
+        if not (self.root / "etc").is_dir():
+            raise InputError(f"{root} has no etc/, so it is not a node's root. Check --root.")
+        self.record = self._read_record()
+        if runs := sorted(self.at(STATE / "runs/any").parent.glob("*")):
+            raise InputError(
+                f"job {runs[0].name} has node memory here. Wait for it to end; if it has, wipe "
+                f"it with `SLURM_JOB_ID={runs[0].name} {PREFIX}/bin/epilog`."
+            )
+
+    def at(self, path: Path | str) -> Path:
+        return paths.inside(self.root, path)
+
+    def text(self, path: Path | str) -> str:
+        place = self.at(path)
+        if place.is_symlink():
+            raise InputError(f"{place} is a link, which is not followed. Put a file there.")
+        paths.require_roots(place)
+        return os.fsdecode(place.read_bytes()) if place.exists() else ""
+
+    def others(self, table: str) -> list[str]:
+        ours = self.record.lines.get(table, [])
+        return [line for line in self.text(table).split("\n") if line and line not in ours]
+
+    def _read_record(self) -> Record:
+        try:
+            return Record(**json.loads(self.text(RECORD) or "{}"))
+        except (ValueError, TypeError):
+            raise InputError(
+                f"{self.at(RECORD)} is damaged. Restore it, or copy it from a like node."
+            ) from None
+
+    def save(self, record: Record) -> None:
+        files.write(self.at(RECORD), json.dumps(asdict(record), indent=1).encode() + b"\n")
+
+    def set_lines(self, wanted: tables.Lines) -> list[Step]:
+        steps: list[Step] = []
+        for table in {**self.record.lines, **wanted}:
+            new, lines = wanted.get(table, []), self.text(table).split("\n")
+            gone = [old for old in self.record.lines.get(table, []) if old not in new]
+            steps += [
+                (f"remove from {table}: {line}", partial(self._edit, table, line, False))
+                for line in gone
+                if line in lines
+            ]
+            steps += [
+                (f"add to {table}: {line}", partial(self._edit, table, line, True))
+                for line in new
+                if line not in lines
+            ]
+        return steps
+
+    def _edit(self, table: str, line: str, add: bool) -> None:
+        place, lines = self.at(table), self.text(table).split("\n")
+        if add:
+            lines.insert(len(lines) - (lines[-1] == ""), line)
+        else:
+            lines.remove(line)
+        before = place.stat() if place.exists() else None
+        with files.replacing(place, before.st_mode & 0o7777 if before else 0o644) as file:
+            if before:
+                os.fchown(file.fileno(), before.st_uid, before.st_gid)
+                for name in os.listxattr(place):  # its SELinux label, for one
+                    os.setxattr(file.fileno(), name, os.getxattr(place, name))
+            file.write(os.fsencode("\n".join(lines)))
+
+    def removals(self, names: list[str]) -> list[Step]:
+        found = {name: self.at(name) for name in names}
+        return [
+            (f"remove {n}", partial(_remove, p)) for n, p in found.items() if os.path.lexists(p)
+        ]
+
+
+def install(rendered: Path, root: Path) -> list[Step]:
+    """The steps that make `root` what `rendered` describes: none if it already is."""
+    rendered, target = rendered.resolve(), Target(root)
+    if not (rendered / CODE).is_dir() or not (rendered / OPTIONS).is_file():
+        raise InputError(f"{rendered} holds no node code. Use `heldout site render --code`.")
+    paths.require_roots_tree(rendered)
+    options, old = json.loads((rendered / OPTIONS).read_text()), target.record
+    for pattern in options["site_scripts"] if target.live else ():
+        for script in (Path(pattern).parent, *Path("/").glob(pattern[1:])):
+            paths.require_roots(script)
+    key = target.at(CONFIG / KEY)
+    if key.is_file() and not key.is_symlink() and (options["diskless"] or not target.live):
+        raise InputError(f"{key} is a node's key, which no image may hold. Revoke and remove it.")
+
+    writes: dict[Path, Callable[[], object] | None] = {}
+    place = target.at(PREFIX)
+    same = _listing(place) == _listing(rendered / CODE) | _hooks(rendered)
+    writes[PREFIX] = None if same else partial(_replace_code, rendered, place)
+    for name, (path, mode) in _FILES.items():
+        data, place = (rendered / name).read_bytes(), target.at(path)
+        same = _describe(place) == (0, mode, _digest(data))
+        writes[path] = None if same else partial(files.write, place, data, mode)
+    for name in (KEY, CERTIFICATE) if options["diskless"] else ():
+        place, in_memory = target.at(CONFIG / name), STATE / "identity" / name
+        same = place.is_symlink() and place.readlink() == in_memory
+        writes[CONFIG / name] = None if same else partial(_link, place, in_memory)
+    for path in writes:
+        if str(path) not in old.paths and os.path.lexists(target.at(path)):
+            raise InputError(f"{target.at(path)} is there, and is not ours. Move it away.")
+
+    lines = tables.wanted(rendered, target.others, target.live)
+    folders = sorted({f for path in writes for f in path.parents[:-1] if not target.at(f).exists()})
+    made = [*map(str, folders), *(table for table in lines if not target.at(table).exists())]
+    new = Record(list(map(str, writes)), lines, sorted({*old.made, *made}))
+    both = Record(
+        sorted({*old.paths, *new.paths}),
+        {t: [*old.lines.get(t, []), *lines.get(t, [])] for t in {**old.lines, **lines}},
+        new.made,
+    )
+    steps: list[Step] = [(f"make {f}", partial(target.at(f).mkdir, 0o755)) for f in folders]
+    if new != old:
+        steps.append((f"write {RECORD}", partial(target.save, both)))
+    steps += target.removals([path for path in old.paths if path not in new.paths])
+    steps += target.set_lines(lines)
+    steps += [(f"write {path}", write) for path, write in writes.items() if write]
+    return [*steps, ("", partial(target.save, new))] if steps else []
+
+
+def uninstall(root: Path) -> list[Step]:
+    target = Target(root)
+    record = target.record
+    hook = re.compile(rf"^[^#\n]*{PREFIX}/bin/", re.MULTILINE)
+    for config in Path("/etc/slurm").glob("*.conf") if target.live and record.paths else ():
+        # Slurm would skip the site's own hooks too, if ours call them.
+        if os.access(config, os.R_OK) and hook.search(config.read_text(errors="replace")):
+            raise InputError(f"{config} still names our hooks. Take them out of Slurm first.")
+    identity = [str(CONFIG / name) for name in (KEY, CERTIFICATE)] if record.paths else []
+    steps = target.removals(sorted({*record.paths, *identity, str(STATE)}))
+    steps += target.set_lines({})
+    steps += target.removals([str(RECORD)])
+    for name in reversed(record.made):
+        steps.append((f"remove {name}, if empty", partial(_remove_empty, target.at(name))))
+    return steps
+
+
+def carry_out(steps: list[Step], dry_run: bool, say: Callable[[str], object]) -> None:
+    if steps and not dry_run and os.geteuid() != 0:
+        raise InputError("this needs root. Use sudo, or --dry-run to see the changes.")
+    umask = os.umask(0o022)
+    try:
+        for what, do in steps:
+            if not dry_run:
+                do()
+            if what:
+                say(f"would {what}" if dry_run else what)
+    finally:
+        os.umask(umask)
+    if not steps:
+        say("Nothing to change.")
+
+
+def _replace_code(rendered: Path, place: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix=".heldout-", dir=place.parent) as scratch:
+        staged = Path(scratch, "new")
+        shutil.copytree(rendered / CODE, staged, symlinks=True)
+        for name in _HOOKS:
+            files.write(staged / "bin" / name, (rendered / name).read_bytes(), 0o755)
+        if os.path.lexists(place):
+            place.rename(Path(scratch, "old"))
+        staged.rename(place)
+
+
+def _hooks(rendered: Path) -> dict[str, object]:
+    return {f"bin/{name}": (0, 0o755, _digest((rendered / name).read_bytes())) for name in _HOOKS}
+
+
+def _listing(top: Path) -> dict[str, object]:
+    """Two compilations differ in their bytes, so compiled files count only if they are unsafe."""
+    found: dict[str, object] = {}
+    for path in [top, *top.rglob("*")] if top.is_dir() and not top.is_symlink() else []:
+        status = path.lstat()
+        if "__pycache__" not in path.parts or status.st_uid or status.st_mode & 0o022:
+            found[str(path.relative_to(top))] = _describe(path)
+    return found
+
+
+def _describe(path: Path) -> object:
+    if path.is_symlink():
+        return path.readlink()
+    if not path.exists():
+        return None
+    status = path.stat()
+    content = _digest(path.read_bytes()) if path.is_file() else None
+    return status.st_uid, status.st_mode & 0o7777, content
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
+
+
+def _link(place: Path, target: Path) -> None:
+    place.unlink(missing_ok=True)
+    place.symlink_to(target)
+
+
+def _remove(place: Path) -> None:
+    if place.is_dir() and not place.is_symlink():
+        shutil.rmtree(place)
+    else:
+        place.unlink()
+
+
+def _remove_empty(place: Path) -> None:
+    if place.is_symlink() or not place.exists():
+        return
+    if not (any(place.iterdir()) if place.is_dir() else place.stat().st_size):
+        _remove(place)

@@ -1,0 +1,28 @@
+"""`node install`, `uninstall` and `enrol`, for a node that has no `heldout` command."""
+
+import argparse
+from pathlib import Path
+
+from heldout_node.settings import CONFIG
+from heldout_node.setup import changes, enrolment
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="node")
+    commands = parser.add_subparsers(dest="command", required=True)
+    install, uninstall, enrol = map(commands.add_parser, ("install", "uninstall", "enrol"))
+    install.add_argument("rendered", type=Path, help="a folder from `heldout site render --code`")
+    for command in (install, uninstall):
+        command.add_argument("--root", type=Path, default=Path("/"), help="a node image's folder")
+        command.add_argument("--dry-run", action="store_true", help="only list the changes")
+    enrol.add_argument("--name", help="the node's name in Slurm, if not its short host name")
+    enrol.add_argument("--new-key", action="store_true", help="replace the node's key")
+    enrol.add_argument("--certificate", type=Path, help="install the answer to a request")
+    given = parser.parse_args(arguments)
+    if given.command == "enrol":
+        print(enrolment.enrol(CONFIG, given.name, given.new_key, given.certificate))
+    elif given.command == "install":
+        changes.carry_out(changes.install(given.rendered, given.root), given.dry_run, print)
+    else:
+        changes.carry_out(changes.uninstall(given.root), given.dry_run, print)
+    return 0

@@ -1,0 +1,108 @@
+"""A node makes its own key, asks for a certificate in one line of text, and takes the answer."""
+
+import os
+import socket
+import time
+from pathlib import Path
+
+from heldout import files, statements, typed_files
+from heldout.errors import EvidenceError, InputError
+from heldout.formats.base import Format, KeyText, Word
+from heldout.formats.node import Certificate
+from heldout.formats.policy import Policy
+from heldout.keys import PrivateKey
+from heldout_node.settings import STATE
+from heldout_node.setup import paths
+
+KEY, CERTIFICATE = "node.key", "node-cert.json"
+REQUEST = "heldout-node-request"
+
+
+class Request(Format):
+    site: Word
+    node: Word
+    key: KeyText
+
+    @property
+    def line(self) -> str:
+        return f"{REQUEST} {self.site} {self.node} {self.key}"
+
+
+def enrol(config: Path, name: str | None, new_key: bool, certificate: Path | None) -> str:
+    """Take `certificate` if there is one, and otherwise make a request. Returns what to print."""
+    if os.geteuid() != 0:
+        raise InputError("only root may hold a node's key. Use sudo.")
+    if not (config / "policy.toml").exists():
+        raise InputError(f"{config}/policy.toml is missing. Install heldout on this node first.")
+    site = typed_files.load(Policy, config / "policy.toml", "policy").site
+    if certificate and (name or new_key):
+        raise InputError("--certificate answers an earlier request. Give it alone.")
+    if certificate:
+        return _accept(config, site, typed_files.read_text(certificate, "certificate").encode())
+    fields = {"site": site, "node": name or socket.gethostname().partition(".")[0]}
+    fresh = new_key or not (config / KEY).exists()
+    key = PrivateKey.generate() if fresh else read_key(config / KEY)
+    request = typed_files.validate(Request, fields | {"key": key.public.text}, "the request")
+    if fresh:
+        if any(STATE.glob("runs/*")):
+            raise InputError("a run is on this node, and its receipt needs the old key. Wait.")
+        if _in_chroot():
+            raise InputError("this is a chroot, and no image may hold a key. Enrol each node.")
+        _place(config, CERTIFICATE).unlink(missing_ok=True)
+        files.write(_place(config, KEY), key.pem(), 0o600)
+    return request.line
+
+
+def _in_chroot() -> bool:
+    try:
+        mounts = Path("/proc/self/mountinfo").read_text().splitlines()
+    except OSError:
+        return True
+    return not any(line.split()[4] == "/" for line in mounts)
+
+
+def _accept(config: Path, site: str, data: bytes) -> str:
+    if not (config / KEY).exists():
+        raise InputError("this node has no key. Enrol it, and have that request certified.")
+    try:
+        found = statements.unverified(Certificate, data)
+    except EvidenceError as error:
+        raise InputError(f"that is no certificate: {error}. Give certify's NODE.json.") from None
+    if (found.site, found.key) != (site, read_key(config / KEY).public.text):
+        raise InputError(
+            f"that certificate, of {found.node} at {found.site}, is not for this node's key and "
+            "site. Enrol again, and have the new request certified."
+        )
+    if found.expires is not None and found.expires <= time.time():
+        raise InputError("that certificate has expired. Have the request certified again.")
+    files.write(_place(config, CERTIFICATE), data)
+    return f"{found.node} is certified {validity(found.expires)}."
+
+
+def validity(expires: int | None) -> str:
+    if expires is None:
+        return "with no expiry"
+    return time.strftime("until %Y-%m-%d %H:%M UTC", time.gmtime(expires))
+
+
+def read_key(path: Path) -> PrivateKey:
+    if path.stat().st_mode & 0o077:
+        raise InputError(
+            f"others can read or change the key {path}. If none has, chmod 600 it; if in doubt, "
+            "revoke and replace it."
+        )
+    try:
+        return PrivateKey.from_pem(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is {error}. Restore or replace it.") from None
+
+
+def _place(config: Path, name: str) -> Path:
+    """On a diskless node the name is a link into /run."""
+    place = (config / name).resolve()
+    paths.require_roots(place.parent)
+    for folder in reversed(place.parents[:2]):
+        if not folder.exists():
+            folder.mkdir()
+            folder.chmod(0o755)  # whatever the umask: the runner passes through
+    return place

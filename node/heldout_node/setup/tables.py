@@ -1,0 +1,95 @@
+"""The lines that a node's own tables need: accounts, subordinate ids and /proc."""
+
+import grp
+import pwd
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from heldout.errors import InputError
+
+Lines = dict[str, list[str]]
+
+
+def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Lines:
+    """`others` gives a table's lines but for ours. A `live` node's directory is asked too."""
+    lines: Lines = {}
+
+    def rows(table: str) -> list[list[str]]:
+        return [line.split(":") for line in others(table) if line.count(":") >= 2]
+
+    for _, name, number, comment, home, shell in map(shlex.split, _of(rendered / "sysusers.conf")):
+        if number == "-":
+            continue
+        users = {(row[0], row[2]) for row in rows("/etc/passwd")}
+        groups = {(row[0], row[2]) for row in rows("/etc/group")}
+        if live:
+            _ask_directory(name, int(number), users, groups)
+        for table, known, entry in (
+            ("/etc/passwd", users, f"{name}:x:{number}:{number}:{comment}:{home}:{shell}"),
+            ("/etc/group", groups, f"{name}:x:{number}:"),
+        ):
+            for other, its_number in known:
+                if (other == name) != (its_number == number):
+                    raise InputError(
+                        f"{name} is to have the number {number}, but {table} or the directory "
+                        f"has {other} as {its_number}. Change runner or runner_id in the site file."
+                    )
+            if (name, number) not in known:
+                lines.setdefault(table, []).append(entry)
+        for table, shadow, entry in (
+            ("/etc/passwd", "/etc/shadow", f"{name}:*:::::::"),
+            ("/etc/group", "/etc/gshadow", f"{name}:!::"),
+        ):
+            if table in lines and others(shadow) and name not in (r[0] for r in rows(shadow)):
+                lines.setdefault(shadow, []).append(entry)
+
+    [line] = _of(rendered / "subuid")
+    name, first, count = line.split(":")
+    ours = range(int(first), int(first) + int(count))
+    for table in ("/etc/subuid", "/etc/subgid"):
+        for row in rows(table):
+            if ":".join(row) != line and row[1].isdigit() and row[2].isdigit():
+                start, end = int(row[1]), int(row[1]) + int(row[2])
+                if row[0] == name or (start < ours.stop and ours.start < end):
+                    raise InputError(
+                        f"{table} has {':'.join(row)}, which clashes with {line}. Remove it, or "
+                        "change first_subordinate_id in the site file."
+                    )
+        if line not in others(table):
+            lines[table] = [line]
+    for row in rows("/etc/passwd"):
+        if row[2].isdigit() and int(row[2]) in ours:
+            raise InputError(f"{row[0]} has a uid within {line}. Change first_subordinate_id.")
+
+    for line in _of(rendered / "fstab"):
+        theirs = [other for other in others("/etc/fstab") if other.split()[1:2] == ["/proc"]]
+        if not any(not other.lstrip().startswith("#") for other in theirs):
+            lines["/etc/fstab"] = [line]
+        elif not any(line.split()[3].rpartition(",")[2] in other for other in theirs):
+            raise InputError(
+                f"/etc/fstab already mounts /proc. Give it the options of `{line}`, or set "
+                "hide_processes = false in the site file."
+            )
+    return lines
+
+
+def _ask_directory(
+    name: str, number: int, users: set[tuple[str, str]], groups: set[tuple[str, str]]
+) -> None:
+    """Add who else has this name or number. An exact match may be our own earlier line."""
+    for known, ask in (
+        (users, lambda: pwd.getpwnam(name)),
+        (users, lambda: pwd.getpwuid(number)),
+        (groups, lambda: grp.getgrnam(name)),
+        (groups, lambda: grp.getgrgid(number)),
+    ):
+        with suppress(KeyError):
+            entry = ask()
+            if (entry[0], entry[2]) != (name, number):
+                known.add((str(entry[0]), str(entry[2])))
+
+
+def _of(path: Path) -> list[str]:
+    return [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
