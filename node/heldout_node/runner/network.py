@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from heldout.errors import ReasonError
 from heldout.formats import observed
 from heldout.formats.base import printable
 from heldout_node import linux
@@ -34,7 +35,11 @@ class Network:
 
 
 def _isolate() -> None:
-    linux.unshare(linux.NEWNET)
+    try:
+        linux.unshare(linux.NEWNET)
+    except OSError as error:
+        detail = f"none can be made ({error.strerror}): check user.max_net_namespaces"
+        raise ReasonError("network-not-isolated", detail) from None
     _ask(_SET_FLAGS, "lo", _UP)
 
 
