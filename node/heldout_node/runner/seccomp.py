@@ -29,7 +29,7 @@ _NAMESPACES = (
 )
 # Only these families stay inside a network namespace.
 _FAMILIES = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "x86_64": "SCMP_ARCH_X86_64",
     "aarch64": "SCMP_ARCH_AARCH64",
     "ppc64le": "SCMP_ARCH_PPC64LE",
@@ -56,7 +56,7 @@ def profile() -> dict[str, Any]:
     netlink = _compared(0, "EQ", int(socket.AF_NETLINK))
     return {
         "defaultAction": "SCMP_ACT_ALLOW",
-        "architectures": [_ARCHITECTURES[platform.machine()]],
+        "architectures": [ARCHITECTURES[platform.machine()]],
         "syscalls": [
             _rule(" ".join(_REFUSED.values()).split()),
             _rule(_ABSENT, action="TRACE"),
