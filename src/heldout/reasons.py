@@ -20,7 +20,7 @@ REFUSALS = {
     "node-swap": "the node has active swap, which the terms do not allow",
     "node-core-dumps": "the node hands core dumps to a program, which the terms do not allow",
     "node-processes-visible": "other users of the node can see the names of the run's processes",
-    "network-not-isolated": "a network namespace holds more than loopback",
+    "network-not-isolated": "a network namespace could not be made, or holds more than loopback",
     "probe-not-refused": "a way out of the model's namespace was not shown to be closed",
     "sandbox-mismatch": "what the kernel says of a container differs from the plan",
     "key-refused": "the key broker refused the key",
