@@ -29,6 +29,9 @@ class Apptainer:
         # Apptainer refuses a uid that has no name, and subordinate uids have none.
         passwd = [f"{r}:x:{u.uid}:{u.gid}::{layout.HOME}:/bin/sh\n" for r, u in users.items()]
         group = [f"heldout:x:{users['model'].gid}:\n"]
+        # It looks root up too, and not every host has a name service that makes root up.
+        passwd.append("root:x:0:0::/:/bin/sh\n")
+        group.append("root:x:0:\n")
         for name, lines in (("passwd", passwd), ("group", group)):
             (memory / name).write_text("".join(lines))
             linux.mount(memory / name, f"/etc/{name}", flags=linux.BIND)
