@@ -30,3 +30,11 @@ def in_lab(tmp_path, lab):
 @pytest.fixture(params=["simulated", "in_lab"])
 def anywhere(request):
     return request.getfixturevalue(request.param)
+
+
+def pytest_itemcollected(item):
+    """`-m lab` selects the tests that get real Slurm from a fixture."""
+    chosen = getattr(item, "callspec", None)
+    in_lab = chosen and chosen.params.get("anywhere") == "in_lab"
+    if in_lab or {"lab", "own", "account"} & set(item.fixturenames):
+        item.add_marker("lab")

@@ -1,6 +1,7 @@
 # Slurm as centres run it. Needs root. See docs/slurm.md.
-END_TO_END := tests/test_scheduler.py tests/test_run.py tests/test_endings.py tests/test_no_key.py \
-	tests/test_account.py tests/slurm/test_accounting.py -k 'not simulated'
+END_TO_END := -m lab \
+	tests/test_scheduler.py tests/test_run.py tests/test_endings.py tests/test_no_key.py \
+	tests/test_account.py
 DEBIAN_13 := $(BIN)/python tests/slurm/debian13.py
 
 .PHONY: test-slurm test-slurm-host test-slurm-24.11 test-pyslurm
@@ -8,7 +9,7 @@ DEBIAN_13 := $(BIN)/python tests/slurm/debian13.py
 test-slurm: test-slurm-host test-slurm-24.11
 
 test-slurm-host: .venv/dev
-	$(BIN)/pytest $(END_TO_END)
+	$(BIN)/pytest $(END_TO_END) tests/slurm/test_accounting.py
 
 test-slurm-24.11: .venv/runtime
 	$(DEBIAN_13) -- $(END_TO_END) tests/slurm/test_epilog_list.py

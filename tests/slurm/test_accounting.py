@@ -53,11 +53,16 @@ def bench(tmp_path, lab):
     site.write_text(before)
 
 
+def await_accounted(lab, job):
+    """A job that ends before slurmdbd hears of its start is kept without its name."""
+    until(lambda: lab.sh(f"sacct -XnP -j {job.id} -o State") == "RUNNING")
+
+
 def forget(lab, job):
     """Restart the controller with no state, which also starts its job ids again."""
     until(lambda: lab.sh(f"sacct -Xn -j {job.id} -o End") not in ("", "Unknown"))
     until(lambda: not lab.sh("squeue --noheader"))
-    lab.sh(f"{STOP_CONTROLLER}; slurmctld -c")
+    lab.sh(f"{STOP_CONTROLLER}; rm {layout.SLURM_STATE}/controller/job_state*; slurmctld -c")
     until(lambda: "Invalid job id" in lab.attempt(f"scontrol show job {job.id}").stderr)
 
 
@@ -65,12 +70,13 @@ def test_an_older_job_of_the_same_id_does_not_pass_for_ours(lab):
     """First, so that both jobs are the first of their controller."""
     scheduler = connect(SlurmCommands, lab)
     older = submit(scheduler)
+    await_accounted(lab, reach(scheduler, older, "RUNNING"))
     let_go(lab, older, 7)
     job = reach(scheduler, older, "FAILED")
     forget(lab, job)
     ours = submit(scheduler)
     assert reach(scheduler, ours, "RUNNING").id == job.id
-    until(lambda: ours in lab.sh(f"sacct -XDnP -j {job.id} -o JobName"))
+    await_accounted(lab, job)
     assert scheduler.recall(job.id, ours) is None
     scheduler.cancel(ours)
     assert until(lambda: scheduler.recall(job.id, ours)).state == "CANCELLED"
@@ -83,6 +89,7 @@ def test_the_record_of_a_forgotten_job_has_its_end_from_the_accounts(tmp_path, l
     with centre.courier():
         centre.submit()
         centre.await_harness()
+    await_accounted(lab, centre.job)
     centre.let_go()
     forget(lab, centre.job)
     assert centre.heldout("courier", "--until-idle").returncode == 0

@@ -1,5 +1,7 @@
 """Slurm 24.11 takes a list of epilogs, and skips the rest after one fails."""
 
+import pytest
+
 from rig import Lab, until
 from test_no_key import Bench
 
@@ -11,6 +13,7 @@ scontrol reconfigure
 """
 
 
+@pytest.mark.lab
 def test_with_ours_first_a_failing_epilog_of_the_site_costs_the_run_nothing(tmp_path):
     with Lab(tmp_path / "home") as lab:
         lab.sh(SITES_OWN)

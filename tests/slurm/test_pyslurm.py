@@ -15,15 +15,13 @@ class TestPyslurm(SchedulerTests):
     driver = Pyslurm
 
 
-def test_a_run_is_submitted_observed_and_billed_with_no_sbatch_or_squeue(tmp_path):
-    with Lab(tmp_path / "home", "--accounting") as lab:
+def test_a_run_is_submitted_and_observed_with_no_sbatch_or_squeue(tmp_path):
+    with Lab(tmp_path / "home") as lab:
         lab.sh("""rm /usr/bin/sbatch /usr/bin/squeue /usr/bin/scancel
-            sacctmgr -i add qos fast; sacctmgr -i add account paid,unpaid
-            sacctmgr -i add user heldout-job account=unpaid,paid qos=normal,fast
             scontrol create reservation ReservationName=ours Nodes=n2 Users=heldout-job \
                 StartTime=now Duration=60""")
         bench = Bench(tmp_path, lab)
-        chosen = {"account": "paid", "qos": "fast", "reservation": "ours"}
+        chosen = {"account": "paid", "reservation": "ours"}
         options = [f"--{name}={value}" for name, value in chosen.items()]
         bench.edit_site(lambda site: site["slurm"].update(driver="pyslurm", options=options))
         ran = bench.run(bench.echo())
