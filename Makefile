@@ -19,6 +19,7 @@ lint: .venv/dev
 
 include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
 include docs/schemas/schemas.mk
+include tests/ansible/ansible.mk
 include tests/slurm/slurm.mk
 
 lock:
