@@ -1,6 +1,7 @@
 """The centre's guide, followed on a lab with nothing installed. The tests run in order."""
 
 import shlex
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,22 @@ def test_the_guide_leads_to_a_verified_centre_run(centre):
     assert centre.sh(f"cut -d' ' -f5 {DESK}/requests | sort -u | wc -l") == "2"
     assert centre.sh("find /etc/heldout -name node.key -type f", "n1") == ""
     assert centre.attempt("cat /etc/heldout/node.key", "n1", "heldout-run").returncode == 1
+
+
+def test_root_looks_for_no_library_where_the_original_python_lies(centre):
+    python = centre.path("/usr/local/lib/heldout/python")
+    binaries = [python / "bin/python3", *python.rglob("*.so*")]
+    original = f"{sysconfig.get_config_var('LIBDIR')}\0".encode()
+    searching = [path.name for path in binaries if original in path.read_bytes()]
+    assert not searching or original.startswith(b"/usr/")
+
+
+def test_installing_and_enrolling_again_change_nothing(centre):
+    install = f"ssh n1 heldout site install {SHARED}/heldout/rendered"
+    assert as_admin(centre, install) == "Nothing to change."
+    assert as_admin(centre, "ssh n2 heldout site enrol") == as_admin(centre, "tail -1 requests")
+    refused = as_admin(centre, f"chmod o+w epi-a; {install} 2>&1 || true; chmod o-w epi-a")
+    assert "epi-a (uid 0, -rwxr-xrwx) can be changed by another user" in refused
 
 
 BREAKAGES = {

@@ -5,6 +5,7 @@ and root must not run code that its owner can change.
 """
 
 import importlib.metadata
+import os
 import re
 import shutil
 import subprocess
@@ -44,19 +45,24 @@ def install_python(folder: Path) -> None:
         for library in standard.parent.glob("*.so*"):
             shutil.copy(library, lib, follow_symlinks=False)
     (folder / "bin").mkdir()
-    (folder / "bin/python3").write_bytes(_relocated(Path(sys.executable).read_bytes()))
+    (folder / "bin/python3").write_bytes(Path(sys.executable).read_bytes())
     (folder / "bin/python3").chmod(0o755)
+    for binary in (folder / "bin/python3", *lib.glob("*.so*"), *lib.glob("*/lib-dynload/*.so")):
+        _relocate(binary, lib)
     _compile(lib / standard.name)
     _open_to_all(folder)
 
 
-def _relocated(program: bytes) -> bytes:
-    """Point a search path for libpython, if the program has one, at the copy beside it."""
+def _relocate(binary: Path, lib: Path) -> None:
+    """Point its search path, if that is the original's folder, at the copy's.
+
+    Otherwise the original's owner could put a library there for root to load.
+    """
     old = f"{sysconfig.get_config_var('LIBDIR')}\0".encode()
-    new = f"$ORIGIN/../{sys.platlibdir}\0".encode()
-    if not sysconfig.get_config_var("Py_ENABLE_SHARED") or len(new) > len(old):
-        return program
-    return program.replace(old, new.ljust(len(old), b"\0"))
+    new = f"$ORIGIN/{os.path.relpath(lib, binary.parent)}\0".encode()
+    if sys.base_prefix != "/usr" and len(new) <= len(old) and not binary.is_symlink():
+        binary.chmod(0o755)
+        binary.write_bytes(binary.read_bytes().replace(old, new.ljust(len(old), b"\0")))
 
 
 def libraries() -> list[importlib.metadata.Distribution]:
