@@ -84,6 +84,10 @@ class Ran:
             return set(archive.namelist())
 
 
+def entering(init):
+    return ["nsenter", f"--target={init}", "--mount", "--net", "--pid", "--uts"]
+
+
 class Lab:
     """A running `heldout lab`, which further commands enter."""
 
@@ -98,7 +102,7 @@ class Lab:
         assert self.process.stdout.readline() == b"ready\n"
         pid = self.process.pid
         self.init = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[-1]
-        self.enter = ["nsenter", f"--target={self.init}", "--mount", "--net", "--pid", "--uts"]
+        self.enter = entering(self.init)
 
     def __enter__(self):
         return self

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import tomllib
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from heldout.keys import PrivateKey
 from heldout_control import images
 from heldout_node import install
 from heldout_simulate import lab
+from rig import Lab, entering, until
 
 LAUNCH = """import sys, pathlib, heldout_simulate.lab as lab
 home = pathlib.Path(sys.argv[1])
@@ -51,13 +51,6 @@ def launcher(home, *command):
     return [sys.executable, "-c", LAUNCH, str(home), *command]
 
 
-def until(ready):
-    deadline = time.monotonic() + 60
-    while not ready():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def descendants(pid):
     children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     return [found for child in children for found in (int(child), *descendants(child))]
@@ -83,8 +76,8 @@ def host_state():
     }
 
 
-class Running:
-    """A lab whose command waits, and a way to run more commands on its login node."""
+class Running(Lab):
+    """A lab started without the command line, and with a first command of the test's choosing."""
 
     def __init__(self, home, script="echo ready; exec cat"):
         self.home = home
@@ -95,33 +88,7 @@ class Running:
         # The launcher's children are the remover of its scratch folder, then process 1.
         remover, self.init = descendants(self.process.pid)[:2]
         self.scratch = Path(Path(f"/proc/{remover}/cmdline").read_text().split("\0")[-2])
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.process.__exit__(*error)
-
-    def path(self, name):
-        return Path(f"/proc/{self.init}/root{name}")
-
-    def attempt(self, script, node=None, user=None):
-        command = ["nsenter", f"--target={self.init}", "--mount", "--net", "--pid", "--uts"]
-        command += ["/run/lab/bin/on", node] if node else []
-        command += ["sudo", "-n", "-u", user] if user else []
-        return subprocess.run(
-            [*command, "sh", "-ec", script],
-            env={"PATH": "/usr/sbin:/usr/bin"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=60,
-        )
-
-    def sh(self, script, node=None, user=None):
-        done = self.attempt(script, node, user)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+        self.enter = entering(self.init)
 
     def submit(self, options, script, user="heldout-job"):
         output = "/run/lab/spool/%j.out" if user == "heldout-job" else "/dev/null"
