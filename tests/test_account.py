@@ -113,3 +113,6 @@ def test_with_subordinate_ids_each_part_has_its_own_user(account):
 def test_a_folder_with_other_files_is_left_alone(account):
     said = account.says(2, "site", "account", ".", "--name", "mine", "--partition", "general")
     assert "holds other files" in said
+    account.lab.sh(f"cd {FOLDER}; mkdir theirs; echo key >theirs/site.key", user="operator")
+    account.says(2, "site", "account", "theirs", "--name", "mine", "--partition", "general")
+    assert (account.folder / "theirs/site.key").read_text() == "key\n"

@@ -22,7 +22,7 @@ from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey
 from heldout_cli.main import cli
 from heldout_control import tools
-from heldout_node.setup import enrolment
+from heldout_node.setup import changes, enrolment
 
 OWN = ("prologs = []", 'prologs = ["/etc/slurm/pro"]'), ("epilogs = []", 'epilogs = ["/e.d/*"]')
 ETC = {"passwd": "root:x:0:0::/root:/bin/sh\n", "group": "root:x:0:", "shadow": "root:*:::::::\n"}
@@ -101,6 +101,7 @@ def test_a_slurm_with_lists_gets_ours_first(tmp_path):
     ("old", "new", "said"),
     [
         ('"heldout-job"', '"ALL"', "line 4: users.0"),
+        ("/shared/heldout/spool", "/run/heldout/spool", "uninstalling removes"),
         ('"heldout-job"', '"root"', "line 4: users.0"),
         ('"heldout-job"', '\n"a",\n"a\\nb"', "line 4: users.1"),
         ('"heldout-job"', '"heldout-run"', "runner: should not be one of"),
@@ -301,3 +302,36 @@ print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("heldou
     listed = {name: int(n) for name, n in re.findall(r"\| `(\S+)` \| (\d+) \|", section)}
     assert listed == {name: size for name, size in sizes.items() if size}
     assert f"| all | | {sum(sizes.values())} |" in section
+
+
+@pytest.mark.parametrize(
+    ("name", "line", "said"),
+    [
+        ("image/etc/passwd", "heldout-run:x:64900:64900::/home/a:/bin/bash", "can log in"),
+        ("image/etc/fstab", "proc /proc proc hidepid=2,gid=649001 0 0", "already mounts"),
+        ("image/etc/fstab", "proc /proc proc gid=64900 0 0", "already mounts"),
+        ("out/sudoers", "broken", "changed after rendering"),
+        ("out/node.json", "broken", "damaged"),
+    ],
+)
+def test_what_would_harm_the_node_is_refused(tmp_path, image, name, line, said):
+    out = render(tmp_path)
+    with (tmp_path / name).open("a") as file:
+        file.write(f"{line}\n")
+    with pytest.raises(InputError, match=said):
+        changes.install(out, image)
+
+
+def test_a_missing_script_of_the_site_is_refused_on_a_live_node(tmp_path, image, monkeypatch):
+    target = changes.Target(image)
+    target.live = True
+    monkeypatch.setattr(changes, "Target", lambda root: target)
+    with pytest.raises(InputError, match="not a program here"):
+        changes.install(render(tmp_path, ("prologs = []", 'prologs = ["/no/such"]')), image)
+
+
+def test_uninstall_names_a_line_that_somebody_changed(tmp_path, image):
+    site("install", render(tmp_path), "--root", image)
+    passwd = image / "etc/passwd"
+    passwd.write_text(passwd.read_text().replace("/usr/sbin/nologin", "/bin/false"))
+    assert "leave to you in /etc/passwd" in site("uninstall", "--root", image)

@@ -37,7 +37,7 @@ def set_up(
         raise InputError("this home has open runs. Wait for them, or cancel them, first.")
     if folder.is_relative_to(account.MEMORY):
         raise InputError("a job has its own /tmp. Name a folder that the compute nodes share.")
-    if folder.exists() and any(folder.iterdir()) and not (folder / account.SITE_KEY).exists():
+    if folder.exists() and any(folder.iterdir()) and not _is_ours(folder, home, name):
         raise InputError(f"{folder} holds other files. Name a new folder.")
     slurm = {"partition": partition, "options": options, "job_script": str(folder / "job")}
     paths = {"spool": str(folder / "spool"), "policy": str(folder / "policy.toml")}
@@ -54,6 +54,11 @@ def set_up(
     _install(folder)
     making.write_toml(home.path / "site.toml", site)
     return site
+
+
+def _is_ours(folder: Path, home: Home, name: str) -> bool:
+    keys = (folder / account.SITE_KEY, home.path / "keys" / f"{name}.key")
+    return all(key.is_file() for key in keys) and keys[0].read_bytes() == keys[1].read_bytes()
 
 
 def _policy(site: Site, partition: str, apptainer: Path | None) -> Policy:

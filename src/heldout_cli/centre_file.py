@@ -29,6 +29,7 @@ def _like(pattern: str, wording: str) -> AfterValidator:
 _PART = r"/(?!\.\.?(/|$))[\w.+@-]"
 _HOSTS = r"\w([\w.-]|\[\d+(-\d+)?(,\d+(-\d+)?)*\])*"
 _PLAIN = "an absolute path of letters, digits and . _ + @ -"
+_NOT_OURS = "outside the folders that uninstalling removes"
 Account = Annotated[
     str, _like(r"(?!root$)[a-z_][a-z0-9_.-]{0,31}", "a Unix user's name in lower case, not root")
 ]
@@ -68,7 +69,7 @@ class Node(Format):
 class Centre(Policy):
     """The policy's keys, and two tables that only installation needs."""
 
-    spool: Place
+    spool: Annotated[Place, _like(r"(?!/(run|etc|usr/local/lib)/heldout(/|$)).*", _NOT_OURS)]
     apptainer: Place
     users: Annotated[list[Account], Field(min_length=1)]
     runner: Account

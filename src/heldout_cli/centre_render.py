@@ -8,6 +8,7 @@ from pathlib import Path
 import tomli_w
 
 from heldout import files, shipped
+from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
 from heldout_cli.centre_file import Centre
@@ -32,7 +33,7 @@ def texts(centre: Centre) -> dict[str, str]:
         submitter: "".join(submitter.replace("heldout-job", user) for user in centre.users),
         "heldout-run -": f"{centre.runner} {node.runner_id}",
     }
-    return {
+    made = {
         "slurm.conf": _fragment(centre),
         **{name: _hook(name, [] if slurm.listed else own[name]) for name in own},
         "sudoers": _shipped("sudoers", runner | {"heldout-job": ", ".join(centre.users)}),
@@ -42,9 +43,12 @@ def texts(centre: Centre) -> dict[str, str]:
         "tmpfiles.conf": _shipped("tmpfiles.conf"),
         "policy.toml": tomli_w.dumps(policy),
         IDLE_SECONDS: f"{slurm.idle_seconds}\n",
-        OPTIONS: json.dumps(options, indent=1) + "\n",
         "home-site.toml": tomli_w.dumps(home),
     }
+    # The other two are copied by hand, and may be edited.
+    installed = sorted(made.keys() - {"slurm.conf", "home-site.toml"})
+    digests = {name: sha256(made[name].encode()) for name in installed}
+    return made | {OPTIONS: json.dumps(options | {"sha256": digests}, indent=1) + "\n"}
 
 
 def _shipped(name: str, changes: dict[str, str] | None = None) -> str:

@@ -31,8 +31,11 @@ def wipe_ended_runs(state: Path, config: Path, starting: str) -> None:
     if waiting or jobs_with_steps() & {run.id for run in runs}:
         return
     for run in runs:
-        if epilog(run, config) and run.id != starting:
-            (state / "jobs" / run.id).unlink(missing_ok=True)
+        with suppress(OSError, ValueError):  # one damaged run must not leave the others unwiped
+            # Without a runner there was no batch step to end, so the job may be idle and alive.
+            ended = run.run_digest.exists() and run.id != starting
+            if epilog(run, config) and ended:
+                (state / "jobs" / run.id).unlink(missing_ok=True)
 
 
 def _may_yet_start(run: JobFolder) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from heldout import files
 from heldout.errors import InputError
@@ -54,7 +55,7 @@ class Target:
         if runs := sorted(self.at(STATE / "runs/any").parent.glob("*")):
             raise InputError(
                 f"job {runs[0].name} has node memory here. Wait for it to end; if it has, wipe "
-                f"it with `SLURM_JOB_ID={runs[0].name} {PREFIX}/bin/epilog`."
+                f"it with `SLURM_JOB_ID={runs[0].name} {PREFIX}/bin/node epilog`."
             )
 
     def at(self, path: Path | str) -> Path:
@@ -126,8 +127,13 @@ def install(rendered: Path, root: Path) -> list[Step]:
     if not (rendered / CODE).is_dir() or not (rendered / OPTIONS).is_file():
         raise InputError(f"{rendered} holds no node code. Use `heldout site render --code`.")
     paths.require_roots_tree(rendered)
-    options, old = json.loads((rendered / OPTIONS).read_text()), target.record
+    options, old = _options(rendered), target.record
     for pattern in options["site_scripts"] if target.live else ():
+        if "*" not in pattern and not (os.path.isfile(pattern) and os.access(pattern, os.X_OK)):
+            raise InputError(
+                f"{pattern} is not a program here, so every job would drain this node. "
+                "Correct prologs or epilogs in the site file."
+            )
         for script in (Path(pattern).parent, *Path("/").glob(pattern[1:])):
             paths.require_roots(script)
     key = target.at(CONFIG / KEY)
@@ -168,17 +174,40 @@ def install(rendered: Path, root: Path) -> list[Step]:
     return [*steps, ("", partial(target.save, new))] if steps else []
 
 
+def _options(rendered: Path) -> Any:
+    """A file that was edited after rendering has passed none of the site file's checks."""
+    again = "Change the site file instead, and render again."
+    try:
+        options = json.loads((rendered / OPTIONS).read_text())
+        digests = dict(options["sha256"])
+    except (ValueError, TypeError, KeyError):
+        raise InputError(f"{rendered / OPTIONS} is damaged. {again}") from None
+    for name, digest in digests.items():
+        if _digest((rendered / name).read_bytes()).hex() != digest:
+            raise InputError(f"{rendered / name} was changed after rendering. {again}")
+    return options
+
+
+def _slurm_configs() -> list[Path]:
+    named = Path(os.environ.get("SLURM_CONF", "/etc/slurm/slurm.conf"))
+    folders = {named.parent, *map(Path, ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf"))}
+    return [named, *(config for folder in sorted(folders) for config in folder.glob("*.conf"))]
+
+
 def uninstall(root: Path) -> list[Step]:
     target = Target(root)
     record = target.record
     hook = re.compile(rf"^[^#\n]*{PREFIX}/bin/", re.MULTILINE)
-    for config in Path("/etc/slurm").glob("*.conf") if target.live and record.paths else ():
+    for config in _slurm_configs() if target.live and record.paths else ():
         # Slurm would skip the site's own hooks too, if ours call them.
         if os.access(config, os.R_OK) and hook.search(config.read_text(errors="replace")):
             raise InputError(f"{config} still names our hooks. Take them out of Slurm first.")
     identity = [str(CONFIG / name) for name in (KEY, CERTIFICATE)] if record.paths else []
     steps = target.removals(sorted({*record.paths, *identity, str(STATE)}))
     steps += target.set_lines({})
+    for table, lines in record.lines.items():
+        changed = set(lines) - set(target.text(table).split("\n"))
+        steps += [(f"leave to you in {table}, changed or gone: {old}", list) for old in changed]
     steps += target.removals([str(RECORD)])
     for name in reversed(record.made):
         steps.append((f"remove {name}, if empty", partial(_remove_empty, target.at(name))))

@@ -2,6 +2,7 @@
 
 import grp
 import pwd
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from heldout.errors import InputError
 
 Lines = dict[str, list[str]]
+_NO_LOGIN = re.compile(r"/(nologin|false)$")
 
 
 def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Lines:
@@ -22,6 +24,11 @@ def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Li
     for _, name, number, comment, home, shell in map(shlex.split, _of(rendered / "sysusers.conf")):
         if number == "-":
             continue
+        if any(row[0] == name and not _NO_LOGIN.search(row[-1]) for row in rows("/etc/passwd")):
+            raise InputError(
+                f"somebody can log in as {name}, and every wipe ends that account's processes. "
+                "Give runner a new name in the site file."
+            )
         users = {(row[0], row[2]) for row in rows("/etc/passwd")}
         groups = {(row[0], row[2]) for row in rows("/etc/group")}
         if live:
@@ -64,10 +71,12 @@ def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Li
             raise InputError(f"{row[0]} has a uid within {line}. Change first_subordinate_id.")
 
     for line in _of(rendered / "fstab"):
-        theirs = [other for other in others("/etc/fstab") if other.split()[1:2] == ["/proc"]]
-        if not any(not other.lstrip().startswith("#") for other in theirs):
+        mounts = (other.partition("#")[0].split() for other in others("/etc/fstab"))
+        theirs = [set(",".join(words[3:4]).split(",")) for words in mounts if "/proc" in words[1:2]]
+        needed = {option for option in line.split()[3].split(",") if "=" in option}
+        if not theirs:
             lines["/etc/fstab"] = [line]
-        elif not any(line.split()[3].rpartition(",")[2] in other for other in theirs):
+        elif not all(needed <= options for options in theirs):
             raise InputError(
                 f"/etc/fstab already mounts /proc. Give it the options of `{line}`, or set "
                 "hide_processes = false in the site file."
