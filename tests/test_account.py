@@ -79,7 +79,7 @@ def test_it_gets_a_verified_run_that_says_what_it_rests_on(account):
     assert ran.record["summary"]["wipe"]["clean"]
     assert predicate(ran.bundle, "prolog.json")["job_uid"] == int(lab.sh("id -u operator"))
     for node, pid in others.items():  # the wipe spares the account's other processes
-        assert lab.sh(f"kill {pid} && ls -A /tmp", node) == ""
+        assert not {"config", "state"} & set(lab.sh(f"kill {pid} && ls /tmp", node).split())
     account.says(4, "verify", ran.bundle, "--trust", account.trust, "--level", "centre")
 
 

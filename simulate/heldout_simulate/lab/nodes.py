@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import sys
 from pathlib import Path
 from typing import NoReturn
 
@@ -71,12 +72,19 @@ def _mount_scratch(disk: Path) -> None:
         (disk / name).mkdir(parents=True)
         (disk / name).chmod(0o1777)
     os.chdir(disk)  # It lies in a folder that is about to be covered.
-    for name in ("tmp", "var/tmp"):
-        kernel.bind(Path(name), Path("/", name))
+    # An installed heldout is on a cluster's shared file system, even if ours lies in /tmp.
+    ours = [Path(sys.prefix), *(Path(folder) for folder in sys.path if _holds_ours(Path(folder)))]
+    with kernel.keeping(ours):
+        for name in ("tmp", "var/tmp"):
+            kernel.bind(Path(name), Path("/", name))
     os.chdir("/")
     kernel.mount("tmpfs", Path("/dev/shm"), "mode=1777", kernel.NOSUID | kernel.NODEV)
     with kernel.keeping([layout.SHARED, layout.MUNGE]):
         kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
+
+
+def _holds_ours(folder: Path) -> bool:
+    return folder.is_absolute() and any(folder.glob("heldout*/__init__.py"))
 
 
 def _reap_orphans() -> NoReturn:
