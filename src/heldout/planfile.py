@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from heldout import protocols, typed_files
+from heldout import ambient, protocols, typed_files
 from heldout.builtin import Builtin
 from heldout.formats.base import Format, Label, Version, Word
 from heldout.formats.plan import (
@@ -111,12 +111,24 @@ class Harness(Part):
 class PlanFile(Format):
     version: Version = 1
     name: Label
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0  # the range of PYTHONHASHSEED
     dataset: Dataset
     model: Model
     harness: Harness
     metrics: dict[MetricName, Metric] = Field(default={}, max_length=100, validate_default=True)
     limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Limits()
     resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Resources()
+    ambient: dict[str, Any] = {}
+
+    @field_validator("ambient")
+    @classmethod
+    def _pinnable(cls, changes: dict[str, Any]) -> dict[str, Any]:
+        for name, value in changes.items():
+            if name not in ambient.NAMES:
+                raise ValueError(f"{name} is not one of {', '.join(ambient.NAMES)}; put it in env")
+            if value is not False and not (isinstance(value, str) and value.isprintable()):
+                raise ValueError(f'write {name} as "text" in quotes, or as false to unpin it')
+        return changes
 
     @field_validator("metrics", mode="before")
     @classmethod

@@ -46,6 +46,17 @@ def verify(path: Path, trust: Trust, demands: Demands = verdicts.NO_DEMANDS) -> 
     return verdicts.verify(read.content, read.digests, trust, demands)
 
 
+def verified(path: Path, trust: Trust, what: str = "") -> tuple[verdicts.Verdict, bundle.Bundle]:
+    """For a bundle that must be a true record. Raises EvidenceError."""
+    read = bundle.read(path)
+    verdict = verdicts.verify(read.content, read.digests, trust)
+    if failed := next((check for check in verdict.checks if check.status == "failed"), None):
+        raise EvidenceError(
+            f"{what or path} does not verify against the trust file ({failed.id}: {failed.detail})"
+        )
+    return verdict, read
+
+
 def digest_of(given: str, *, packed: bool = False) -> str:
     """A digest as it is, or the one that a plan would pin for a file or folder."""
     if found := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", given.lower()):

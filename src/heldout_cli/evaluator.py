@@ -17,7 +17,7 @@ from heldout.formats.node import Release
 from heldout.formats.plan import Allowance, KeyHolder, Plan, Terms
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout_cli import blobs, cosigned, custody, outbox, plaintext, resolve, waiting
+from heldout_cli import auditor, blobs, cosigned, custody, outbox, plaintext, resolve, waiting
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter, silent, warn
 from heldout_control import gate
@@ -236,7 +236,7 @@ def fetch(
             and (failure := waiting.patiently(download, warn))
         ):
             raise failure
-        verdict, read = _verified(home, draft, f"the bundle of run {number}")
+        verdict, read = auditor.verified(draft, home.trust, f"the bundle of run {number}")
         submitted = outbox.plan_of(home, number)
         if verdict.run != number or submitted not in (None, read.digests[Member.PLAN]):
             raise EvidenceError(
@@ -277,7 +277,7 @@ def _learn(home: Home, verdict: verdicts.Verdict, read: bundle.Bundle) -> None:
 def open_results(home: Home, path: Path, folder: Path) -> None:
     check_folder_output(folder)
     # Anyone can encrypt to the evaluator, so results count only inside a verified bundle.
-    verdict, read = _verified(home, path, str(path))
+    verdict, read = auditor.verified(path, home.trust)
     if Member.RESULTS not in read.digests:
         raise InputError(f"run {verdict.run} has no sealed results: {verdict.message}.")
     with bundle.results(path) as sealed:
@@ -289,14 +289,3 @@ def open_results(home: Home, path: Path, folder: Path) -> None:
             raise InputError(
                 f"cannot open the results: {error}. Use the home of the evaluator who ran the plan."
             ) from None
-
-
-def _verified(home: Home, path: Path, what: str) -> tuple[verdicts.Verdict, bundle.Bundle]:
-    read = bundle.read(path)
-    verdict = verdicts.verify(read.content, read.digests, home.trust)
-    if failed := [check for check in verdict.checks if check.status == "failed"]:
-        raise EvidenceError(
-            f"{what} does not verify against this home's trust.toml "
-            f"({failed[0].id}: {failed[0].detail})"
-        )
-    return verdict, read

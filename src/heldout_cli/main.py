@@ -24,6 +24,8 @@ _COMMANDS = {
     "list": "running",
     "fetch": "running",
     "open": "evaluator",
+    "replay": "repeating",
+    "compare": "repeating",
     "join": "joining",
     "send": "keeping",
     "broker": "keeping",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import heldout_node
-from heldout import age, archive, planfile
+from heldout import age, ambient, archive, planfile
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.statements import Signed
@@ -71,6 +71,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         metrics=typed.metrics,
         limits=typed.limits,
         resources=typed.resources,
+        ambient=ambient.pinned(typed.seed, typed.resources.cpus, typed.ambient),
     )
     _check_fit(home, plan, sum(source.memory for source in pins.sources))
     return Resolved(plan, terms.body, pins.sources, items, releases)

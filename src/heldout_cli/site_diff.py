@@ -4,11 +4,11 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from heldout import bundle, verdicts
-from heldout.errors import EvidenceError, InputError
+from heldout.errors import InputError
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import chain
+from heldout_cli import auditor
 
 _NODE = ("kernel", "code", "swap", "core_dumps", "processes_hidden", "kernel_log_hidden")
 
@@ -21,10 +21,7 @@ def differences(first: Path, second: Path, trust: Trust) -> dict[str, tuple[Any,
 
 
 def _settings(path: Path, trust: Trust) -> dict[str, Any]:
-    read = bundle.read(path)
-    verdict = verdicts.verify(read.content, read.digests, trust)
-    if failed := next((check for check in verdict.checks if check.status == "failed"), None):
-        raise EvidenceError(f"{path} does not verify ({failed.id}: {failed.detail})")
+    verdict, read = auditor.verified(path, trust)
     e = chain.Evidence(trust, read.content, read.digests)
     chain.follow_all(e)
     if not (verdict.site and e.certificate and e.prolog and e.policy):

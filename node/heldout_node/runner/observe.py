@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from heldout.encoding import sha256
 from heldout.formats.base import printable
-from heldout.formats.observed import NAMESPACES, Mount, Process
+from heldout.formats.observed import NAMESPACES, Cpu, Mount, Process
 from heldout_node import procfs
 from heldout_node.runner.container import descendants
 
@@ -21,6 +22,16 @@ _SOCKET_TABLES = {"unix": 6, "packet": 8, "netlink": 9} | dict.fromkeys(
 
 def namespaces(pid: int | str) -> dict[str, int]:
     return {kind: os.stat(f"/proc/{pid}/ns/{kind}").st_ino for kind in NAMESPACES}
+
+
+def cpu() -> Cpu:
+    """Of the first core. The lines' names differ between x86, Arm and POWER."""
+    lines = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0].splitlines()
+    said = {name.strip(): value.strip() for name, _, value in (s.partition(":") for s in lines)}
+    names = ("model name", "CPU implementer", "CPU part", "cpu")
+    model = " ".join([os.uname().machine, *(said[name] for name in names if name in said)])
+    flags = sorted(said.get("flags", said.get("Features", "")).split())
+    return Cpu(model=printable(model), features=sha256(" ".join(flags).encode()))
 
 
 def _filters(status: dict[str, list[str]]) -> int:

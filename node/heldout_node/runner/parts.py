@@ -131,7 +131,7 @@ class Parts:
         self, role: Role, env: dict[str, str], arguments: list[str] | None = None
     ) -> Container:
         part, limits = self._plan.parts()[role], self._plan.limits
-        root = self._memory.path
+        root, ambient = self._memory.path, {} if role == "relay" else self._plan.ambient
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         sandbox = Sandbox(
             role=role,
@@ -141,7 +141,7 @@ class Parts:
             binds=[
                 (Path(f"{root}{b.source}"), b.target, b.writable) for b in layout.binds(role, part)
             ],
-            env={"LANG": "C.UTF-8", "PYTHONUNBUFFERED": "1", **part.env, **env},
+            env={"PYTHONUNBUFFERED": "1", **ambient, **part.env, **env},
             command=part.command,
             arguments=arguments or [],
             limits={

@@ -116,6 +116,7 @@ class _Run:
     def _fill_memory(self, plan: Plan) -> None:
         memory, seen = self._memory, self._seen
         seen["runtime"] = self._runtime.prepare(memory.path, memory.users)
+        seen["cpu"] = observe.cpu()
         seen["runner_uid"] = procfs.outer_uid(os.getuid())
         seen["runner_namespaces"] = observe.namespaces("self")
         seen["ciphertext"] = memory.copy_ciphertext(self._ferry, plan)

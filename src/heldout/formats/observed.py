@@ -12,6 +12,11 @@ class Runtime(Format):
     version: Text
 
 
+class Cpu(Format):
+    model: Text
+    features: Digest  # of the kernel's sorted flags, which decide what code a library chooses
+
+
 class Interface(Format):
     name: Text
     up: bool
@@ -64,6 +69,7 @@ class Copies(Format):
 
 class Observed(Format):
     runtime: Runtime
+    cpu: Cpu | None = None
     runner_uid: Count
     runner_namespaces: dict[Word, Count]
     ciphertext: Digest | None = None

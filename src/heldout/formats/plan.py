@@ -148,6 +148,7 @@ class Plan(Statement):
     metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=100)
     limits: Limits
     resources: Resources
+    ambient: dict[Variable, Argument] = {}  # for model and harness, beneath their own `env`
 
     def parts(self) -> dict[Role, Part]:
         return {"model": self.model, "relay": self.relay, "harness": self.harness}
