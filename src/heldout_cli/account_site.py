@@ -76,9 +76,7 @@ def _install(folder: Path) -> None:
     """A copy of our own, since the compute nodes may not see this Python."""
     with tempfile.TemporaryDirectory(prefix=".node-", dir=folder) as scratch:
         staged = Path(scratch, "new")
-        install.install_python(staged / "python")
-        install.install_libraries(staged / "lib")
-        install.install_code(staged)
+        install.install(staged)
         shutil.rmtree(staged / "bin")
         if (folder / "node").exists():
             (folder / "node").rename(Path(scratch, "old"))

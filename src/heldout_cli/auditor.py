@@ -11,6 +11,7 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict.demands import Demands
+from heldout.verdict.verifier import first_failed
 
 _EXPORT_START = b'{"checkpoint":"'
 
@@ -50,7 +51,7 @@ def verified(path: Path, trust: Trust, what: str = "") -> tuple[verdicts.Verdict
     """For a bundle that must be a true record. Raises EvidenceError."""
     read = bundle.read(path)
     verdict = verdicts.verify(read.content, read.digests, trust)
-    if failed := next((check for check in verdict.checks if check.status == "failed"), None):
+    if failed := first_failed(verdict.checks):
         raise EvidenceError(
             f"{what or path} does not verify against the trust file ({failed.id}: {failed.detail})"
         )

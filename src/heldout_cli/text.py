@@ -1,6 +1,7 @@
 """Results as text. The JSON comes from the same objects."""
 
 import json
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,3 +33,7 @@ def calls(counts: dict[str, int] | None) -> list[str]:
         if counts[name]
     ]
     return [f"  calls: {counts['sent']} sent, {counts['answered']} answered{''.join(trouble)}"]
+
+
+def say_with_time(line: str) -> None:
+    click.echo(f"{time.strftime('%F %T')} {line}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from heldout.formats.base import printable
-from heldout.verdict.verifier import Check
+from heldout.verdict.verifier import Check, first_failed
 from heldout.verdicts import Verdict
 from heldout_cli import text
 
@@ -24,7 +24,7 @@ def headline(found: Verdict) -> str:
 
 
 def brief(found: Verdict) -> str:
-    if failed := next((check for check in found.checks if check.status == "failed"), None):
+    if failed := first_failed(found.checks):
         return f"{headline(found)}: {failed.id}: {failed.detail}"
     where = f" at {found.site.name} (kind {found.site.kind})" if found.site else ""
     said = found.reason or ", ".join(line.strip() for line in text.metrics(found.metrics))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from heldout.errors import EvidenceError
 from heldout.formats.base import printable
@@ -120,3 +120,23 @@ def patiently(ask: Callable[[], T], say: Callable[[str], None]) -> T:
             if failed:
                 say("the control plane answers again")
             return answer
+
+
+def keep_doing(
+    step: Callable[[], object],
+    say: Callable[[str], None],
+    seconds: float,
+    fatal: type[EvidenceError],
+) -> NoReturn:
+    """Any other reply that cannot be trusted is told once, and asked for again."""
+    fault = ""
+    while True:
+        try:
+            patiently(step, say)
+            fault = ""
+        except fatal:
+            raise
+        except EvidenceError as error:
+            if fault != (fault := str(error)):
+                say(printable(f"the control plane's reply cannot be trusted: {error}"))
+        time.sleep(seconds)

@@ -12,7 +12,7 @@ from heldout.errors import EvidenceError
 from heldout.formats.trust import Trust
 from heldout.note import Checkpoint
 from heldout.verdict import logged
-from heldout.verdict.verifier import Check
+from heldout.verdict.verifier import Check, first_failed
 from heldout.verdicts import Verdict
 
 _OF_THE_TREE = ("export", "checkpoint", "witnesses", "root", "no-fork", "held-checkpoints")
@@ -120,7 +120,7 @@ def _places(
 ) -> Iterator[Place]:
     runs = {(d.terms, r.run): (d, r) for d in datasets for r in d.runs} if bundles else {}
     for name, verdict in bundles.items():
-        if failed := next((check for check in verdict.checks if check.status == "failed"), None):
+        if failed := first_failed(verdict.checks):
             tally.fail("bundles", f"{name} does not verify: {failed.id}: {failed.detail}")
         elif found := runs.get((verdict.digests["terms"], verdict.run or 0)):
             dataset, run = found

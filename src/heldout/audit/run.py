@@ -12,6 +12,7 @@ from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust
 from heldout.verdict.chain import require
 from heldout.verdict.logged import Log
+from heldout.verdict.verifier import first_failed
 
 FIRST = ("admitted", "refused")
 _ANSWERS = ("released", "denied", "lapsed")
@@ -51,7 +52,7 @@ class Run:
             record = statements.unverified(Record, documents[Member.RECORD])
             digests.setdefault(Member.RESULTS, record.members[Member.RESULTS])
         found = verdicts.verify(documents, digests, trust, log=replace(log, entries=entries))
-        if failed := next((check for check in found.checks if check.status == "failed"), None):
+        if failed := first_failed(found.checks):
             raise EvidenceError(f"{failed.id}: {failed.detail}")
         require(digests.get(Member.DENIAL) == self.denial, "it differs from the ledger on a denial")
         self.shown = replace(

@@ -1,6 +1,6 @@
 """Decides whether a bundle is a true record. No option skips a check."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -22,6 +22,10 @@ class Check:
     id: str
     status: Literal["passed", "failed", "not-checked"]
     detail: str
+
+
+def first_failed(checks: Iterable[Check]) -> Check | None:
+    return next((check for check in checks if check.status == "failed"), None)
 
 
 @dataclass

@@ -2,13 +2,12 @@
 
 import signal
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from heldout.errors import EvidenceError, InputError
+from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_cli import custody, progress, text, waiting
 from heldout_cli.commands import PATH, json_option
@@ -41,22 +40,11 @@ def broker_command(poll_seconds: float) -> None:
         raise InputError("this home's control plane is its own broker. Run `heldout courier`.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    def say(line: str) -> None:
-        click.echo(f"{time.strftime('%F %T')} {line}")
-
-    keeper, fault = Keeper(home, say), ""
+    say = text.say_with_time
+    keeper = Keeper(home, say)
     try:
         say(f"serving keys through {home.settings.url}")
-        while True:
-            try:
-                waiting.patiently(keeper.step, say)
-                fault = ""
-            except LedgerRewound:
-                raise
-            except EvidenceError as error:
-                if fault != (fault := str(error)):
-                    say(printable(f"the control plane's reply cannot be trusted: {error}"))
-            time.sleep(poll_seconds)
+        waiting.keep_doing(keeper.step, say, poll_seconds, LedgerRewound)
     except KeyboardInterrupt:
         say("stopped. A job that asks for your key now waits ten minutes, and then fails.")
 

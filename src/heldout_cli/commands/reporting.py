@@ -9,6 +9,7 @@ from heldout.audit import History
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.report import page, table
+from heldout.verdict.verifier import first_failed
 from heldout.verdicts import Verdict
 from heldout_cli import auditing, auditor, history_text, verdict_text
 from heldout_cli.commands import PATH
@@ -55,7 +56,7 @@ def report_command(evidence: Path, trust: Path, output: Path | None, csv: Path |
 
 
 def _brief(found: History) -> str:
-    if failed := next((check for check in found.checks if check.status == "failed"), None):
+    if failed := first_failed(found.checks):
         return f"NOT VERIFIED: {failed.id}: {failed.detail}"
     return history_text.headline(found)
 

@@ -2,13 +2,10 @@
 
 import shlex
 import signal
-import time
 
 import click
 
-from heldout.errors import EvidenceError
-from heldout.formats.base import printable
-from heldout_cli import trustfile, waiting
+from heldout_cli import text, trustfile, waiting
 from heldout_cli.home import Home
 
 
@@ -37,23 +34,16 @@ def witness_command(entry: bool, follow: bool, poll_seconds: float) -> None:
         )
         return
 
-    def say(line: str) -> None:
-        click.echo(f"{time.strftime('%F %T')} {line}")
+    say = text.say_with_time
+
+    def cosign() -> None:
+        tree, signed = witness.round()
+        if signed:
+            say(f"cosigned {tree.origin} at {tree.size} events")
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    fault = ""
     try:
         say(f"witnessing as {witness.entry.name}")
-        while True:
-            try:
-                (tree, signed), fault = waiting.patiently(witness.round, say), ""
-                if signed:
-                    say(f"cosigned {tree.origin} at {tree.size} events")
-            except Inconsistent:
-                raise
-            except EvidenceError as error:
-                if fault != (fault := str(error)):
-                    say(printable(f"the control plane's reply cannot be trusted: {error}"))
-            time.sleep(poll_seconds)
+        waiting.keep_doing(cosign, say, poll_seconds, Inconsistent)
     except KeyboardInterrupt:
         say("stopped")
