@@ -7,10 +7,9 @@ import click
 
 from heldout.formats.base import LEVELS, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
-from heldout_cli import evaluator, plaintext, progress
+from heldout_cli import evaluator, progress
 from heldout_cli.commands import PATH
-from heldout_cli.home import Home, default_path
-from heldout_control import images
+from heldout_cli.home import Home
 
 
 @click.command("seal")
@@ -52,19 +51,6 @@ def seal_command(path: Path, output: Path, **terms: Any) -> None:
     )
     if sealed.key_holder == "evaluator":
         click.echo("  Only this home holds the key. Runs need `heldout broker` or `heldout wait`.")
-
-
-@click.command("build")
-@click.argument("folder", type=PATH)
-@click.option("-o", "--output", required=True, type=PATH, help="The SIF to write.")
-@click.option("--requirements", type=PATH, help="A pip requirements file to install in the image.")
-def build_command(folder: Path, output: Path, requirements: Path | None) -> None:
-    """Put a folder with an executable `run` on the base image."""
-    plaintext.keep_out(default_path(), folder)
-    with progress.shown() as report:
-        report(f"building {output.name}", None)
-        images.build(folder, output, requirements=requirements)
-    click.echo(f"Built {output}")
 
 
 @click.command("open")
