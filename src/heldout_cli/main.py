@@ -12,7 +12,7 @@ from heldout_cli.commands import Lazy
 _COMMANDS = {
     "init": "operator",
     "seal": "evaluator",
-    "build": "evaluator",
+    "build": "building",
     "new": "planning",
     "check": "planning",
     "rehearse": "planning",
