@@ -1,0 +1,1 @@
+"""Builds a recipe once, in a sandbox, and keeps the image."""
