@@ -178,10 +178,13 @@ def program(name: str, package: str) -> Path:
     return cached(entry_name("launcher", line), fill) / name
 
 
-def unpack_debian(packages: Sequence[str], root: Path, *, standalone: bool) -> None:
+def unpack_debian(
+    packages: Sequence[str], root: Path, *, standalone: bool, keep: Path | None = None
+) -> None:
     """Unpack packages under `root`, with a merged /usr. None of their scripts is run.
 
-    With `standalone`, the dependencies that the host already has are unpacked too.
+    With `standalone`, the dependencies that the host already has are unpacked too, and each
+    package is noted in var/lib/dpkg/status.d. The packages' own files go to the folder `keep`.
     """
     if not shutil.which("apt-get", path=search_path()):
         raise InputError(
@@ -198,6 +201,13 @@ def unpack_debian(packages: Sequence[str], root: Path, *, standalone: bool) -> N
             call(["sh", "-c", script, "sh", package, archive], f"read {package.name}")
             options = ["--keep-directory-symlink", "--no-same-owner", "--no-same-permissions"]
             call(["tar", "-xf", archive, *options], f"unpack {package.name}", cwd=root)
+            if standalone:
+                notes = root / "var/lib/dpkg/status.d"
+                notes.mkdir(parents=True, exist_ok=True)
+                fields = call(["dpkg-deb", "--field", package], f"read {package.name}")
+                (notes / package.name.partition("_")[0]).write_text(fields)
+            if keep:
+                shutil.move(package, keep)
 
 
 def _download(packages: Sequence[str], scratch: Path, standalone: bool) -> list[Path]:
