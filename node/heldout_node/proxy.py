@@ -42,6 +42,7 @@ class _Exchange:
     server: socket.socket | None = None
     entry: dict[str, Any] = field(default_factory=dict)  # empty until the client says something
     answered: bool = False
+    cut: bool = False  # by us, which looks like the end of a body that has no stated length
 
 
 class Proxy:
@@ -85,7 +86,10 @@ class Proxy:
         """End every connection, and give the record. An unfinished request has failed."""
         with self._changed:
             self._closed = True
-            _shut(self._listener, *(s for e in self._open for s in (e.client, e.server)))
+            _shut(self._listener)
+            for exchange in self._open:
+                exchange.cut = True
+                _shut(exchange.client, exchange.server)
             self._changed.notify_all()
             self._changed.wait_for(lambda: not self._open, 2)
             for exchange in list(self._open):  # still looking up a name, or connecting
@@ -223,7 +227,7 @@ class Proxy:
         matches = [match for line in lines if (match := _HEADER.fullmatch(line))]
         headers = [(match[1], match[2].strip(" \t")) for match in matches]
         names = [name.lower() for name, _ in headers]
-        length = ",".join(v for name, v in headers if name.lower() == "content-length") or "0"
+        length = ",".join([v for name, v in headers if name.lower() == "content-length"] or "0")
         if len(matches) != len(lines) or not re.fullmatch(r"[0-9]{1,18}", length):
             raise _Refused(400, "malformed headers")
         if "transfer-encoding" in names:
@@ -261,7 +265,7 @@ def _answer(exchange: _Exchange, method: str, *, chunks: bool) -> None:
             digest.update(piece)
             size += len(piece)
             exchange.client.sendall(b"%x\r\n%b\r\n" % (len(piece), piece) if chunks else piece)
-        if response.length:
+        if response.length or (response.length is None and exchange.cut):
             raise http.client.IncompleteRead(b"")
     seen = {"status": response.status, "sha256": digest.hexdigest(), "bytes": size}
     exchange.entry.update(verdict="passed", response=seen)
