@@ -1,16 +1,34 @@
 """Whether two verified runs agree, and in which layers they differed."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from heldout.errors import InputError
+from heldout import statements
+from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Plan
+from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import chain
 from heldout.verdicts import Verdict
 from heldout_cli import auditor
+
+Layers = dict[str, dict[str, object]]
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    verdict: Verdict
+    plan: Plan  # if the gate refused it, only the operator vouches for it, and it has no score
+    layers: Layers
+    trust: str  # the file under which it verified
+
+    @property
+    def trusted(self) -> str:
+        return f"at level {self.verdict.level or 'none'} under {self.trust}"
 
 
 @dataclass(frozen=True)
@@ -29,40 +47,74 @@ class Comparison:
     outcomes: list[str | None]
     metrics: list[Score]
     differences: dict[str, list[str]]  # by layer
+    trusted: list[str]  # each run's level and trust file
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def compare(first: Path, second: Path, trust: Trust) -> Comparison:
-    (a, in_a), (b, in_b) = _opened(first, trust), _opened(second, trust)
-    if a.digests["dataset"] != b.digests["dataset"]:
-        raise InputError(
-            "the runs are not comparable, since they used different sealed datasets: "
-            f"{a.dataset} (sha256 {a.digests['dataset']}) and "
-            f"{b.dataset} (sha256 {b.digests['dataset']})."
-        )
-    plans = [e.plan.body for e in (in_a, in_b) if e.plan]
+def opened(path: Path, trusts: Mapping[str, Trust]) -> Run:
+    """It must verify whole under one file: merged, one party's keys could vouch for another's."""
+    faults = {}
+    for name, trust in trusts.items():
+        try:
+            verdict, read = auditor.verified(path, trust)
+        except EvidenceError as error:
+            if len(trusts) == 1:
+                raise
+            faults[name] = error
+            continue
+        evidence = chain.Evidence(trust, read.content, read.digests)
+        chain.follow_all(evidence)
+        plan = statements.unverified(Plan, read.content[Member.PLAN])
+        return Run(path, verdict, plan, _layers(verdict, evidence), name)
+    said = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
+    raise EvidenceError(f"{path} verifies under none of the trust files:{said}")
+
+
+def check_one_dataset(runs: Sequence[Run]) -> None:
+    for run in runs:
+        if _dataset(run) != _dataset(runs[0]):
+            both = " and ".join(
+                f"{r.verdict.dataset} in {r.path} (sha256 {_dataset(r)})" for r in (runs[0], run)
+            )
+            raise InputError(
+                f"the runs are not comparable, since they used different datasets: {both}."
+            )
+
+
+def _dataset(run: Run) -> str:
+    return run.verdict.digests["dataset"]
+
+
+def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Comparison:
+    runs = [opened(first, trusts), opened(second, trusts)]
+    check_one_dataset(runs)
+    a, b = (run.verdict for run in runs)
+    plans = [run.plan for run in runs if run.verdict.name]
     scores = [_score(name, a, b, plans) for name in a.metrics | b.metrics]
-    before, after = _layers(a, in_a), _layers(b, in_b)
-    differences = {
-        layer: [name for name in facts | after[layer] if facts.get(name) != after[layer].get(name)]
-        for layer, facts in before.items()
-    }
     return Comparison(
         agree=bool(scores) and all(score.agrees for score in scores),
         runs=[a.run, b.run],
         outcomes=[a.outcome, b.outcome],
         metrics=scores,
-        differences=differences,
+        differences=differences(runs[:1], runs[1:]),
+        trusted=[run.trusted for run in runs],
     )
 
 
-def _opened(path: Path, trust: Trust) -> tuple[Verdict, chain.Evidence]:
-    verdict, read = auditor.verified(path, trust)
-    evidence = chain.Evidence(trust, read.content, read.digests)
-    chain.follow_all(evidence)
-    return verdict, evidence
+def differences(first: Sequence[Run], second: Sequence[Run]) -> dict[str, list[str]]:
+    """By layer, the facts that have a value on one side which the other side never had."""
+
+    def differs(layer: str, name: str) -> bool:
+        a, b = ([run.layers[layer].get(name) for run in side] for side in (first, second))
+        return any(value not in a or value not in b for value in a + b)
+
+    found = {}
+    for layer in first[0].layers:
+        names = dict.fromkeys(name for run in (*first, *second) for name in run.layers[layer])
+        found[layer] = [name for name in names if differs(layer, name)]
+    return found
 
 
 def _score(name: str, a: Verdict, b: Verdict, plans: list[Plan]) -> Score:
@@ -75,7 +127,7 @@ def _score(name: str, a: Verdict, b: Verdict, plans: list[Plan]) -> Score:
     return Score(name, first, second, tolerance, agrees=gap <= Decimal(repr(tolerance)))
 
 
-def _layers(verdict: Verdict, e: chain.Evidence) -> dict[str, dict[str, object]]:
+def _layers(verdict: Verdict, e: chain.Evidence) -> Layers:
     environment: dict[str, object] = {
         "site": verdict.site and verdict.site.name,
         "node": e.certificate and e.certificate.body.node,

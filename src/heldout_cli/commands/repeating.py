@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import click
 
@@ -32,28 +33,64 @@ def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
 
 
 @click.command("compare")
-@click.argument("first", type=PATH)
-@click.argument("second", type=PATH)
-@click.option("--trust", type=PATH, help="A trust file.  [default: the home's]")
+@click.argument("paths", nargs=-1, required=True, type=PATH, metavar="FIRST SECOND")
+@click.option(
+    "--trust",
+    multiple=True,
+    type=PATH,
+    help="A trust file. Repeat it for runs from several homes.  [default: the home's]",
+)
+@click.option("--ranking", is_flag=True, help="Take two lists of bundles: A1 A2... B1 B2...")
+@click.option("--metric", help="The metric to rank by.  [default: the sweep's, or the only one]")
+@click.option(
+    "--better",
+    type=click.Choice(["higher", "lower"]),
+    help="Which scores rank first.  [default: the sweep's, or higher]",
+)
 @json_option
-def compare_command(first: Path, second: Path, trust: Path | None, as_json: bool) -> int:
-    """Verify two runs on one dataset. Status 0 if their metrics agree, and 3 if not."""
-    if trust is None:
+def compare_command(
+    paths: tuple[Path, ...],
+    trust: tuple[Path, ...],
+    ranking: bool,
+    metric: str | None,
+    better: Literal["higher", "lower"] | None,
+    as_json: bool,
+) -> int:
+    """Verify two runs on one dataset. Status 0 if their metrics agree, and 3 if not.
+
+    Given two folders from `heldout sweep`, or --ranking, status 0 means that the ranking held.
+    """
+    sweeps = len(paths) == 2 and any(path.is_dir() for path in paths)
+    if len(paths) % 2 or (len(paths) > 2 and not ranking):
+        raise click.UsageError("Name two bundles, two sweeps, or --ranking and two equal lists.")
+    if (metric or better) and not (sweeps or ranking):
+        raise click.UsageError("--metric and --better are for two sweeps, or for --ranking.")
+    if not trust:
         from heldout_cli.home import Home
 
-        trust = Home().path / "trust.toml"
-    found = comparison.compare(first, second, auditor.read_trust(trust))
-    if as_json:
-        text.print_json(found.to_json())
+        trust = (Home().path / "trust.toml",)
+    trusts = {str(path): auditor.read_trust(path) for path in trust}
+    if sweeps or ranking:
+        from heldout_cli.sweep import held
+
+        order = (held.of_sweeps if sweeps else held.of_bundles)(paths, trusts, metric, better)
+        good, result, lines = order.held, order.to_json(), held.lines(order)
     else:
-        click.echo("\n".join(_lines(found)))
-    return 0 if found.agree else 3
+        found = comparison.compare(paths[0], paths[1], trusts)
+        good, result, lines = found.agree, found.to_json(), _lines(found)
+    if as_json:
+        text.print_json(result)
+    else:
+        limits = "The kernel was the host's, not the image's. Reproduced does not mean correct."
+        click.echo("\n".join([*lines, limits]))
+    return 0 if good else 3
 
 
 def _lines(found: comparison.Comparison) -> Iterator[str]:
     first, second = found.runs
     yield f"Runs {first} and {second} {'agree' if found.agree else 'DO NOT agree'}."
-    for run, outcome in zip(found.runs, found.outcomes, strict=True):
+    for run, outcome, trusted in zip(found.runs, found.outcomes, found.trusted, strict=True):
+        yield f"  Run {run} verified {trusted}."
         if outcome != "succeeded":
             yield f"  Run {run} has no metrics: its outcome is {outcome}."
     cpu = "another CPU" if "CPU" in found.differences["environment"] else "the same kind of CPU"
@@ -67,4 +104,3 @@ def _lines(found: comparison.Comparison) -> Iterator[str]:
     yield "What differed:"
     for layer, names in found.differences.items():
         yield f"  {layer}: {printable(', '.join(names)) or 'nothing that the bundles record'}"
-    yield "The kernel was the host's, not the image's. Reproduced does not mean correct."

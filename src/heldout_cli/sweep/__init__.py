@@ -1,0 +1,1 @@
+"""Several models, parameters or seeds of one plan, as separate runs, and their ranking."""
