@@ -44,6 +44,33 @@ def base_image() -> Path:
     return tools.cached(name, lambda entry: _build_base(definition, entry)) / "base.sif"
 
 
+def base_trunk() -> Path:
+    """The base's file system, without /app."""
+    return base_image().with_name(_TRUNK)
+
+
+def base_packages() -> list[str]:
+    definition = (shipped.CONTAINERS / "base.def").read_text()
+    return str(re.findall(r"^ +debian\.packages (.+)$", definition, re.MULTILINE)[0]).split()
+
+
+def unpack(trunk: Path, root: Path) -> None:
+    options = ["-no-xattrs", "-no-progress", "-d", root.name, str(trunk)]
+    program = _squashfs_tool("unsquashfs")
+    tools.call([program, *options], "unpack the base image", cwd=root.parent, env={})
+
+
+def pack(root: Path, trunk: Path) -> None:
+    _mksquashfs(root.parent, root.name, str(trunk.absolute()), *_COMPRESSION)
+
+
+def freeze(root: Path, attachments: dict[str, bytes]) -> Path:
+    """A SIF of a whole root folder, made beside it, with named data objects."""
+    scratch = root.parent
+    pack(root, scratch / "squashfs")
+    return _sif(scratch, attachments)
+
+
 def build(folder: Path, output: Path, *, requirements: Path | None = None) -> None:
     """Write an image that holds `folder` at /app and starts its `run`.
 
@@ -131,7 +158,7 @@ def _build(
 ) -> None:
     if not output.parent.is_dir():
         raise InputError(f"there is no folder {output.parent} to write the image in. Make it.")
-    trunk = base_image().with_name(_TRUNK)
+    trunk = base_trunk()
     # Beside the output, since /tmp is often too small for a model.
     with tempfile.TemporaryDirectory(prefix=".heldout-build-", dir=output.parent) as scratch:
         app = Path(scratch, "app")
@@ -144,11 +171,8 @@ def _build(
 
 def _with_packages(trunk: Path, requirements: Path, scratch: Path) -> Path:
     """A file system like `trunk`, with the packages under /usr/local."""
-    unpack = ["-no-xattrs", "-no-progress", "-d", "root", str(trunk)]
-    tools.call(
-        [_squashfs_tool("unsquashfs"), *unpack], "unpack the base image", cwd=scratch, env={}
-    )
     root = scratch / "root"
+    unpack(trunk, root)
     python = root / "usr/bin/python3"
     packages = root / "usr/local/lib" / python.resolve().name / "dist-packages"
     _pip_install(requirements, python, packages, scratch)
@@ -157,7 +181,7 @@ def _with_packages(trunk: Path, requirements: Path, scratch: Path) -> Path:
         if script.is_file():
             _move_script(script, root / "usr/local/bin", python)
     tools.call(["chmod", "-R", "u+rwX,go=rX,a-s", root / "usr/local"], "set the packages' modes")
-    _mksquashfs(scratch, "root", _TRUNK, *_COMPRESSION)
+    pack(root, scratch / _TRUNK)
     shutil.rmtree(root)
     return scratch / _TRUNK
 
@@ -194,15 +218,23 @@ def _copy(member: _Member, source: Path, copy: Path) -> None:
 
 def _assemble(trunk: Path, scratch: Path) -> Path:
     """Make a SIF in `scratch` from the base's file system and the folder `scratch`/app."""
-    architecture = _SIF_ARCHITECTURES.get(platform.machine())
-    if architecture is None:
-        raise InputError(f"cannot build on {platform.machine()}. Use `apptainer build` there.")
     shutil.copyfile(trunk, scratch / "squashfs")
     _mksquashfs(scratch, "app", "squashfs", "-keep-as-directory", "-no-recovery")
     shutil.rmtree(scratch / "app")
+    return _sif(scratch, {})
+
+
+def _sif(scratch: Path, attachments: dict[str, bytes]) -> Path:
+    architecture = _SIF_ARCHITECTURES.get(platform.machine())
+    if architecture is None:
+        raise InputError(f"cannot build on {platform.machine()}. Use `apptainer build` there.")
     primary_squashfs = ["--datatype=4", "--parttype=2", "--partfs=1", f"--partarch={architecture}"]
     _apptainer(scratch, "sif", "new", "image.sif")
     _apptainer(scratch, "sif", "add", "--groupid=1", *primary_squashfs, "image.sif", "squashfs")
+    for name, content in attachments.items():
+        (scratch / name).write_bytes(content)
+        generic = ["--groupid=1", "--datatype=7", f"--filename={name}"]
+        _apptainer(scratch, "sif", "add", *generic, "image.sif", name)
     image = scratch / "image.sif"
     with open(image, "rb") as file:
         os.fsync(file.fileno())
@@ -212,17 +244,16 @@ def _assemble(trunk: Path, scratch: Path) -> Path:
 def _build_base(definition: str, entry: Path) -> None:
     tools.apptainer()
     tools.announce("building the base image from Debian's packages")
-    [packages] = re.findall(r"^ +debian\.packages (.+)$", definition, re.MULTILINE)
     with tempfile.TemporaryDirectory(prefix="heldout-base-") as name:
         scratch = Path(name)
-        tools.unpack_debian(packages.split(), scratch / "debian", standalone=True)
+        tools.unpack_debian(base_packages(), scratch / "debian", standalone=True)
         (scratch / "base.def").write_text(definition)
         # Root in a plain user namespace is enough, and leaves files that the caller can remove.
         plain = ["--ignore-subuid", "--ignore-fakeroot-command"]
         _apptainer(scratch, "build", *plain, "--sandbox", "root", "base.def")
         (scratch / "root").chmod(0o755)
         (scratch / "root/app").rename(scratch / "app")
-        _mksquashfs(scratch, "root", str(entry / _TRUNK), *_COMPRESSION)
+        pack(scratch / "root", entry / _TRUNK)
         shutil.move(_assemble(entry / _TRUNK, scratch), entry / "base.sif")
 
 
