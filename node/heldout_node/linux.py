@@ -8,6 +8,7 @@ NEWUSER, NEWPID, NEWNET, NEWCGROUP = 0x10000000, 0x20000000, 0x40000000, 0x20000
 RDONLY, NOSUID, NODEV, NOEXEC, REMOUNT = 1, 2, 4, 8, 32
 BIND, RECURSIVE, PRIVATE = 0x1000, 0x4000, 0x40000
 DETACH = 2
+ADDR_NO_RANDOMIZE = 0x40000
 SET_PDEATHSIG, SET_DUMPABLE, CAPBSET_DROP, SET_CHILD_SUBREAPER, SET_NO_NEW_PRIVS = 1, 4, 24, 36, 38
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -52,6 +53,11 @@ def pivot_root(new_root: Path) -> None:
 
 def prctl(option: int, value: int) -> None:
     _call("prctl", option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def personality(flags: int) -> None:
+    """For this thread, and the programs that it starts."""
+    _call("personality", ctypes.c_ulong(flags))
 
 
 def punch_hole(descriptor: int, offset: int, length: int) -> None:

@@ -2,14 +2,12 @@
 
 import json
 import os
-import struct
 import subprocess
 import sys
 import sysconfig
-from contextlib import suppress
 from pathlib import Path
 
-from heldout import layout
+from heldout import layout, sif
 from heldout.errors import ReasonError
 from heldout.formats import observed
 from heldout.formats.base import Role
@@ -27,7 +25,6 @@ _SYSTEM = [
     *("/usr/libexec", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs"),
 ]
 _OURS = {"/dev", "/proc", "/sys"}
-_PARTITION, _SQUASHFS, _PRIMARY = 0x4004, 1, 2
 
 
 def lent_paths() -> list[Path]:
@@ -50,6 +47,8 @@ class Namespaces:
         """Replace a SIF by its files. The image is hostile, so that happens in a sandbox too."""
         if image.kind != "sif":
             return
+        if (offset := sif.root_offset(path)) is None:
+            raise ReasonError("image-unusable", "the SIF has no squashfs root")
         packed = path.rename(path.with_name("image.sif"))
         path.mkdir()
         os.chown(path, user.uid, user.gid)
@@ -63,7 +62,7 @@ class Namespaces:
             "-no-xattrs",
             "-force",
         ]
-        unpack += ["-no-exit-code", "-offset", str(_root_offset(packed)), "-dest", "/out", "/sif"]
+        unpack += ["-no-exit-code", "-offset", str(offset), "-dest", "/out", "/sif"]
         sandbox = Sandbox(
             role="model",
             user=user,
@@ -158,17 +157,3 @@ def _etc(sandbox: Sandbox) -> dict[str, str]:
     if sandbox.node_network and os.path.exists("/etc/resolv.conf"):
         written["/etc/resolv.conf"] = Path("/etc/resolv.conf").read_text()
     return written
-
-
-def _root_offset(sif: Path) -> int:
-    """Where the root file system starts, by the SIF's table of 585-byte descriptors."""
-    with sif.open("rb") as file, suppress(struct.error, ValueError, OSError):
-        count, table = struct.unpack_from("<qq", file.read(128), 88)
-        file.seek(table)
-        for _ in range(min(count, 1000)):
-            descriptor = file.read(585)
-            kind, used, offset = struct.unpack_from("<i?12xq", descriptor)
-            file_system, role = struct.unpack_from("<ii", descriptor, 201)
-            if used and (kind, file_system, role) == (_PARTITION, _SQUASHFS, _PRIMARY):
-                return int(offset)
-    raise ReasonError("image-unusable", "the SIF has no squashfs root")

@@ -39,19 +39,31 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
         yield "That the site's key is the site's: the trust file has it from the operator."
     if e.terms and e.terms.body.key_holder == "evaluator":
         yield "That the evaluator, who held the data key, used it only as the ledger shows."
-    yield "That no other run used this dataset: one bundle shows one run (see `heldout audit`)."
+    if e.terms and not e.terms.body.data.files:
+        yield "That this was the only attempt: anybody can run on public data, in any home."
+    else:
+        yield "That no other run used this dataset: one bundle shows one run (see `heldout audit`)."
     if record.job and record.job.state == "UNKNOWN":
         yield "How the scheduler saw the job end: it had forgotten the job."
     if e.prolog and not e.receipt:
         yield "That node memory was wiped: there is no receipt."
     if e.receipt and e.receipt.body.run and not e.run:
         yield "How the run ended: the node saw a run statement that this bundle lacks."
-    if e.release:
-        yield from _ways_out(e)
+    if e.release and e.plan:
+        yield from _on_public_data() if e.plan.body.public else _ways_out(e)
+        yield (
+            "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
+            "the host's, and reproduced does not mean correct."
+        )
+
+
+def _on_public_data() -> Iterator[str]:
+    yield "That any data was held out: this run's inputs were public."
+    yield "That the harness computes its metrics, and does not merely print them."
 
 
 def operators_word(e: Evidence, record: Record, log: Log) -> Iterator[str]:
-    if e.terms and e.terms.body.key_holder == "operator":
+    if e.terms and e.terms.body.key_holder == "operator" and e.terms.body.data.files:
         yield "The operator held the data key, and could have used it outside the ledger."
     if not log.witnesses:
         yield "That everybody is shown this same ledger: no trusted witness cosigned it."
@@ -67,26 +79,32 @@ def _ways_out(e: Evidence) -> Iterator[str]:
     if not (e.plan and e.prolog and e.observed):
         return
     plan, node = e.plan.body, e.prolog.body
+    tested = plan.running[0]
+    if not plan.model:
+        yield "That the program was kept from the answers: it read the data and scored itself."
     yield (
-        f"That nothing left the node: the model can influence the metrics (at most "
+        f"That nothing left the node: the {tested} can influence the metrics (at most "
         f"{metric_bits(plan)} bits), the reason code, the counts of calls during and after the "
         "run, the job's duration and "
         "the padded size of the sealed results."
     )
     yield (
-        "That the model sent no signal to somebody on the node: load, memory and file locks can "
-        "carry data to the submitting account, or to anyone else who is logged in there."
+        f"That the {tested} sent no signal to somebody on the node: load, memory and file locks "
+        "can carry data to the submitting account, or to anyone else who is logged in there."
     )
     if plan.resources.gpus:
-        yield "That the GPU's driver kept the model in: the model could open its device files."
+        yield f"That the GPU's driver kept the {tested} in: it could open its device files."
     yield "That freed RAM or GPU memory was cleared: the receipt covers files and processes."
     yield "That the harness scores correctly, or that the model never saw the data elsewhere."
     if plan.harness.network == "node":
         yield "That the harness kept the data on the node: it had the node's network."
+    if plan.harness.allow:
+        reached = ", ".join(plan.harness.allow)
+        yield f"That the harness kept the data on the node: it could reach {reached}."
     if shared_user(e.observed):
         yield "That the parts ran as separate users: they shared one, having no subordinate uids."
     if not (node.processes_hidden and node.kernel_log_hidden) or e.level != "centre":
-        yield "That other users of the host could not read the model's command line."
+        yield f"That other users of the host could not read the {tested}'s command line."
     if node.swap:
         yield "That no data reached a disk: the node had active swap."
     if node.core_dumps:

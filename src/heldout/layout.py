@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from heldout.formats.base import Role
-from heldout.formats.plan import Part
+from heldout.formats.plan import PUBLIC_INPUT, Plan
 
 HOME = "/home/heldout"
 RELAY_SOCKET = "/run/heldout/relay.sock"
@@ -16,15 +16,21 @@ class Bind:
     writable: bool
 
 
-def binds(role: Role, part: Part) -> list[Bind]:
+def binds(role: Role, plan: Plan) -> list[Bind]:
+    inputs = plan.parts()[role].inputs
     folders = [
         ("tmp", "/tmp", True),
         ("var-tmp", "/var/tmp", True),
         ("shm", "/dev/shm", True),
         ("home", HOME, True),
     ]
-    if part.inputs:
+    if inputs:
         folders.append(("inputs", "/inputs", False))
     if role == "harness":
-        folders += [("data", "/data", False), ("out", "/out", True), ("run", "/run/heldout", False)]
+        data = f"inputs/{PUBLIC_INPUT}" if plan.public and PUBLIC_INPUT in inputs else "data"
+        folders += [(data, "/data", False), ("out", "/out", True), ("run", "/run/heldout", False)]
     return [Bind(f"/{role}/{name}", target, writable) for name, target, writable in folders]
+
+
+def has_gpus(role: Role, plan: Plan) -> bool:
+    return role == plan.running[0] and plan.resources.gpus > 0

@@ -1,26 +1,35 @@
 """The plan as an evaluator types it. Resolving turns it into `heldout.formats.plan.Plan`."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import tomli_w
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from heldout import ambient, protocols, typed_files
 from heldout.builtin import Builtin
 from heldout.formats.base import Format, Label, Version, Word
 from heldout.formats.plan import (
+    PUBLIC_INPUT,
     Argument,
+    Claim,
+    Destination,
     HarnessNetwork,
     Limits,
     Metric,
     MetricName,
+    Pointer,
     Port,
+    Range,
+    Relation,
     Resources,
     Route,
     Seconds,
     UrlPath,
     Variable,
+    check_evaluation,
 )
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
@@ -48,11 +57,46 @@ def _route(value: Any) -> Any:
     return value
 
 
+def _destination(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"[a-z0-9.-]+:([1-9][0-9]{0,4})", value.lower())
+    if not match or int(match[1]) > 65535:
+        raise ValueError('write a destination as one host and its port, like "example.org:443"')
+    return match[0]
+
+
+def _pointer(value: Any) -> Any:
+    if isinstance(value, str) and value and not value.startswith("/"):
+        raise ValueError('write a place in the file as a JSON pointer, like "/loss" or "/steps/*"')
+    return value
+
+
+def _in_out(name: Any) -> Any:
+    if isinstance(name, str) and {"", ".", ".."} & set(name.split("/")):
+        raise ValueError('name a file by its path within /out, like "curves/loss.json"')
+    return name
+
+
+def _of_own_name(claims: Any) -> Any:
+    """A claim that names no metric is of the metric with its own name."""
+    if not isinstance(claims, dict):
+        return claims
+    return {n: {"metric": n} | c if isinstance(c, dict) else c for n, c in claims.items()}
+
+
 FilePath = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 class Dataset(Format):
-    sealed: FilePath
+    sealed: FilePath | None = None
+    public: FilePath | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.sealed is None) == (self.public is None):
+            raise ValueError('give either sealed = "data.sealed", or public = "FOLDER"')
+        return self
 
 
 class Part(Format):
@@ -98,27 +142,43 @@ class Harness(Part):
     image: FilePath | None = None
     builtin: Builtin | None = None
     network: HarnessNetwork = "none"
+    allow: list[Annotated[Destination, BeforeValidator(_destination)]] = Field([], max_length=100)
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if (self.image is None) == (self.builtin is None):
             raise ValueError("give either an image or a [harness.builtin] table")
-        if self.builtin and (self.command or self.inputs or self.network != "none"):
+        if self.builtin and (self.command or self.inputs or self.allow or self.network != "none"):
             raise ValueError("the built-in harness takes no command, inputs or network")
+        if self.allow and self.network == "node":
+            raise ValueError('network = "node" would bypass the allow-list; remove one of them')
         return self
+
+
+class Expected(Format):
+    json_schema: FilePath | None = None
+    ranges: dict[Annotated[Pointer, BeforeValidator(_pointer)], Range] = Field({}, max_length=100)
+
+
+class Validation(Format):
+    files: dict[Annotated[Label, BeforeValidator(_in_out)], Expected] = Field({}, max_length=100)
+    relations: list[Relation] = Field(default=[], max_length=100)
 
 
 class PlanFile(Format):
     version: Version = 1
     name: Label
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0  # the range of PYTHONHASHSEED
-    dataset: Dataset
-    model: Model
+    address_randomisation: bool = True
+    dataset: Dataset | None = None
+    model: Model | None = None
     harness: Harness
     metrics: dict[MetricName, Metric] = Field(default={}, max_length=100, validate_default=True)
     limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Limits()
     resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Resources()
     ambient: dict[str, Any] = {}
+    validation: Validation = Validation()
+    claims: Annotated[dict[Label, Claim], BeforeValidator(_of_own_name)] = Field({}, max_length=100)
 
     @field_validator("ambient")
     @classmethod
@@ -142,13 +202,22 @@ class PlanFile(Format):
         return harness.builtin.metrics(metrics) if harness.builtin and tables else metrics
 
     @model_validator(mode="after")
-    def _builtin_fits(self) -> Self:
+    def _parts_fit(self) -> Self:
+        if self.model and not self.dataset:
+            raise ValueError('add [dataset], with sealed = "data.sealed" or public = "FOLDER"')
+        if not self.model and self.harness.builtin:
+            raise ValueError("the built-in harness needs a model to call; add [model]")
+        if not self.model and self.harness.network == "node":
+            raise ValueError('a run without a model cannot have network = "node"; use allow')
+        if PUBLIC_INPUT in self.harness.inputs and not self.sealed:
+            raise ValueError(f"give harness.inputs.{PUBLIC_INPUT} as [dataset] public = ...")
+        check_evaluation(self.metrics, self.claims, self.validation.relations)
         self.builtin_settings()
         return self
 
     def builtin_settings(self) -> dict[str, Any] | None:
         model, builtin = self.model, self.harness.builtin
-        if builtin is None:
+        if builtin is None or model is None:
             return None
         chosen = [name for name in self.metrics if not name.endswith(("_low", "_high"))]
         return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
@@ -158,6 +227,36 @@ class PlanFile(Format):
         if (self.resources.memory or 1 << 26) < 1 << 26:
             raise ValueError('resources.memory is under 64M; write it with a unit, like "8G"')
         return self
+
+    @property
+    def sealed(self) -> str | None:
+        return self.dataset.sealed if self.dataset else None
+
+    def paths(self) -> list[str]:
+        """Every file and folder that the plan names."""
+        found: dict[str, str] = {}
+        self.relocated(lambda path: found.setdefault(path, path))
+        return list(found)
+
+    def relocated(self, move: Callable[[str], str]) -> "PlanFile":
+        plan = self.as_typed()
+        parts = [plan[role] for role in ("model", "harness") if role in plan]
+        places = [(plan["dataset"], kind) for kind in plan.get("dataset", ())]
+        places += [(part, "image") for part in parts]
+        places += [(part["inputs"], name) for part in parts for name in part.get("inputs", ())]
+        expected = plan.get("validation", {}).get("files", {}).values()
+        for table, key in (*places, *((file, "json_schema") for file in expected)):
+            if key in table:
+                table[key] = move(table[key])
+        return PlanFile.model_validate(plan)
+
+    def as_typed(self) -> dict[str, Any]:
+        """The keys that were given, as TOML would hold them."""
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+
+def dumps(plan: PlanFile) -> str:
+    return tomli_w.dumps(plan.as_typed())
 
 
 def read(path: Path) -> PlanFile:

@@ -7,6 +7,7 @@ REFUSALS = {
     "site-not-allowed": "the site is unknown, or not one that the plan and the terms allow",
     "level-too-low": "the site's level is below the minimum in the dataset's terms",
     "network-not-allowed": "the terms do not allow harness network 'node'",
+    "allow-list-not-allowed": "the terms do not allow the harness an allow-list",
     "site-policy": "the plan asks for more than the site's policy allows",
     "max-runs-reached": "the dataset has used all the key releases that its terms allow",
     "dataset-revoked": "the dataset was revoked, and its key destroyed",
@@ -58,6 +59,7 @@ FAILURES = {
     "metrics-invalid": "/out/metrics.json is not an object of finite numbers",
     "metrics-undeclared": "/out/metrics.json holds a metric that the plan does not declare",
     "metrics-out-of-range": "a metric lies outside its declared range",
+    "validation-failed": "the outputs fail a check that the plan declares",
     "no-receipt": "the epilog sent no wipe receipt, so node memory may not be wiped",
     "wipe-failed": "the epilog could not wipe node memory",
 }

@@ -25,11 +25,17 @@ class Sealed:
     extent: Extent
 
 
-def seal(path: Path, output: IO[bytes], progress: Progress = lambda *_: None) -> Sealed:
+def _entries(path: Path) -> list[archive.Entry]:
     # The path itself may be a link. A link within a folder could seal what nobody meant to.
     entries = archive.scan(path.resolve()) if path.is_dir() else archive.scan(path, links="inside")
     if not any(entry.size for entry in entries):
         raise InputError(f"{path} holds no data. Check the path.")
+    return entries
+
+
+def seal(path: Path | None, output: IO[bytes], progress: Progress = lambda *_: None) -> Sealed:
+    """Without a path, the archive is empty."""
+    entries = _entries(path) if path else []
     key, digest = age.generate_identity(), hashlib.sha256()
     size, done = age.encrypted_size(archive.packed_size(entries)), 0
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from heldout import gaps
+from heldout import gaps, layers
+from heldout.claims import Finding, judge
 from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
+from heldout.layers import Layer
 from heldout.reasons import explain
 from heldout.verdict.demands import Demands
 from heldout.verdict.logged import Log
@@ -31,6 +33,7 @@ class Verdict:
     run: int | None = None
     name: str | None = None  # the plan's
     dataset: str | None = None
+    public: bool = False  # no data was held out
     outcome: Outcome | None = None
     reason: str | None = None
     message: str | None = None
@@ -41,6 +44,8 @@ class Verdict:
     digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    claims: list[Finding] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
     calls: dict[str, int] | None = None  # the relay's counts
     checks: list[Check]
     not_established: list[str] = field(default_factory=list)
@@ -70,16 +75,18 @@ def verify(
     record, terms = e.record.body, e.terms.body
     summary = record.summary
     pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
+    plan = e.plan.body if e.plan else None
     pinned |= {"policy": e.prolog.body.policy} if e.prolog else {}
-    for role, part in e.plan.body.parts().items() if e.plan else ():
+    for role, part in plan.parts().items() if plan else ():
         pinned[role] = part.image.digest
         pinned |= {f"{role} input {name}": blob.digest for name, blob in part.inputs.items()}
     on_word = list(gaps.operators_word(e, record, e.log))
     return Verdict(
         verified=True,
         run=record.run,
-        name=e.plan.body.name if e.plan else None,
+        name=plan.name if plan else None,
         dataset=terms.name,
+        public=not terms.data.files,
         outcome=summary.outcome,
         reason=summary.reason,
         message=explain(summary.reason, printable(summary.detail)) if summary.reason else None,
@@ -90,6 +97,8 @@ def verify(
         digests=pinned,
         witnesses=e.log.witnesses,
         metrics=summary.metrics,
+        claims=judge(plan.claims, summary.metrics) if plan else [],
+        layers=layers.of(plan) if plan and e.release else [],
         calls=summary.counts.model_dump() if summary.counts else None,
         checks=checks,
         not_established=[*gaps.not_established(e, record), *on_word],

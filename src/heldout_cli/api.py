@@ -8,26 +8,32 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from heldout.claims import Finding
 from heldout.errors import EvidenceError, HeldoutError, InputError
 from heldout.formats.base import Level, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
+from heldout.layers import Layer
 from heldout.verdict.demands import Demands
 from heldout.verdict.verifier import Check
 from heldout.verdicts import Site, Verdict
 from heldout_cli import auditor as _auditor
 from heldout_cli import evaluator as _evaluator
 from heldout_cli import home as _home
+from heldout_cli import sealer as _sealer
 from heldout_cli import waiting as _waiting
-from heldout_cli.evaluator import Dataset, RunResult
+from heldout_cli.evaluator import RunResult
 from heldout_cli.progress import silent as _silent
+from heldout_cli.sealer import Dataset
 
 __all__ = [
     "Check",
     "Dataset",
     "Demands",
     "EvidenceError",
+    "Finding",
     "HeldoutError",
     "InputError",
+    "Layer",
     "RunResult",
     "Site",
     "Verdict",
@@ -64,7 +70,7 @@ def seal(
     """Encrypt a file or folder under a fresh key, and register its terms."""
     if isinstance(allow, str) or isinstance(site_kinds, str):
         raise InputError('allow and site_kinds are lists, like allow=["swap"].')
-    return _evaluator.seal(
+    return _sealer.seal(
         _opened(home),
         Path(path),
         Path(output),

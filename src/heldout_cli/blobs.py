@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from heldout import archive
+from heldout import archive, sif
 from heldout.errors import InputError
 from heldout.formats.plan import Blob, Plan
 from heldout_cli.home import Home
@@ -16,7 +16,6 @@ from heldout_cli.progress import Reporter
 from heldout_control.filestore import Write, upload
 from heldout_control.interface import Receiver
 
-_SIF_MAGIC = slice(32, 41)
 _PAGE = 4096
 
 
@@ -61,7 +60,7 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
         raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
     if not path.is_dir():
         source = file(path, what, report)
-        if not is_sif(path):
+        if not sif.is_sif(path):
             raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
         return source
     if not folders:
@@ -72,11 +71,6 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
     if needs_run and not ((path / "run").is_file() and os.access(path / "run", os.X_OK)):
         raise InputError(f"{what} {path} has no executable file named run. Add it, or chmod +x it.")
     return packed(path, what, report)
-
-
-def is_sif(path: Path) -> bool:
-    with path.open("rb") as sif:
-        return sif.read(64)[_SIF_MAGIC] == b"SIF_MAGIC"
 
 
 def stage(home: Home, sources: list[Source], report: Reporter) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from heldout import shipped
 from heldout.formats.plan import Allowance
 from heldout.planfile import PlanFile
-from heldout_cli import evaluator
+from heldout_cli import evaluator, sealer
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
@@ -24,5 +24,5 @@ def submit(home: Home, report: Reporter) -> int:
         sealed = Path(scratch, plan["dataset"]["sealed"])
         # These digits are public, so their terms admit any laptop.
         allow: tuple[Allowance, ...] = ("swap", "core-dumps", "visible-processes")
-        evaluator.seal(home, _DIGITS / "data" / "heldout.csv", sealed, report, allow=allow)
+        sealer.seal(home, _DIGITS / "data" / "heldout.csv", sealed, report, allow=allow)
         return evaluator.submit_typed(home, PlanFile.model_validate(plan), Path(scratch), report)

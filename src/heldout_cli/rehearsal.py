@@ -9,7 +9,7 @@ from heldout import bundle, planfile
 from heldout.errors import InputError
 from heldout.formats.plan import Allowance
 from heldout.formats.record import Member
-from heldout_cli import evaluator, home, plaintext, resolve
+from heldout_cli import evaluator, home, plaintext, resolve, sealer
 from heldout_cli.progress import Reporter, silent
 
 
@@ -21,11 +21,16 @@ class Rehearsal:
     without_gpus: bool
 
 
-def rehearse(plan: Path, sample: Path, keep: Path | None, report: Reporter) -> Rehearsal:
+def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporter) -> Rehearsal:
     typed = planfile.read(plan)
     resolve.keep_secrets_out(home.default_path(), typed, plan.parent)
-    plaintext.refuse_as_sample(home.default_path(), sample, plan.parent / typed.dataset.sealed)
-    if sample.suffix == ".sealed":
+    if typed.sealed and not sample:
+        raise InputError("the plan's data is sealed. Give --data a few made-up items.")
+    if sample and not typed.sealed:
+        raise InputError("the plan has no sealed data for a sample to replace. Leave out --data.")
+    if sample and typed.sealed:
+        plaintext.refuse_as_sample(home.default_path(), sample, plan.parent / typed.sealed)
+    if sample and sample.suffix == ".sealed":
         raise InputError(f"{sample} is sealed. Give --data a few made-up items, unsealed.")
     if keep:
         evaluator.check_folder_output(keep)
@@ -34,12 +39,13 @@ def rehearse(plan: Path, sample: Path, keep: Path | None, report: Reporter) -> R
         scratch = Path(name)
         home.create(scratch / "home")
         stage = home.Home(scratch / "home")
-        sealed = scratch / f"{sample.name or 'sample'}.sealed"
-        evaluator.seal(stage, sample, sealed, report, allow=get_args(Allowance))
-        changes = {
-            "dataset": planfile.Dataset(sealed=str(sealed)),
-            "resources": typed.resources.model_copy(update={"gpus": 0, "memory": None}),
+        changes: dict[str, object] = {
+            "resources": typed.resources.model_copy(update={"gpus": 0, "memory": None})
         }
+        if sample:
+            sealed = scratch / f"{sample.name or 'sample'}.sealed"
+            sealer.seal(stage, sample, sealed, report, allow=get_args(Allowance))
+            changes["dataset"] = planfile.Dataset(sealed=str(sealed))
         number = evaluator.submit_typed(
             stage, typed.model_copy(update=changes), plan.parent, report
         )

@@ -4,19 +4,20 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import heldout_node
-from heldout import age, ambient, archive, planfile
+from heldout import age, ambient, archive, planfile, typed_files, validation
 from heldout.errors import InputError
 from heldout.formats import plan as formats
+from heldout.formats.plan import PUBLIC_INPUT
 from heldout.statements import Signed
-from heldout_cli import blobs, custody, plaintext
+from heldout_cli import blobs, custody, plaintext, sealer
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
 from heldout_control.interface import Unknown
 from heldout_node import harness as builtin
+from heldout_node.harness.dataset import Files
 
 _RELAY = Path(heldout_node.__file__).with_name("relay")
 _BUILTIN = _RELAY.with_name("harness")
@@ -36,12 +37,16 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     keep_secrets_out(home.path, typed, folder)
     custody.follow(home)
     pins = _Pins(home, folder, report)
-    model, harness = typed.model, typed.harness
-    model_part = pins.part("model", model, folder / model.image)
+    harness, public = typed.harness, typed.dataset.public if typed.dataset else None
+    if public:
+        _check_public(folder / public)
+        harness = harness.model_copy(update={"inputs": harness.inputs | {PUBLIC_INPUT: public}})
+    model = pins.model(typed.model) if typed.model else None
     harness_image = folder / harness.image if harness.image else pins.own_image(_BUILTIN)
     harness_part = pins.part("harness", harness, harness_image)
     relay_part = pins.part("relay", planfile.Part(), pins.own_image(_RELAY))
-    sealed = folder / typed.dataset.sealed
+    expected = _validation(typed.validation, folder)
+    sealed = folder / typed.sealed if typed.sealed else sealer.placeholder(home)
     (terms, releases), items = pins.dataset(sealed), None
     if terms.body.key_holder == "evaluator":
         custody.check_confirmed(home)
@@ -49,7 +54,12 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
         harness_part = harness_part.model_copy(update={"env": env})
         report("checking the table", None)
-        items = _check_items(home, terms, sealed, settings, typed.limits.calls)
+        data = _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
+        try:
+            items = builtin.check(settings, data, typed.limits.calls)
+        except ValueError as error:
+            named = folder / public if public else sealed
+            raise InputError(f"the built-in harness cannot use {named}: {error}") from None
     plan = formats.Plan(
         name=typed.name,
         nonce="0" * 32,
@@ -59,44 +69,69 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         ciphertext=terms.body.ciphertext,
         data=terms.body.data,
         recipient=age.recipient_of(home.results_identity),
-        model=formats.Model(
-            **dict(model_part),
-            routes=model.admitted(),
-            ready=model.readiness(),
-            port=model.port,
-            startup_seconds=model.startup_seconds,
-        ),
+        model=model,
         relay=relay_part,
-        harness=formats.Harness(**dict(harness_part), network=harness.network),
+        harness=formats.Harness(**dict(harness_part), network=harness.network, allow=harness.allow),
         metrics=typed.metrics,
         limits=typed.limits,
         resources=typed.resources,
         ambient=ambient.pinned(typed.seed, typed.resources.cpus, typed.ambient),
+        address_randomisation=typed.address_randomisation,
+        validation=expected,
+        claims=typed.claims,
     )
     _check_fit(home, plan, sum(source.memory for source in pins.sources))
     return Resolved(plan, terms.body, pins.sources, items, releases)
 
 
 def keep_secrets_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
-    for part in (typed.model, typed.harness):
-        for name in filter(None, (part.image, *part.inputs.values())):
+    for name in typed.paths():
+        if name != typed.sealed:
             plaintext.keep_out(home, folder / name)
 
 
-def _check_items(
-    home: Home, terms: Signed[formats.Terms], sealed: Path, settings: dict[str, Any], calls: int
-) -> str:
-    """Read the data as the built-in harness will, here and in memory, before anything is queued."""
+def _check_public(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"the public data {path} does not exist. Check the plan's path.")
+    if path.is_file() and _is_sealed(path):
+        raise InputError(f"{path} is sealed. Name it as [dataset] sealed, not as public.")
+
+
+def _is_sealed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_AGE_MAGIC)) == _AGE_MAGIC
+
+
+def _validation(typed: planfile.Validation, folder: Path) -> formats.Validation:
+    def schema(name: str) -> str:
+        text = typed_files.read_text(folder / name, "JSON Schema")
+        try:
+            return validation.checked_schema(text)
+        except ValueError as error:
+            raise InputError(f"the JSON Schema {folder / name} needs correcting: {error}") from None
+
+    expected = {
+        name: formats.Expected(json_schema=f.json_schema and schema(f.json_schema), ranges=f.ranges)
+        for name, f in typed.files.items()
+    }
+    return formats.Validation(files=expected, relations=typed.relations)
+
+
+def _public_files(path: Path) -> Files:
+    for entry in archive.scan_image(path):
+        if entry.path and not entry.is_dir:
+            with entry.path.open("rb") as file:
+                yield entry.name, file
+
+
+def _sealed_files(home: Home, terms: Signed[formats.Terms], sealed: Path) -> Files:
+    """The data as the node will see it, read here and in memory."""
     key = home.broker.data_key(terms.digest)
     if key is None:
         raise InputError(f"this home's broker holds no key for {sealed}. Seal the data again.")
     limits = archive.Limits(terms.body.data.size, terms.body.data.files)
     with sealed.open("rb") as file:
-        try:
-            members = archive.members(age.Decryptor(key, file.read).read, limits)
-            return builtin.check(settings, members, calls)
-        except ValueError as error:
-            raise InputError(f"the built-in harness cannot use {sealed}: {error}") from None
+        yield from archive.members(age.Decryptor(key, file.read).read, limits)
 
 
 class _Pins:
@@ -107,6 +142,15 @@ class _Pins:
 
     def own_image(self, folder: Path) -> Path:
         return folder if self._simulated else images.cached_build(folder)
+
+    def model(self, typed: planfile.Model) -> formats.Model:
+        return formats.Model(
+            **dict(self.part("model", typed, self._folder / typed.image)),
+            routes=typed.admitted(),
+            ready=typed.readiness(),
+            port=typed.port,
+            startup_seconds=typed.startup_seconds,
+        )
 
     def part(self, role: str, typed: planfile.Part, path: Path) -> formats.Part:
         image = blobs.image(
@@ -134,11 +178,10 @@ class _Pins:
                     f"the control plane does not know {path}: was it restored from a backup? "
                     f"Register it again with `heldout resume {path} --releases N`."
                 ) from None
-            with path.open("rb") as file:
-                if file.read(len(_AGE_MAGIC)) != _AGE_MAGIC:
-                    raise InputError(
-                        f"{path} is not sealed. Seal the data with `heldout seal`."
-                    ) from None
+            if not _is_sealed(path):
+                raise InputError(
+                    f"{path} is not sealed. Seal the data with `heldout seal`."
+                ) from None
             raise InputError(
                 f"the ciphertext {path} has a digest that no registered dataset has: it was "
                 "changed after sealing, or sealed in another home. Restore it, or seal again."

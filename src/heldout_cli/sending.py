@@ -2,6 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
+from heldout import sif
 from heldout.errors import InputError
 from heldout_cli import blobs, custody, plaintext
 from heldout_cli.home import Home
@@ -32,7 +33,7 @@ def _source(home: Home, path: Path, report: Reporter) -> blobs.Source:
         raise InputError(f"{path} is not a file. Name sealed data or a SIF.")
     plaintext.keep_out(home.path, path)
     source = blobs.file(path, "the file", report)
-    if not (blobs.is_sif(path) or source.digest in custody.own(home)):
+    if not (sif.is_sif(path) or source.digest in custody.own(home)):
         raise InputError(
             f"{path} is neither a SIF nor data that this home sealed, so nothing was sent. "
             "Use `heldout seal` or `heldout build` first."

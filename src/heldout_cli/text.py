@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from heldout.claims import Finding
 from heldout.formats.base import printable
 
 
@@ -22,6 +23,15 @@ def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 def metrics(values: dict[str, float]) -> list[str]:
     return [f"  {printable(name, 200)} = {value:.15g}" for name, value in values.items()]
+
+
+def claims(findings: Sequence[Finding]) -> list[str]:
+    return [
+        f"  claim {printable(f.name, 200)}: {f.status}: {printable(f.metric)} "
+        + ("has no value" if f.found is None else f"is {f.found:.15g}")
+        + f", claimed {f.claimed:.15g} +/- {f.tolerance:.15g}"
+        for f in findings
+    ]
 
 
 def calls(counts: dict[str, int] | None) -> list[str]:

@@ -28,7 +28,9 @@ def brief(found: Verdict) -> str:
         return f"{headline(found)}: {failed.id}: {failed.detail}"
     where = f" at {found.site.name} (kind {found.site.kind})" if found.site else ""
     said = found.reason or ", ".join(line.strip() for line in text.metrics(found.metrics))
-    return f"{headline(found)}, level {found.level or 'none'}{where}: {said}"
+    said += "".join(f"; claim {printable(c.name)} {c.status}" for c in found.claims)
+    public = ", on public data" if found.public else ""
+    return f"{headline(found)}, level {found.level or 'none'}{where}{public}: {said}"
 
 
 def whole(found: Verdict, *, with_checks: bool = True) -> str:
@@ -36,14 +38,20 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
         unmet = all(c.id.startswith("required-") for c in found.checks if c.status == "failed")
         why = "it is not what you required" if unmet else "do not rely on anything in this bundle"
         return "\n".join([f"{headline(found)}: {why}.", *checks(found.checks)])
-    lines = [headline(found), *text.metrics(found.metrics), *text.calls(found.calls)]
+    lines = [headline(found), *text.metrics(found.metrics), *text.claims(found.claims)]
+    lines += text.calls(found.calls)
     if found.reason:
         lines.append(f"  reason: {found.reason}: {found.message}")
     lines.append(f"  level: {found.level or 'none (no site evidence)'}")
     if found.site:
         lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
-    lines.append(f"  data key held by: the {found.key_holder}")
+    held = f"data key held by: the {found.key_holder}"
+    lines.append(f"  {'data: public, not held out' if found.public else held}")
+    if found.layers:
+        controlled = ", ".join(layer.name for layer in found.layers if layer.controlled)
+        lines.append(f"  layers controlled: {controlled or 'none'}")
     if with_checks:
+        lines += [f"    not {x.name}: {x.detail}" for x in found.layers if not x.controlled]
         lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
         lines += checks(found.checks)
     else:

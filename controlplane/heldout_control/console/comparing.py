@@ -100,14 +100,12 @@ def _asked(plan: Plan) -> Facts:
         facts |= {f"{title} command": repr(part.command)} if part.command else {}
         facts |= {f"{title} variable {name}": repr(value) for name, value in part.env.items()}
         facts |= {f"{title} input {name}": blob.digest for name, blob in part.inputs.items()}
-    facts |= {
-        "Model routes": ", ".join(plan.model.routes),
-        "Model start-up": (
-            f"port {plan.model.port}, within {plan.model.startup_seconds} s"
-            + "".join(f", ready at {path}" for path in plan.model.ready or ())
-        ),
-        "Harness network": plan.harness.network,
-    }
+    if model := plan.model:
+        facts["Model routes"] = ", ".join(model.routes)
+        ready = "".join(f", ready at {path}" for path in model.ready or ())
+        facts["Model start-up"] = f"port {model.port}, within {model.startup_seconds} s{ready}"
+    facts["Harness network"] = ", ".join(plan.harness.allow) or plan.harness.network
+    facts |= {f"Variable {name}": repr(value) for name, value in plan.ambient.items()}
     settings = {"Limits": plan.limits, "Resources": plan.resources}
     for what, table in (settings | {f"Metric {n}": m for n, m in plan.metrics.items()}).items():
         facts[what] = ", ".join(f"{name} {value}" for name, value in table if value is not None)

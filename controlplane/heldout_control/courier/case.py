@@ -24,8 +24,7 @@ _SLOWEST_COPY = 20 << 20  # bytes a second
 def job_seconds(plan: Plan) -> int:
     """The job's time limit. The runner keeps the plan's own limits, so this is only a backstop."""
     copied = plan.data.size + sum(blob.size for blob in plan.blobs())
-    own = plan.model.startup_seconds + plan.limits.seconds
-    return own + _OVERHEAD_SECONDS + math.ceil(copied / _SLOWEST_COPY)
+    return plan.seconds + _OVERHEAD_SECONDS + math.ceil(copied / _SLOWEST_COPY)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from heldout.errors import ReasonError
-from heldout_node import procfs
+from heldout_node import linux, procfs
 from heldout_node.runner.network import Network
 from heldout_node.runner.sandbox import Runtime, Sandbox
 
@@ -64,18 +64,21 @@ class Container:
         self.control, theirs = network.call(lambda: socket.socketpair(socket.AF_UNIX, kind))
         reader, writer = os.pipe()
         os.fchown(writer, sandbox.user.uid, sandbox.user.gid)  # servers reopen /dev/stdout
-        with theirs, open(writer, "wb") as output:
-            self.process = network.call(
-                lambda: subprocess.Popen(
-                    command,
-                    env=env,
-                    cwd="/",
-                    stdin=theirs.fileno(),
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
+
+        def start() -> subprocess.Popen[bytes]:
+            linux.personality(linux.ADDR_NO_RANDOMIZE if sandbox.fixed_addresses else 0)
+            return subprocess.Popen(
+                command,
+                env=env,
+                cwd="/",
+                stdin=theirs.fileno(),
+                stdout=writer,
+                stderr=writer,
+                start_new_session=True,
             )
+
+        with theirs, open(writer, "wb"):
+            self.process = network.call(start)
         self.log = Log(reader, log_bytes)
         # Short of memory, the kernel should end a container and spare the runner.
         with suppress(OSError):

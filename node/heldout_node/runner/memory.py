@@ -34,10 +34,12 @@ class Memory:
     def copy_ciphertext(self, ferry: Ferry, plan: Plan) -> str:
         return _copy(ferry, plan.ciphertext, plan.data.size, self._ciphertext)
 
-    def copy_part(self, ferry: Ferry, role: Role, part: Part) -> Copies:
-        names = [bind.source.lstrip("/") for bind in layout.binds(role, part)]
-        for name in (role, f"{role}/runtime", *names):
-            self._folder(self.path / name, self.users[role])
+    def copy_part(self, ferry: Ferry, role: Role, plan: Plan) -> Copies:
+        part, own = plan.parts()[role], self.path / role
+        bound = [Path(f"{self.path}{bind.source}") for bind in layout.binds(role, plan)]
+        # Public data lies deeper, among the inputs.
+        for folder in (own, own / "runtime", *(path for path in bound if path.parent == own)):
+            self._folder(folder, self.users[role])
         image, *inputs = (
             _copy(ferry, blob.digest, blob.size, path) for path, blob in self._places(role, part)
         )
@@ -62,6 +64,7 @@ class Memory:
             with _consumed(self._ciphertext) as read:
                 opened = age.Decryptor(key, read).read
                 data = self.path / "harness" / "data"
+                data.mkdir(exist_ok=True)  # a public run's stays empty, and may not be mounted
                 archive.unpack(opened, data, limits, owner=(user.uid, user.gid), private=True)
         except (EvidenceError, ValueError) as error:
             raise ReasonError("data-unreadable", str(error)) from None

@@ -10,7 +10,7 @@ from typing import Literal
 from heldout.encoding import sha256
 from heldout.formats.base import printable
 from heldout.formats.observed import NAMESPACES, Cpu, Mount, Process
-from heldout_node import procfs
+from heldout_node import linux, procfs
 from heldout_node.runner.container import descendants
 
 _CAPABILITY_SETS = ("CapInh", "CapPrm", "CapEff", "CapAmb")
@@ -25,13 +25,25 @@ def namespaces(pid: int | str) -> dict[str, int]:
 
 
 def cpu() -> Cpu:
+    model, flags = cpu_facts()
+    return Cpu(model=model, features=sha256(" ".join(flags).encode()))
+
+
+def cpu_facts() -> tuple[str, list[str]]:
     """Of the first core. The lines' names differ between x86, Arm and POWER."""
     lines = Path("/proc/cpuinfo").read_text(errors="replace").partition("\n\n")[0].splitlines()
     said = {name.strip(): value.strip() for name, _, value in (s.partition(":") for s in lines)}
     names = ("model name", "CPU implementer", "CPU part", "cpu")
     model = " ".join([os.uname().machine, *(said[name] for name in names if name in said)])
-    flags = sorted(said.get("flags", said.get("Features", "")).split())
-    return Cpu(model=printable(model), features=sha256(" ".join(flags).encode()))
+    return printable(model), sorted(said.get("flags", said.get("Features", "")).split())
+
+
+def _fixed_addresses(task: str) -> bool:
+    try:
+        flags = int(Path(f"/proc/{task}/personality").read_text(), 16)
+    except PermissionError:  # Yama's strictest setting hides it
+        return False
+    return bool(flags & linux.ADDR_NO_RANDOMIZE)
 
 
 def _filters(status: dict[str, list[str]]) -> int:
@@ -84,6 +96,7 @@ class Observer:
             try:
                 status = procfs.fields(f"/proc/{pid}/task/{thread}/status")
                 own = namespaces(f"{pid}/task/{thread}")
+                fixed = _fixed_addresses(f"{pid}/task/{thread}")
             except OSError:
                 if _alive(f"{pid}/task/{thread}"):
                     raise
@@ -97,6 +110,7 @@ class Observer:
                 terminal=terminal,
                 core_dumps=not re.search(r"Max core file size +0 +0 ", limits),
                 host_descriptors=from_host,
+                fixed_addresses=fixed,
                 mounts=seen,
             )
             if view not in views:

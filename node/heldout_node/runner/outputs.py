@@ -13,6 +13,8 @@ from heldout.formats.plan import Limits, Metric, Plan
 from heldout.formats.record import Member
 from heldout_node.ferry import Ferry
 
+Notes = dict[str, tuple[bytes, int]]  # by name, a file's content and the most that it could be
+
 _METRICS_BYTES = 1 << 16
 _SMALLEST_RESULTS = 256 << 10
 _ZEROS = bytes(1 << 16)
@@ -55,21 +57,17 @@ def _rounded(name: str, value: object, metric: Metric) -> float:
 
 
 def send_results(
-    ferry: Ferry, plan: Plan, out: list[archive.Entry], logs: dict[str, bytes], calls: Path
+    ferry: Ferry, plan: Plan, out: list[archive.Entry], notes: Notes, calls: Path
 ) -> str:
     """Seal to the evaluator, padded to a power of two. Returns the ciphertext's digest."""
     entries = [archive.Entry("out", is_dir=True), *(replace(e, name=f"out/{e.name}") for e in out)]
     entries.append(archive.Entry("logs", is_dir=True))
     if calls.exists():
         entries.append(archive.Entry("logs/calls.log", calls, calls.stat().st_size))
-    # The padded size counts each log at its limit, so what a log holds cannot move it.
-    limits = {
-        name: log_limit(name, plan.limits) for name in ("model", "harness", "relay", "runner")
-    }
-    at_limit = [archive.Entry(f"logs/{name}.log", size=size) for name, size in limits.items()]
+    # The padded size counts each note at its limit, so what a note holds cannot move it.
+    at_limit = [archive.Entry(name, size=limit) for name, (_, limit) in notes.items()]
     size = max(_SMALLEST_RESULTS, 1 << (archive.packed_size(entries + at_limit) - 1).bit_length())
-    for name, limit in limits.items():
-        entries.append(archive.Entry(f"logs/{name}.log", data=logs.get(name, b"")[:limit]))
+    entries += [archive.Entry(name, data=data[:limit]) for name, (data, limit) in notes.items()]
 
     digest = hashlib.sha256()
     with ferry.putting(Member.RESULTS, age.encrypted_size(size)) as send:
@@ -83,6 +81,11 @@ def send_results(
         _pad(sealed.write, size - archive.packed_size(entries))
         sealed.close()
     return digest.hexdigest()
+
+
+def logs(limits: Limits, kept: dict[str, bytes]) -> Notes:
+    names = ("model", "harness", "relay", "runner")
+    return {f"logs/{name}.log": (kept.get(name, b""), log_limit(name, limits)) for name in names}
 
 
 def log_limit(name: str, limits: Limits) -> int:

@@ -15,8 +15,9 @@ from heldout.errors import ReasonError
 from heldout.formats.base import Role
 from heldout.formats.node import Counts
 from heldout.formats.observed import Probe
-from heldout.formats.plan import Plan
+from heldout.formats.plan import Model, Plan
 from heldout.verdict.conditions import CONTROL_PROBE
+from heldout_node.proxy import Proxy
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.network import Network
@@ -28,21 +29,31 @@ _OWN_SECONDS = 60  # for a container of ours to start or to answer
 _PROBE_KINDS = {"address": "tcp", "resolver": "dns", "name": "name", CONTROL_PROBE: "tcp"}
 
 
+def _listener() -> socket.socket:
+    return socket.create_server(("127.0.0.1", 0), backlog=4096)
+
+
 class Parts:
     def __init__(self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch) -> None:
         self._plan, self._memory, self._runtime, self._watch = plan, memory, runtime, watch
         self.containers: dict[Role, Container] = {}
         self.calls_log = memory.path / "calls.log"
-        self.closed: dict[Role, Network] = {"model": Network(isolated=True)}
+        self.closed: dict[Role, Network] = {"model": Network(isolated=True)} if plan.model else {}
         if plan.harness.network == "none":
             self.closed["harness"] = Network(isolated=True)
         self._harness_network = self.closed.get("harness") or Network(isolated=False)
         self._relaying = False
+        self.proxy: Proxy | None = None
+
+    @property
+    def running(self) -> dict[Role, Container]:
+        """Without a model, the relay's image ran only as the probe."""
+        return {role: self.containers[role] for role in self._plan.running}
 
     def probe(
         self, targets: dict[str, str], inspect: Callable[[], None]
     ) -> tuple[list[Probe], bool]:
-        """The results from the model's namespace, and whether the control answered the node."""
+        """The results from within the namespace, and whether the control answered the node."""
         with socket.create_server(("127.0.0.1", 0)) as control:
             with socket.create_connection(control.getsockname(), timeout=5) as caller:
                 with control.accept()[0] as accepted:
@@ -64,19 +75,29 @@ class Parts:
 
     def start(self) -> None:
         """Returns once the model is ready and the harness stands at its gate."""
-        plan, model_network = self._plan, self.closed["model"]
-        listeners = [model_network.call(self._unix_listener)]
-        env = {"HELDOUT_RELAY_SOCKET": layout.RELAY_SOCKET}
-        env["HELDOUT_METRICS"] = json.dumps(list(plan.metrics))
+        plan = self._plan
+        env = {"HELDOUT_METRICS": json.dumps(list(plan.metrics))}
+        if plan.harness.allow:
+            self.proxy = Proxy(self.closed["harness"].call(_listener), plan.harness.allow)
+            env |= self.proxy.variables()
+        if plan.model:
+            self._start_three(plan.model, env)
+        else:
+            self._in_place("harness", self._start("harness", env))
+
+    def _start_three(self, served: Model, env: dict[str, str]) -> None:
+        plan = self._plan
+        listeners = [self.closed["model"].call(self._unix_listener)]
+        env = env | {"HELDOUT_RELAY_SOCKET": layout.RELAY_SOCKET}
         if network := self.closed.get("harness"):
-            listeners.append(
-                network.call(lambda: socket.create_server(("127.0.0.1", 0), backlog=4096))
-            )
+            listeners.append(network.call(_listener))
             env["HELDOUT_MODEL_URL"] = f"http://127.0.0.1:{listeners[-1].getsockname()[1]}"
-        model = self._start("model", {"HELDOUT_PORT": str(plan.model.port)})
+            if self.proxy:  # calls to the model must not go by it
+                env |= {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+        model = self._start("model", {"HELDOUT_PORT": str(served.port)})
         relay = self._start("relay", {}, ["relay"])
         harness = self._start("harness", env)
-        settings = plan.model.model_dump(include={"port", "routes", "ready"})
+        settings = served.model_dump(include={"port", "routes", "ready"})
         settings |= plan.limits.model_dump(include={"calls", "body_bytes", "call_seconds"})
         with self.calls_log.open("xb") as log:
             descriptors = [log.fileno(), *(listener.fileno() for listener in listeners)]
@@ -93,8 +114,8 @@ class Parts:
                 raise ReasonError("model-exited", f"status {model.process.returncode}")
             return relay.message()
 
-        seconds = plan.model.startup_seconds
-        hint = f"$HELDOUT_PORT was {plan.model.port}, and model.startup_seconds {seconds}"
+        seconds = served.startup_seconds
+        hint = f"$HELDOUT_PORT was {served.port}, and model.startup_seconds {seconds}"
         if not self._watch.until(ready, seconds, "model-never-listened", hint):
             raise self._broken(relay, "relay-failed")
         self._relaying = True
@@ -108,9 +129,11 @@ class Parts:
             return harness.process.poll()
 
         if status := self._watch.until(ended, self._plan.limits.seconds, "harness-timeout"):
-            with suppress(subprocess.TimeoutExpired):  # a container outlasts its program a little
-                self.containers["model"].process.wait(0.5)
-            code = "model-crashed" if self.containers["model"].ended else "harness-crashed"
+            code = "harness-crashed"
+            if model := self.containers.get("model"):
+                with suppress(subprocess.TimeoutExpired):  # it outlasts its program a little
+                    model.process.wait(0.5)
+                    code = "model-crashed"
             raise ReasonError(code, f"the harness's exit status was {status}")
 
     def counts(self, *, final: bool) -> Counts | None:
@@ -139,7 +162,8 @@ class Parts:
             folder=root / role,
             kind=part.image.kind,
             binds=[
-                (Path(f"{root}{b.source}"), b.target, b.writable) for b in layout.binds(role, part)
+                (Path(f"{root}{b.source}"), b.target, b.writable)
+                for b in layout.binds(role, self._plan)
             ],
             env={"PYTHONUNBUFFERED": "1", **ambient, **part.env, **env},
             command=part.command,
@@ -151,9 +175,10 @@ class Parts:
                 "nofile": min(most_files, 1024 if role == "relay" else limits.open_files),
             },
             node_network=role == "harness" and "harness" not in self.closed,
-            gpus=role == "model" and self._plan.resources.gpus > 0,
+            gpus=layout.has_gpus(role, self._plan),
+            fixed_addresses=role != "relay" and not self._plan.address_randomisation,
         )
-        network = self._harness_network if role == "harness" else self.closed["model"]
+        network = self._harness_network if role == "harness" else self.closed[self._plan.running[0]]
         container = Container(
             self._runtime, sandbox, network, log_limit(role, limits), held=role != "relay"
         )

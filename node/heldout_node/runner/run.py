@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import json
 import os
 import resource
 import time
@@ -9,7 +10,7 @@ import traceback
 from pathlib import Path
 from typing import IO, Any
 
-from heldout import age, spool, statements
+from heldout import age, archive, spool, statements
 from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Statement, printable
@@ -22,7 +23,8 @@ from heldout.keys import PrivateKey
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
 from heldout_node.ferry import Ferry
-from heldout_node.runner import container, observe, outputs
+from heldout_node.runner import container, expectations, observe, outputs
+from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.parts import Parts
 from heldout_node.runner.sandbox import Runtime
@@ -81,6 +83,7 @@ class _Run:
         self._seen: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._start_log = b""
+        self._execution = Execution()
 
     def attempt(self, policy: Policy) -> ReasonError | None:
         try:
@@ -88,10 +91,24 @@ class _Run:
             self._fill_memory(plan)
             parts = self._start(plan, policy)
             self._memory.open_data(self._ask_for_key(plan), plan)
-            parts.run_harness(Ticker(self._ferry, lambda: parts.counts(final=False)).tick)
+            self._evaluate(parts)
         except Exception as error:
             return self._as_reason(error)
         return None
+
+    def _evaluate(self, parts: Parts) -> None:
+        ticker = Ticker(self._ferry, lambda: parts.counts(final=False))
+
+        def meanwhile() -> None:
+            ticker.tick()
+            self._execution.look(parts.running)
+
+        self._execution.begin()
+        try:
+            with self._execution.checking("harness"):
+                parts.run_harness(meanwhile)
+        finally:
+            self._execution.end(parts.running, self._memory.path)
 
     def _as_reason(self, error: Exception) -> ReasonError:
         if not isinstance(error, ReasonError):
@@ -120,9 +137,11 @@ class _Run:
         seen["runner_uid"] = procfs.outer_uid(os.getuid())
         seen["runner_namespaces"] = observe.namespaces("self")
         seen["ciphertext"] = memory.copy_ciphertext(self._ferry, plan)
-        seen["copies"] = {r: memory.copy_part(self._ferry, r, p) for r, p in plan.parts().items()}
+        seen["copies"] = {role: memory.copy_part(self._ferry, role, plan) for role in plan.parts()}
         conditions.check_copies(plan, seen["ciphertext"], seen["copies"])
         for role, part in plan.parts().items():
+            if part.image.kind == "sif":
+                self._execution.note_image(role, memory.path / role / "image")
             memory.load_part(self._runtime, role, part)
             self._watch.check()
 
@@ -135,11 +154,12 @@ class _Run:
         )
         parts.start()
         observer = observe.Observer(self._memory.path)
-        started = parts.containers.items()
+        started = parts.running.items()
         seen["processes"] = {role: observer.container(c.process.pid) for role, c in started}
         self._inspect_networks(parts)  # again, now that the runtime has been in them
         seen["other_jobs"] = self._job.other_jobs()
-        self._start_log = parts.containers["model"].log.so_far()
+        if plan.model:
+            self._start_log = parts.containers["model"].log.so_far()
         return parts
 
     def _inspect_networks(self, parts: Parts) -> None:
@@ -181,7 +201,7 @@ class _Run:
         counts, metrics = None, dict[str, float]()
         try:
             counts = self._parts.counts(final=True) if self._parts else None
-            if error is None and counts is None:
+            if error is None and counts is None and self._plan and self._plan.model:
                 error = ReasonError("relay-failed")
             container.end_all()
             if self._plan:
@@ -200,9 +220,10 @@ class _Run:
         out, metrics = [], {}
         try:
             if "release" in self._digests:
-                out = outputs.collect(self._memory.path / "harness" / "out", plan.limits)
+                with self._execution.checking("out"):
+                    out = outputs.collect(self._memory.path / "harness" / "out", plan.limits)
             if error is None:
-                metrics = outputs.read_metrics(out, plan.metrics)
+                metrics = self._validated(plan, out)
         except ReasonError as found:
             error = error or self._watch.blame(found)
         started = self._parts.containers.items() if self._parts else ()
@@ -213,9 +234,22 @@ class _Run:
         if start_log := self._start_log[-(1 << 19) :]:
             self._ferry.put(Member.START_LOG, start_log)
             self._digests["start_log"] = sha256(start_log)
+        notes = outputs.logs(plan.limits, logs) | self._execution.notes(plan, out)
+        if self._parts and (proxy := self._parts.proxy):
+            record = json.dumps(proxy.close(), separators=(",", ":")).encode()
+            notes["network.json"] = record, proxy.RECORD_BYTES
         calls = self._memory.path / "calls.log"
-        self._digests["results"] = outputs.send_results(self._ferry, plan, out, logs, calls)
+        self._digests["results"] = outputs.send_results(self._ferry, plan, out, notes, calls)
         return metrics, error
+
+    def _validated(self, plan: Plan, out: list[archive.Entry]) -> dict[str, float]:
+        with self._execution.checking("metrics"):
+            metrics = outputs.read_metrics(out, plan.metrics)
+        outcomes = expectations.outcomes(plan.validation, out, metrics)
+        self._execution.checks |= outcomes
+        if faults := [f"{name}: {fault}" for name, fault in outcomes.items() if fault]:
+            raise ReasonError("validation-failed", "; ".join(faults))
+        return metrics
 
     def _statement(
         self, error: ReasonError | None, metrics: dict[str, float], counts: Counts | None

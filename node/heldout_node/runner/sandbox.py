@@ -28,6 +28,7 @@ class Sandbox:
     limits: dict[str, int]  # by the names that prlimit(1) uses
     node_network: bool
     gpus: bool
+    fixed_addresses: bool = False
 
 
 class Runtime(Protocol):

@@ -119,7 +119,7 @@ class Dataset:
         plan, admitted = signed.body, entry.event.kind == "admitted"
         require(plan.terms == self._digest, "the plan names other terms")
         self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
-        images = plan.model.image.digest, plan.harness.image.digest
+        images = plan.model.image.digest if plan.model else None, plan.harness.image.digest
         run.shown = replace(
             run.shown, name=plan.name, sequence=plan.sequence, model=images[0], harness=images[1]
         )

@@ -57,6 +57,7 @@ class Process(Format):
     terminal: bool
     core_dumps: bool
     host_descriptors: Count
+    fixed_addresses: bool = False
     mounts: list[Mount]
 
 

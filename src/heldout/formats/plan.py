@@ -1,9 +1,12 @@
 """What the evaluator signs: a dataset's terms, and the plan of one run."""
 
+from fractions import Fraction
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from heldout import relations
+from heldout.encoding import sha256
 from heldout.formats.base import (
     Count,
     Digest,
@@ -17,10 +20,11 @@ from heldout.formats.base import (
     Role,
     SiteKind,
     Statement,
+    Text,
     Word,
 )
 
-Allowance = Literal["node-network", "swap", "core-dumps", "visible-processes"]
+Allowance = Literal["node-network", "allow-list", "swap", "core-dumps", "visible-processes"]
 KeyHolder = Literal["operator", "evaluator"]
 HarnessNetwork = Literal["none", "node"]
 Route = Annotated[
@@ -34,7 +38,13 @@ Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32768)]
 MetricName = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=64)]
 Bound = Annotated[float, Field(ge=-1e15, le=1e15)]
+Tolerance = Annotated[float, Field(ge=0, le=1e15)]
 Seconds = Annotated[int, Field(ge=1, le=30 * 86400)]
+Destination = Annotated[str, Field(pattern=r"^[a-z0-9.-]{1,253}:[1-9][0-9]{0,4}$")]
+Relation = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)]
+Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # RFC 6901, and *
+
+PUBLIC_INPUT = "data"  # the harness's input that a run without sealed data sees at /data
 
 
 class Extent(Format):
@@ -97,19 +107,71 @@ class Model(Part):
 
 class Harness(Part):
     network: HarnessNetwork
+    allow: list[Destination] = Field(default=[], max_length=100)  # through the runner's proxy
 
 
-class Metric(Format):
+class Range(Format):
     min: Bound
     max: Bound
-    decimals: Annotated[int, Field(ge=0, le=12)] = 4
-    tolerance: Annotated[float, Field(ge=0, le=1e15)] = 0
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if self.min > self.max:
             raise ValueError("min is above max")
         return self
+
+
+class Metric(Range):
+    decimals: Annotated[int, Field(ge=0, le=12)] = 4
+    tolerance: Tolerance = 0
+
+
+class Claim(Format):
+    metric: MetricName
+    value: Bound
+    tolerance: Tolerance | None = None
+    relative: Annotated[float, Field(ge=0, lt=1)] | None = None  # a share of `value`
+    source: Text = ""
+
+    @model_validator(mode="after")
+    def _one_tolerance(self) -> Self:
+        if (self.tolerance is None) == (self.relative is None):
+            raise ValueError("give either tolerance = 0.01, or relative = 0.02 for 2% of the value")
+        return self
+
+    @property
+    def margin(self) -> Fraction:
+        share = relations.exact(self.relative or 0) * abs(relations.exact(self.value))
+        return share + relations.exact(self.tolerance or 0)
+
+
+class Expected(Format):
+    """A file in /out that must exist and hold more than white space."""
+
+    json_schema: Annotated[str, Field(max_length=1 << 16)] | None = None  # the schema's text
+    ranges: dict[Pointer, Range] = Field(default={}, max_length=100)
+
+
+class Validation(Format):
+    files: dict[Label, Expected] = Field(default={}, max_length=100)
+    relations: list[Relation] = Field(default=[], max_length=100)
+
+
+def check_evaluation(
+    metrics: dict[str, Metric], claims: dict[str, Claim], related: list[str]
+) -> None:
+    """Claims and relations speak of declared metrics, and rounding cannot decide a claim."""
+    for relation in related:
+        relations.holds(relation, dict.fromkeys(metrics, 1))
+    for name, claim in claims.items():
+        if not (metric := metrics.get(claim.metric)):
+            raise ValueError(f"claim {name} is of {claim.metric}: declare [metrics.{claim.metric}]")
+        unit = Fraction(1, 10**metric.decimals)
+        if relations.exact(claim.value) % unit or 0 < claim.margin < unit:
+            raise ValueError(
+                f"claim {name} is finer than the {metric.decimals} decimals of {claim.metric}; "
+                "give the metric more"
+            )
 
 
 class Limits(Format):
@@ -142,16 +204,49 @@ class Plan(Statement):
     ciphertext: Digest
     data: Extent
     recipient: Recipient
-    model: Model
+    model: Model | None  # without one, the harness runs alone
     relay: Part  # the probe runs from this image too
     harness: Harness
     metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=100)
     limits: Limits
     resources: Resources
     ambient: dict[Variable, Argument] = {}  # for model and harness, beneath their own `env`
+    address_randomisation: bool = True
+    validation: Validation = Validation()
+    claims: dict[Label, Claim] = Field(default={}, max_length=100)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        check_evaluation(self.metrics, self.claims, self.validation.relations)
+        if self.harness.network == "node" and (self.harness.allow or not self.model):
+            raise ValueError("harness network 'node' needs a model, and no allow-list")
+        return self
+
+    @property
+    def public(self) -> bool:
+        """Its ciphertext is empty, and only there to be counted and recorded like any other."""
+        return self.data.files == 0
+
+    @property
+    def dataset(self) -> str:
+        """Equal for runs on the same data. For public data, that holds across homes."""
+        if not self.public:
+            return self.ciphertext
+        data = self.harness.inputs.get(PUBLIC_INPUT)
+        return data.digest if data else sha256(b"")
+
+    @property
+    def running(self) -> tuple[Role, ...]:
+        """The containers that stand while the data is open. The first is the one under test."""
+        return ("model", "relay", "harness") if self.model else ("harness",)
+
+    @property
+    def seconds(self) -> int:
+        return self.limits.seconds + (self.model.startup_seconds if self.model else 0)
 
     def parts(self) -> dict[Role, Part]:
-        return {"model": self.model, "relay": self.relay, "harness": self.harness}
+        model: dict[Role, Part] = {"model": self.model} if self.model else {}
+        return model | {"relay": self.relay, "harness": self.harness}
 
     def blobs(self) -> list[Blob]:
         return [b for part in self.parts().values() for b in (part.image, *part.inputs.values())]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from heldout.errors import ReasonError
-from heldout.formats.base import LEVELS, ROLES, Level, Role, SiteKind
+from heldout.formats.base import LEVELS, Level, Role, SiteKind
 from heldout.formats.node import Prolog
 from heldout.formats.observed import Copies, Network, Observed
 from heldout.formats.plan import Plan, Terms
@@ -70,14 +70,15 @@ def check_terms(terms: Terms, plan: Plan, kind: SiteKind, level: Level, number: 
     )
     _unless(kind in terms.site_kinds, "site-not-allowed", f"the terms admit no site of kind {kind}")
     _unless(plan.harness.network == "none" or "node-network" in terms.allow, "network-not-allowed")
+    _unless(not plan.harness.allow or "allow-list" in terms.allow, "allow-list-not-allowed")
     _unless(number <= (terms.max_runs or number), "max-runs-reached", f"max-runs {terms.max_runs}")
 
 
 def check_policy(policy: Policy, plan: Plan, partition: str, operators: list[str]) -> None:
     listed = not policy.operators or set(operators) & set(policy.operators)
     _unless(listed, "site-policy", "the operator's key is not listed")
-    seconds = plan.limits.seconds + plan.model.startup_seconds
-    _unless(seconds <= policy.max_seconds, "site-policy", f"max_seconds is {policy.max_seconds}")
+    most = policy.max_seconds
+    _unless(plan.seconds <= most, "site-policy", f"max_seconds is {most}")
     _unless(plan.resources.gpus <= policy.max_gpus, "site-policy", f"max_gpus is {policy.max_gpus}")
     _unless(partition in policy.partitions, "site-policy", f"partition {partition} is not listed")
 
@@ -164,7 +165,7 @@ def _images(c: Case) -> str:
 
 
 def _network(c: Case) -> str:
-    closed = ["model", "harness"] if c.plan.harness.network == "none" else ["model"]
+    closed = ["model"] * bool(c.plan.model) + ["harness"] * (c.plan.harness.network == "none")
     _unless(set(c.observed.networks) == set(closed), "network-not-isolated", "not observed")
     for network in c.observed.networks.values():
         check_network(network)
@@ -184,7 +185,7 @@ def _probes(c: Case) -> str:
 
 
 def _containers(c: Case) -> str:
-    for role in ROLES:
+    for role in c.plan.running:
         fault = next(containment.faults(role, c.plan, c.observed, c.level), None)
         _unless(fault is None, "sandbox-mismatch", f"the {role} {fault}")
     # Whoever shares a uid with the run can read the data and sign with the job's key.

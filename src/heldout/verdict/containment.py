@@ -46,6 +46,8 @@ def faults(role: Role, plan: Plan, observed: Observed, level: Level) -> Iterator
         if level == "centre" and (shared_user(observed) or 0 in process.uids):
             yield "does not run as a user of its own"
         yield from _namespace_faults(role, process, plan, observed)
+        if not (plan.address_randomisation or role == "relay" or process.fixed_addresses):
+            yield "has its addresses randomised"
         yield from _privilege_faults(process)
         yield from _mount_faults(role, process.mounts, plan, observed)
 
@@ -81,7 +83,7 @@ def _privilege_faults(process: Process) -> Iterator[str]:
 
 
 def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -> Iterator[str]:
-    expected = layout.binds(role, plan.parts()[role])
+    expected = layout.binds(role, plan)
     given = {
         layout.Bind(m.source, m.target, m.writable) for m in mounts if m.origin == "node-memory"
     }
@@ -90,7 +92,7 @@ def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -
             yield f"lacks its {bind.target} from node memory"
     if not any(mount.target == "/" for mount in mounts):
         yield "has a root that was not observed"
-    gpus = role == "model" and plan.resources.gpus > 0
+    gpus = layout.has_gpus(role, plan)
     for mount in mounts:
         if mount.target == "/" and mount.writable:
             yield "has a writable root"

@@ -39,15 +39,22 @@ def _level(wanted: Level, e: Evidence) -> str:
 
 
 def _image(role: Role, wanted: str, e: Evidence) -> str:
-    part = need(e.plan, "the plan").body.parts()[role]
+    part = need(need(e.plan, "the plan").body.parts().get(role), f"a {role} in the plan")
     more = ", ".join(name for name in ("command", "env", "inputs") if getattr(part, name))
     pinned = _same(f"the {role}'s image", part.image.digest, wanted)
     return f"{pinned}; the plan also sets its {more}" if more else pinned
 
 
 def _inputs(wanted: Mapping[str, str], e: Evidence) -> str:
-    inputs = need(e.plan, "the plan").body.model.inputs
+    inputs = need(need(e.plan, "the plan").body.model, "a model in the plan").inputs
     return _same("the model's input", {n: b.digest for n, b in inputs.items()}, dict(wanted))
+
+
+def _dataset(wanted: str, e: Evidence) -> str:
+    """Never met by a run on public data, whose signer could give a sealed file as that data."""
+    terms = need(e.terms, "the terms").body
+    require(terms.data.files, "the run was on public data")
+    return _same("the dataset", terms.ciphertext, wanted)
 
 
 def _releases(most: int, e: Evidence) -> str:
@@ -64,6 +71,6 @@ _CHECKS: dict[str, Callable[..., str]] = {
     "model": partial(_image, "model"),
     "model_inputs": _inputs,
     "harness": partial(_image, "harness"),
-    "dataset": lambda d, e: _same("the dataset", need(e.terms, "the terms").body.ciphertext, d),
+    "dataset": _dataset,
     "max_releases": _releases,
 }

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from heldout import relations
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import printable
 from heldout.formats.record import Member, Record
@@ -158,6 +159,8 @@ def _metrics(e: Findings, _: Record) -> str | None:
         m = declared[name]
         within = round(m.min, m.decimals) <= value <= round(m.max, m.decimals)
         require(within and value == round(value, m.decimals), f"{name} is not as declared")
+    for relation in e.plan.body.validation.relations:
+        require(relations.holds(relation, metrics), f"the metrics break the relation {relation}")
     return "the metrics are declared, and rounded from within their ranges"
 
 

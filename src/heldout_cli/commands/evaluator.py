@@ -7,7 +7,7 @@ import click
 
 from heldout.formats.base import LEVELS, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
-from heldout_cli import evaluator, progress
+from heldout_cli import evaluator, progress, sealer
 from heldout_cli.commands import PATH
 from heldout_cli.home import Home
 
@@ -44,7 +44,7 @@ from heldout_cli.home import Home
 def seal_command(path: Path, output: Path, **terms: Any) -> None:
     """Encrypt a file or folder under a fresh key, and register its terms."""
     with progress.shown() as report:
-        sealed = evaluator.seal(Home(), path, output, report, **terms)
+        sealed = sealer.seal(Home(), path, output, report, **terms)
     click.echo(f"Sealed {output} (sha256 {sealed.sha256})")
     click.echo(
         f"  minimum level: {sealed.min_level}; key releases: {sealed.max_runs or 'no limit'}"

@@ -34,17 +34,20 @@ def check_command(plan: Path) -> None:
     terms, checked = resolved.terms, resolved.plan
     lines = [f"{plan} can run at site {checked.site}."]
     lines += [f"  data: {resolved.items}"] if resolved.items else []
-    lines.append(f"  routes: {', '.join(checked.model.routes)}")
+    alone = "no model: the harness runs alone"
+    lines.append(f"  routes: {', '.join(checked.model.routes)}" if checked.model else f"  {alone}")
     lines.append(f"  metrics: {', '.join(checked.metrics)}")
-    lines.append(f"  key releases used: {used} of {terms.max_runs or 'any number'}")
+    lines += [f"  claims: {', '.join(checked.claims)}"] if checked.claims else []
+    spent = f"key releases used: {used} of {terms.max_runs or 'any number'}"
+    lines.append(f"  {'no sealed data' if checked.public else spent}")
     click.echo("\n".join(lines))
 
 
 @click.command("rehearse")
 @click.argument("plan", type=PATH)
-@click.option("--data", required=True, type=PATH, help="Unsealed sample data that is no secret.")
+@click.option("--data", type=PATH, help="Unsealed sample data, in place of the sealed data.")
 @click.option("-o", "--output", type=PATH, help="A new folder in which to keep /out and the logs.")
-def rehearse_command(plan: Path, data: Path, output: Path | None) -> int:
+def rehearse_command(plan: Path, data: Path | None, output: Path | None) -> int:
     """Run a plan on sample data in the simulator and show every log. It spends no key release."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress.shown() as report:
@@ -59,7 +62,7 @@ def rehearse_command(plan: Path, data: Path, output: Path | None) -> int:
     result = done.result
     lines = [f"Rehearsal: {result.outcome}. Nothing was recorded."]
     lines += [f"  reason: {result.reason}: {result.message}"] if result.reason else []
-    lines += [*text.metrics(result.metrics), *text.calls(result.calls)]
+    lines += [*text.metrics(result.metrics), *text.claims(result.claims), *text.calls(result.calls)]
     lines += [f"  /out: {printable(', '.join(done.artifacts), 300)}"] if done.artifacts else []
     lines += ["  The simulator has no GPU, so the model ran without."] * done.without_gpus
     click.echo("\n".join(lines))

@@ -1,7 +1,6 @@
 """The model's network namespace: each way out of it, and what they come to."""
 
 from heldout.errors import ReasonError
-from heldout.formats.base import ROLES
 from heldout.formats.observed import Network, Probe
 from heldout.formats.record import Member
 from heldout.verdict import containment
@@ -36,7 +35,7 @@ def probes(k: Known) -> Fact:
 
 def isolation(k: Known) -> Fact:
     label, seen, plan, level = "Isolation", k.e.observed, k.e.plan, k.e.level
-    if not (seen and plan and level and "model" in seen.networks):
+    if not (seen and plan and level and _closed(k)):
         if plan and not k.ended:
             return Fact(
                 label, "not yet seen", member(Member.PLAN, "planned"), "to be loopback only"
@@ -51,12 +50,20 @@ def isolation(k: Known) -> Fact:
         return Fact(label, "not shown", k.seen, "a way out was not shown to be shut", "bad")
     if not seen.processes:
         return Fact(label, "not shown", k.seen, "loopback only, but no part was seen in it", "warn")
-    for role in ROLES:
+    for role in plan.body.running:
         if fault := next(containment.faults(role, plan.body, seen, level), None):
             return Fact(label, "not as planned", k.seen, f"the {role} {fault}", "bad")
     if plan.body.harness.network == "node":
         return Fact(label, "model only", k.seen, "the harness has the node's network", "warn")
+    if allowed := ", ".join(plan.body.harness.allow):
+        return Fact(label, "allow-list", k.seen, f"the harness can reach {allowed}", "warn")
     return Fact(label, "loopback only", k.seen, "as seen before the key request", "good")
+
+
+def _closed(k: Known) -> Network | None:
+    """The namespace of the part under test: the model's, or that of a harness which runs alone."""
+    seen, plan = k.e.observed, k.e.plan
+    return seen.networks.get(plan.body.running[0]) if seen and plan else None
 
 
 def _beyond_loopback(network: Network | None) -> str | None:
@@ -76,7 +83,7 @@ def _unobserved(k: Known, name: str) -> Link:
 
 def _interfaces(k: Known) -> Link:
     name = "Network interfaces"
-    if not (network := k.e.observed.networks.get("model") if k.e.observed else None):
+    if not (network := _closed(k)):
         return _unobserved(k, name)
     if beyond := _beyond_loopback(network):
         return Link(name, "open", k.seen, f"the kernel shows {beyond}")

@@ -10,10 +10,11 @@ from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, ev
 from heldout_control.console.diagram.known import Known
 
 _AT_FAULT: dict[Role, tuple[str, ...]] = {
-    "harness": ("harness-", "output-", "metrics-"),
+    "harness": ("harness-", "output-", "metrics-", "validation-"),
     "relay": ("relay-", "probe-failed"),
     "model": ("model-",),
 }
+_PLANNED = member(Member.PLAN, "planned")
 _SOCKET_BREAKS = ("relay-failed", "harness-crashed", "harness-timeout")
 _LOOPBACK_BREAKS = ("relay-failed", "model-crashed")
 _UNANSWERED = {
@@ -25,6 +26,13 @@ _UNANSWERED = {
 
 
 def part(k: Known, role: Role) -> Part:
+    if _alone(k) and role != "harness":
+        return Part(
+            role.capitalize(),
+            "not running",
+            _PLANNED,
+            "the plan has no model",
+        )
     state = _ended(k, role) if k.ended else _under_way(k, role)
     return replace(state, facts=(node(k), _user(k, role), _image(k, role), _namespace(k, role)))
 
@@ -48,6 +56,10 @@ def node(k: Known) -> Fact:
     if k.run.job and k.run.job.node:
         return Fact("Node", k.run.job.node, k.scheduled)
     return Fact("Node")
+
+
+def _alone(k: Known) -> bool:
+    return bool(k.e.plan and not k.e.plan.body.model)
 
 
 def _traffic(k: Known) -> Traffic | None:
@@ -107,7 +119,7 @@ def _image(k: Known, role: Role) -> Fact:
     pinned = k.e.plan.body.parts()[role].image.digest
     copies = k.e.observed.copies.get(role) if k.e.observed else None
     if not copies:
-        return Fact("Image", pinned, member(Member.PLAN, "planned"), digest=True)
+        return Fact("Image", pinned, _PLANNED, digest=True)
     if copies.image != pinned:
         return Fact("Image", copies.image, k.seen, "not the plan's", "bad", digest=True)
     return Fact("Image", copies.image, k.seen, digest=True)
@@ -125,13 +137,15 @@ def _namespace(k: Known, role: Role) -> Fact:
     if not k.e.plan:
         return Fact("Namespace")
     shared = role == "harness" and k.e.plan.body.harness.network == "node"
-    return Fact("Namespace", "the node's" if shared else "private", member(Member.PLAN, "planned"))
+    return Fact("Namespace", "the node's" if shared else "private", _PLANNED)
 
 
 def _link(k: Known, name: str, breaks: tuple[str, ...]) -> Link:
     run, receipt, traffic = k.e.run, k.e.receipt, _traffic(k)
     if k.discredited:
         return Link(name)
+    if _alone(k):
+        return Link(name, "no run", _PLANNED)
     if not k.released:
         unused = k.ended or k.wiping or k.run.state == "stopping"
         return Link(name, "no run" if unused else "not yet connected", k.latest)
@@ -158,6 +172,8 @@ def _count(k: Known, what: str, field: str) -> Fact:
         number = getattr(traffic, field)
         coarse = 10 ** (len(str(number)) - 1)  # again, since anyone may write to the spool
         return Fact(label, f"{coarse:,}+" if number else "none yet", REPORTED)
+    if _alone(k):
+        return Fact(label, "none: no model", _PLANNED)
     if k.e.denial:
         return Fact(label, "none: it never ran", member(Member.DENIAL))
     if "refused" in k.run and not k.discredited:

@@ -1,0 +1,47 @@
+"""Which layers of a run its plan controlled, so that a replay would meet them unchanged."""
+
+from dataclasses import dataclass
+
+from heldout import ambient
+from heldout.formats.plan import Plan
+
+_SEEDS = ("PYTHONHASHSEED", "HELDOUT_SEED")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    controlled: bool
+    detail: str
+
+
+def of(plan: Plan) -> list[Layer]:
+    unpinned = [name for name in ambient.NAMES if name not in plan.ambient]
+    folders = [r for r, p in plan.parts().items() if r != "relay" and p.image.kind == "folder"]
+    environment = [f"{name} is not pinned" for name in unpinned if name not in _SEEDS]
+    environment += [f"the {role} is a folder on the host's system files" for role in folders]
+    online = plan.harness.network == "node" or plan.harness.allow
+    addresses = "random" if plan.address_randomisation else "fixed"
+    checked = plan.validation.files or plan.validation.relations or plan.claims
+    return [
+        _layer("environment", "images and ambient variables are pinned", environment),
+        _layer(
+            "input",
+            "data and inputs are pinned, and nothing else could be read",
+            ["the harness could fetch from the network"] if online else [],
+        ),
+        _layer(
+            "control",
+            f"commands, seed and limits are signed; memory addresses were {addresses}",
+            [f"{name} is not pinned" for name in unpinned if name in _SEEDS],
+        ),
+        _layer(
+            "evaluation",
+            "checks or claims were signed before the run",
+            [] if checked else ["the plan gives ranges, but no validation or claim"],
+        ),
+    ]
+
+
+def _layer(name: str, holds: str, faults: list[str]) -> Layer:
+    return Layer(name, not faults, "; ".join(faults) or holds)

@@ -1,0 +1,89 @@
+"""Checks an output file against what the plan expects of it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from heldout.encoding import read_json
+from heldout.errors import EvidenceError
+from heldout.formats.plan import Expected
+
+MAX_JSON_BYTES = 32 << 20  # parsed in the runner's own memory
+_SCHEMA_BYTES = 1 << 16
+
+
+def checked_schema(text: str) -> str:
+    """The schema as a plan holds it. Raises ValueError."""
+    import jsonschema  # slow to load, and few plans need it
+
+    try:
+        schema = read_json(text.encode())
+        if not isinstance(schema, dict):
+            raise ValueError("it should be a JSON object")
+        _validator(schema).check_schema(schema)
+    except (EvidenceError, jsonschema.SchemaError) as error:
+        raise ValueError(getattr(error, "message", str(error))) from None
+    for reference in _references(schema):
+        if not reference.startswith("#"):
+            raise ValueError(f"it refers to {reference}, which a node cannot fetch; copy that in")
+    compact = json.dumps(schema, separators=(",", ":"))
+    if len(compact) > _SCHEMA_BYTES:
+        raise ValueError(f"it is larger than {_SCHEMA_BYTES} bytes")
+    return compact
+
+
+def fault(data: bytes, expected: Expected) -> str | None:
+    """What is wrong with a JSON file's content. The text may quote it."""
+    try:
+        value = read_json(data)
+    except EvidenceError as error:
+        return str(error)
+    if expected.json_schema and (broken := _against_schema(value, expected.json_schema)):
+        return broken
+    for pointer, allowed in expected.ranges.items():
+        steps = [step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:]]
+        for number in _at(value, steps):
+            if isinstance(number, bool) or not isinstance(number, int | float):
+                return f"there is no number at {pointer}"
+            if not allowed.min <= number <= allowed.max:
+                return f"{pointer} is {number}, outside {allowed.min:g} to {allowed.max:g}"
+    return None
+
+
+def _validator(schema: dict[str, Any]) -> Any:
+    import jsonschema
+
+    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+
+
+def _against_schema(value: Any, text: str) -> str | None:
+    import referencing.exceptions
+
+    schema = json.loads(text)
+    # With a registry of our own, the library fetches nothing.
+    errors = _validator(schema)(schema, registry=referencing.Registry()).iter_errors(value)
+    try:
+        return next((f"{error.json_path}: {error.message}" for error in errors), None)
+    except (referencing.exceptions.Unresolvable, RecursionError) as error:
+        return f"the schema cannot be followed: {error}"
+
+
+def _references(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
+        yield value["$ref"]
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _references(child)
+
+
+def _at(value: Any, steps: list[str]) -> Iterator[Any]:
+    """Each value that the steps lead to, and None wherever they lead nowhere."""
+    if not steps:
+        yield value
+        return
+    if isinstance(value, list):
+        value = {str(index): item for index, item in enumerate(value)}
+    members = value if isinstance(value, dict) else {}
+    chosen = list(members.values()) if steps[0] == "*" else [members.get(steps[0])]
+    for child in chosen or [None]:
+        yield from _at(child, steps[1:])
