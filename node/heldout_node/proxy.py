@@ -63,7 +63,7 @@ class Proxy:
         self._room = self.RECORD_BYTES - 256 - sum(len(name) + 24 for name in self._reached)
         if self._room < 0:
             raise ValueError("the allow-list is too long to record")
-        self._upstream, self._credentials = _parse_upstream(upstream) if upstream else (None, [])
+        self._upstream, self._credentials = _parse_upstream(upstream)
         self._entries: Counter[str] = Counter()
         self._totals = dict.fromkeys(("passed", "refused", "failed"), 0)
         self._open: set[_Exchange] = set()
@@ -300,7 +300,9 @@ def _splice(waiting: dict[socket.socket, bytes], idle: float) -> None:
                         other[end].shutdown(socket.SHUT_WR)
 
 
-def _parse_upstream(url: str) -> tuple[tuple[str, int], list[str]]:
+def _parse_upstream(url: str | None) -> tuple[tuple[str, int] | None, list[str]]:
+    if not url:
+        return None, []
     parts = urlsplit(url if "://" in url else f"http://{url}")
     if parts.scheme != "http" or not parts.hostname:
         raise ValueError("the upstream proxy is not http://HOST:PORT")
