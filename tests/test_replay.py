@@ -6,7 +6,10 @@ import pytest
 import tomli_w
 
 from forge import OTHER, Forged, real_run, zipped
+from heldout.errors import EvidenceError, InputError
+from heldout_cli import comparison, replaying
 from heldout_cli.home import Home
+from heldout_cli.progress import silent
 from rig import CLIENT, Desk, predicate
 
 BY_HASH_SEED = (
@@ -100,3 +103,58 @@ def test_compare(desk, tmp_path_factory, tmp_path, second, status, words):
         "compare", tmp_path / "a.zip", tmp_path / "b.zip", "--trust", tmp_path / "trust"
     )
     assert (done.returncode, words in done.stdout + done.stderr) == (status, True), done
+
+
+ALONE = CLIENT + "score(len(open('/data/items.txt').read()) / 10)"
+
+
+def public_run(desk, data, **tables):
+    (desk.folder / "items.txt").write_text(data)
+    plan = {
+        "name": "alone",
+        "dataset": {"public": "items.txt"},
+        "harness": {"image": str(desk.image(ALONE))} | tables.pop("harness", {}),
+        "metrics": {"accuracy": {"min": 0, "max": 1}},
+    }
+    (desk.folder / "alone.toml").write_text(tomli_w.dumps(plan | tables))
+    return desk.run("alone.toml").bundle
+
+
+def test_a_second_reviewer_compares_a_public_run_with_the_first(desk, simulated):
+    first = public_run(desk, "abc")
+    assert desk.heldout("replay", first, "--bundle", "alone.zip").returncode == 0
+    second = public_run(
+        simulated,
+        "abc",
+        address_randomisation=False,
+        harness={"allow": ["127.0.0.1:9"]},  # never dialled
+        claims={"accuracy": {"value": 0.3, "tolerance": 0}},
+        validation={"relations": ["accuracy > 0"]},
+    )
+    both = ("--trust", desk.trust, "--trust", simulated.trust)
+    done = simulated.heldout("compare", desk.folder / "alone.zip", second, *both)
+    assert done.returncode == 0, done.stderr
+    for words in (
+        f"under {desk.trust}",
+        f"under {simulated.trust}",
+        "claim accuracy: within",
+        "control: address randomisation\n",
+        "evaluation: harness allow, validation, claims\n",
+    ):
+        assert words in done.stdout
+    done = desk.heldout("compare", first, public_run(desk, "xyz"))
+    assert (done.returncode, "not comparable" in done.stderr) == (2, True)
+
+    data = predicate(first, "plan.json")["harness"]["inputs"]["data"]
+    (desk.home / "spool/blobs" / data["digest"]).unlink()
+    with pytest.raises(InputError, match=r"the public data \(sha256 \w+\) is no longer"):
+        replaying.submit(Home(desk.home), first, silent)
+
+
+def test_trust_files_are_never_merged(desk):
+    whole = Home(desk.home).trust
+    halves = {"keys": whole.model_copy(update={"sites": []})}
+    halves["sites"] = whole.model_copy(update={"keys": []})
+    with pytest.raises(EvidenceError, match="none of the trust files"):
+        comparison.opened(desk.first.bundle, halves)
+    assert comparison.opened(desk.first.bundle, halves | {"whole": whole}).trust == "whole"

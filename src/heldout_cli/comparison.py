@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from heldout import statements
+from heldout.claims import Finding
 from heldout.errors import EvidenceError, InputError
-from heldout.formats.plan import Plan
+from heldout.formats.plan import Part, Plan
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import chain
@@ -46,6 +47,7 @@ class Comparison:
     runs: list[int | None]
     outcomes: list[str | None]
     metrics: list[Score]
+    claims: list[list[Finding]]  # each run's own, which do not decide `agree`
     differences: dict[str, list[str]]  # by layer
     trusted: list[str]  # each run's level and trust file
 
@@ -84,7 +86,7 @@ def check_one_dataset(runs: Sequence[Run]) -> None:
 
 
 def _dataset(run: Run) -> str:
-    return run.verdict.digests["dataset"]
+    return run.plan.dataset if run.verdict.public else run.verdict.digests["dataset"]
 
 
 def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Comparison:
@@ -98,6 +100,7 @@ def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Compariso
         runs=[a.run, b.run],
         outcomes=[a.outcome, b.outcome],
         metrics=scores,
+        claims=[a.claims, b.claims],
         differences=differences(runs[:1], runs[1:]),
         trusted=[run.trusted for run in runs],
     )
@@ -139,13 +142,23 @@ def _layers(verdict: Verdict, e: chain.Evidence) -> Layers:
     if e.plan is None:
         return {"environment": environment, "input": {}, "control": {}, "evaluation": {}}
     plan = e.plan.body
-    model, harness = (
-        {f"{role} {name}": value for name, value in plan.parts()[role].model_dump().items()}
-        for role in ("model", "harness")
-    )
     return {
         "environment": environment,
-        "input": model,
-        "control": {**plan.ambient, "limits": plan.limits, "resources": plan.resources},
-        "evaluation": {**harness, "declared metrics": plan.metrics},
+        "input": _facts("model", plan.model),
+        "control": {
+            **plan.ambient,
+            "address randomisation": plan.address_randomisation,
+            "limits": plan.limits,
+            "resources": plan.resources,
+        },
+        "evaluation": {
+            **_facts("harness", plan.harness),
+            "declared metrics": plan.metrics,
+            "validation": plan.validation,
+            "claims": plan.claims,
+        },
     }
+
+
+def _facts(role: str, part: Part | None) -> dict[str, object]:
+    return {f"{role} {name}": value for name, value in part or ()}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from heldout import spool, statements
 from heldout.errors import InputError
-from heldout.formats.plan import Plan
+from heldout.formats.plan import PUBLIC_INPUT, Plan
 from heldout.formats.record import Member
 from heldout_cli import auditor, custody, outbox
 from heldout_cli.home import Home
@@ -27,6 +27,11 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
     try:
         terms, _ = custody.checked(home, plan.ciphertext)
     except Unknown:
+        if plan.public:
+            raise InputError(
+                f"run {verdict.run} was made in another home. Run the plan's file here, and then "
+                "use `heldout compare`."
+            ) from None
         raise InputError(
             f"this home did not seal the dataset {verdict.dataset} (sha256 {plan.ciphertext}). "
             "Use the home that made the run."
@@ -44,10 +49,12 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
 
 
 def _files(plan: Plan) -> dict[str, str]:
-    found = {"the sealed dataset": plan.ciphertext}
+    found = {"the empty dataset" if plan.public else "the sealed dataset": plan.ciphertext}
     for role, part in plan.parts().items():
         found[f"the {role}'s image"] = part.image.digest
         found |= {f"the {role}'s input '{name}'": blob.digest for name, blob in part.inputs.items()}
+    if plan.public and (data := found.pop(f"the harness's input '{PUBLIC_INPUT}'", None)):
+        found["the public data"] = data
     return found
 
 

@@ -101,6 +101,9 @@ def _lines(found: comparison.Comparison) -> Iterator[str]:
         words = "within" if score.agrees else f"outside, on {cpu}"
         words = "missing" if None in (score.first, score.second) else words
         yield f"  {printable(score.name)}: {values}, tolerance {score.tolerance:g}: {words}"
+    for run, claims in zip(found.runs, found.claims, strict=True):
+        if claims:
+            yield from (f"The claims that run {run} signed:", *text.claims(claims))
     yield "What differed:"
     for layer, names in found.differences.items():
         yield f"  {layer}: {printable(', '.join(names)) or 'nothing that the bundles record'}"
