@@ -7,7 +7,10 @@ SNAPSHOT := import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.
 	cache_dir=sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 EXAMPLE := PATH="$(abspath $(BIN)):$$PATH" sh
 
-.PHONY: example-sst2 example-llm
+.PHONY: example-sst2 example-llm example-paper
+
+example-paper: .venv/runtime
+	$(BIN)/python examples/paper/review.py
 
 ifneq ($(filter example-sst2,$(MAKECMDGOALS)),)
 ifneq ($(shell test -f "$(DATA)" && echo found),found)

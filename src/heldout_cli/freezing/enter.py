@@ -33,7 +33,7 @@ def main(order: dict[str, Any], builder: socket.socket) -> NoReturn:
     seccomp = ctypes.CDLL("libseccomp.so.2")
     linux.unshare(_NAMESPACES)
     linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
-    socket.sethostname(b"build")
+    socket.sethostname("build")
     with socket.socket() as listener:
         fcntl.ioctl(listener, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
         listener.bind((b"127.0.0.1", 3128))

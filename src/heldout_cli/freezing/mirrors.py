@@ -86,7 +86,8 @@ def _apt(found: Access) -> None:
 
 
 def _pip(found: Access) -> None:
-    purpose, settings = "read this machine's pip settings", {}
+    purpose = "read this machine's pip settings"
+    settings: dict[str, list[str]] = {}
     lines = tools.call([sys.executable, "-P", "-m", "pip", "config", "list"], purpose).splitlines()
     for section in ("global.", "install.", ":env:."):
         pairs = (
@@ -100,7 +101,7 @@ def _pip(found: Access) -> None:
         found.admit(url)
         if urlsplit(url).hostname == urlsplit(default).hostname:
             found.admit(f"https://{storage}")
-    folders = filter(os.path.isdir, settings.get("find-links", []))
+    folders = [place for place in settings.get("find-links", []) if os.path.isdir(place)]
     found.lent |= {f"{KIT}/wheels/{n}": os.path.realpath(f) for n, f in enumerate(folders)}
     found.env |= {
         "PIP_INDEX_URL": index,
