@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import tracemalloc
@@ -19,7 +18,7 @@ from heldout_cli import progress
 from heldout_cli.auditor import digest_of
 from heldout_cli.handover import packing, unpacking
 from heldout_cli.home import Home
-from heldout_control import images
+from heldout_control import images, tools
 from rig import HELDOUT, Desk
 
 BY_SEED = """
@@ -66,6 +65,15 @@ def members(path):
         return {name: zipped.read(name) for name in zipped.namelist()}
 
 
+def bare_machine():
+    """Shell for new namespaces: squashfs-tools is installed, and heldout's cache is empty."""
+    steps, cache = ["ip link set lo up"], tools.SYSTEM_CACHE
+    if not shutil.which("unsquashfs"):
+        package = tools.debian(["squashfs-tools"])
+        steps.append(f"mount -t overlay -o lowerdir={package}/usr:/usr none /usr")
+    return "; ".join([*steps, f"! test -d {cache} || mount -t tmpfs none {cache}"])
+
+
 def test_a_fresh_home_with_no_network_gets_the_same_numbers(desk, plan, tmp_path_factory):
     images.build(desk.artifact, plan.parent / "image.sif")
     write_plan(plan, "image.sif", seed=7, dataset={"public": "data"})
@@ -73,13 +81,14 @@ def test_a_fresh_home_with_no_network_gets_the_same_numbers(desk, plan, tmp_path
     done = desk.heldout("export", plan, "-o", second / "x.zip", "--bundle", first.bundle)
     assert (first.status, done.returncode) == (0, 0), first.stderr + done.stderr
     shutil.rmtree(plan.parent)
-    env = {"HOME": str(second), "PATH": f"{os.path.dirname(HELDOUT)}:{os.environ['PATH']}"}
+    env = {"HOME": str(second), "PATH": f"{os.path.dirname(HELDOUT)}:{tools.search_path()}"}
     env["HELDOUT_CACHE"] = str(second / "cache")
-    alone = ["unshare", "--net", *(["--map-current-user"] if os.getuid() else [])]
+    alone = ["unshare", "--net", "--mount", "sh", "-ec"]
+    bare = bare_machine()
 
     def offline(line):
         done = subprocess.run(
-            [*alone, *shlex.split(line)], cwd=second, env=env, capture_output=True, text=True
+            [*alone, f"{bare}; {line}"], cwd=second, env=env, capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -92,6 +101,7 @@ def test_a_fresh_home_with_no_network_gets_the_same_numbers(desk, plan, tmp_path
     assert "Runs 1 and 1 agree" in [offline(step) for step in steps][-1]
     again = offline("heldout verify 'the review/plan-again.zip' --trust .heldout/trust.toml --json")
     assert json.loads(again)["metrics"] == first.result["metrics"] != {}
+    assert not list(second.glob("cache/*"))
 
 
 def test_inputs_come_back_as_they_were_and_each_content_is_packed_once(desk, plan):

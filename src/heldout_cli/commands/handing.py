@@ -1,6 +1,7 @@
 """The commands for handing plans on to a second reviewer."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +61,8 @@ def _notes(found: "Imported", folder: Path) -> Iterator[str]:
     if found.about:
         yield "How the images were built, in their own words:"
         yield from (f"  {folder / name}" for name in found.about)
+    if found.images and not shutil.which("unsquashfs"):
+        yield "The simulator opens images with unsquashfs. To run offline, install squashfs-tools."
     for name, plan in found.plans.items():
         if plan.sealed:
             yield (

@@ -1,6 +1,7 @@
 """Checks an export from somebody else, and makes a folder of it: the whole of it, or nothing."""
 
 import hashlib
+import itertools
 import secrets
 import shutil
 import stat
@@ -28,6 +29,7 @@ _BROKEN = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplemente
 class Imported:
     manifest: Manifest
     plans: dict[str, planfile.PlanFile]
+    images: list[str]  # the SIFs
     about: list[str]  # the recipes and inventories that the images hold
 
 
@@ -43,7 +45,9 @@ def unpack(path: Path, output: Path, report: Reporter) -> Imported:
             listed = _manifest(zipped)
             _fill(draft, zipped, listed, report)
         plans = {name: _plan(draft, name, listed) for name in listed.plans}
-        imported = Imported(listed, plans, list(_about(draft, plans, listed)))
+        named = {name for plan in plans.values() for name in plan.paths()}
+        images = [f.path for f in listed.files if f.path in named and sif.is_sif(draft / f.path)]
+        imported = Imported(listed, plans, images, list(_about(draft, images)))
         draft.rename(output)
     except (EvidenceError, *_BROKEN) as error:
         raise EvidenceError(
@@ -117,13 +121,10 @@ def _plan(draft: Path, name: str, listed: Manifest) -> planfile.PlanFile:
     return typed
 
 
-def _about(draft: Path, plans: dict[str, planfile.PlanFile], listed: Manifest) -> Iterator[str]:
-    named = {name for plan in plans.values() for name in plan.paths()}
-    for file in listed.files:
-        if file.path in named and sif.is_sif(draft / file.path):
-            for part in _ATTACHED:
-                if data := sif.attachment(draft / file.path, part, manifest.MAX_BYTES):
-                    name = f"{manifest.ABOUT}/{file.path}/{part}"
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    (draft / name).write_bytes(data)
-                    yield name
+def _about(draft: Path, images: list[str]) -> Iterator[str]:
+    for image, part in itertools.product(images, _ATTACHED):
+        if data := sif.attachment(draft / image, part, manifest.MAX_BYTES):
+            name = f"{manifest.ABOUT}/{image}/{part}"
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(data)
+            yield name
