@@ -27,7 +27,7 @@ def python(survey: Survey, ranges: list[Need]) -> Python:
             text = f"The Python version `{need.text}` was not understood. Set it in setup.sh."
             survey.flag("unread", text, need.place, stops="build")
     for group in needs.conflicts(ranges):
-        _conflict(survey, group, stops=True)
+        _conflict(survey, group)
     sets = [need.versions for need in ranges if need.versions]
     bounds = sorted({str(bound) for each in sets for bound in each})
     pins = [bound for bound in bounds if re.match(r"==\d+\.\d", bound)]
@@ -40,25 +40,37 @@ def python(survey: Survey, ranges: list[Need]) -> Python:
     fits = all(f"{debian}.{patch}" in each for each in sets for patch in (0, 99))
     spec = max(pins, key=lambda pin: len(pin.rstrip(".*"))) if pins else ",".join(bounds)
     possible = [str(version) for version in needs.candidates(sets) if version.major]
+    newest = (f"3.{minor}.99" for minor in range(15))
+    possible += [version for version in newest if all(version in each for each in sets)]
     likely = debian if fits or not possible else possible[-1]
     return Python(f"python{spec}", fits, likely)
 
 
-def _conflict(survey: Survey, group: list[Need], *, stops: bool) -> None:
+def _conflict(survey: Survey, group: list[Need]) -> None:
     text = f"No version of {group[0].name} meets {' and '.join(f'`{n.text}`' for n in group)}."
-    survey.flag("conflict", text, *(n.place for n in group), stops="build" if stops else None)
+    survey.flag("conflict", text, *(need.place for need in group), stops="build")
 
 
-def disagreements(
-    survey: Survey, installed: list[Listing], wanted: list[Need], others: list[Need]
-) -> None:
+def alternatives(survey: Survey, wanted: list[Need], others: list[Listing], likely: str) -> None:
     """`others` are not installed and cannot stop the build, but the paper may have used them."""
-    stopped = set()
+    for other in others:
+        theirs = [need for need in other.needs if need.applies(likely)]
+        groups = [
+            group
+            for group in needs.conflicts(wanted + theirs)
+            if any(need.place.file == other.file for need in group)
+        ]
+        if groups:
+            shown = "; ".join(" against ".join(f"`{n.text}`" for n in g) for g in groups[:3])
+            more = f"; and {len(groups) - 3} more" if groups[3:] else ""
+            places = [need.place for group in groups[:3] for need in group]
+            survey.flag("conflict", f"{other.file} disagrees: {shown}{more}.", *places)
+        wanted = wanted or theirs  # while none is chosen, the first is the yardstick
+
+
+def disagreements(survey: Survey, installed: list[Listing], wanted: list[Need]) -> None:
     for group in needs.conflicts(wanted):
-        stopped.add(group[0].name)
-        _conflict(survey, group, stops=True)
-    for group in needs.conflicts([need for need in wanted + others if need.name not in stopped]):
-        _conflict(survey, group, stops=False)
+        _conflict(survey, group)
     for lock in (each for each in installed if each.kind in ("uv", "poetry")):
         held = {need.name for need in lock.needs}
         for need in wanted:

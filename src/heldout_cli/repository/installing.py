@@ -61,7 +61,7 @@ def work_out(survey: Survey, use: Sequence[str]) -> Installation:
     included = {name for listing in used for name in listing.includes}
     counted = [each for each in found if each in used or each.file in included]
     for listing in found:
-        count = f", {len(listing.needs)} packages" if listing.needs else ""
+        count = f" ({len(listing.needs)} listed)" if listing.needs else ""
         state = "used" if listing in counted else "not used"
         survey.fact("file", f"{listing.kind}{count}: {state}", Place(listing.file))
     for listing in counted:
@@ -78,10 +78,8 @@ def work_out(survey: Survey, use: Sequence[str]) -> Installation:
     python = checking.python(survey, ranges)
     installed = [each for each in counted if each.kind != "container"]
     wanted = [need for each in installed for need in each.needs if need.applies(python.likely)]
-    others = [need for each in found if each not in installed for need in each.needs]
-    checking.disagreements(
-        survey, installed, wanted, [n for n in others if n.applies(python.likely)]
-    )
+    checking.disagreements(survey, installed, wanted)
+    checking.alternatives(survey, wanted, [f for f in found if f not in installed], python.likely)
     checking.unpinned(survey, counted, wanted)
     result = _commands(survey, used, counted, python)
     result.needs = wanted

@@ -58,7 +58,7 @@ def _pyproject(survey: Survey, listing: Listing) -> bool:
             table(whole, "tool", keys[0]).get(keys[1]), dict, f"an index in {name}"
         ):
             if isinstance(url := index.get("url"), str):
-                text = f"Some packages come from {url}, and setup.sh uses this machine's index."
+                text = f"Some packages come from {url}, which setup.sh does not ask."
                 listing.ask(
                     f"{text} Accept that, or add the index and allow it.", find(_quoted(url))
                 )
