@@ -129,9 +129,9 @@ class Forged:
         self.members = self._hooked("after", self.members)
         assert not self._hooks, "no such hook"
 
-    def verdict(self):
+    def verdict(self, demands=verdicts.NO_DEMANDS):
         digests = {name: sha256(data) for name, data in self.members.items()}
-        return verdicts.verify(self.members, digests, self.trust)
+        return verdicts.verify(self.members, digests, self.trust, demands)
 
     def verdict_from_zip(self):
         read = bundle.read_from(io.BytesIO(zipped(self.members.items())))

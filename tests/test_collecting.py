@@ -235,7 +235,8 @@ def send(out, logs):
     key, crossed = age.generate_identity(), io.BytesIO()
     plan = SimpleNamespace(limits=LIMITS, recipient=age.recipient_of(key))
     ferry = Ferry(io.BytesIO(b'{"stored": true}\n'), crossed)
-    digest = outputs.send_results(ferry, plan, outputs.collect(out, LIMITS), logs, out / "no-calls")
+    found, notes = outputs.collect(out, LIMITS), outputs.logs(LIMITS, logs)
+    digest = outputs.send_results(ferry, plan, found, notes, out / "no-calls")
     announcement, _, sealed = crossed.getvalue().partition(b"\n")
     assert json.loads(announcement)["size"] == len(sealed)
     assert hashlib.sha256(sealed).hexdigest() == digest
