@@ -65,6 +65,8 @@ def build_command(
 
 def _build_folder(folder: Path, output: Path, requirements: Path | None) -> None:
     plaintext.keep_out(default_path(), folder)
+    if requirements:
+        progress.warn("pip runs package code as you, in no sandbox. A recipe's set-up has one.")
     with progress.shown() as report:
         report(f"building {output.name}", None)
         images.build(folder, output, requirements=requirements)

@@ -43,6 +43,7 @@ def build(
     typed = recipe.read(file)
     if output.is_dir() or not os.access(output.parent, os.W_OK | os.X_OK):
         raise InputError(f"cannot write {output}. Name a file in a folder that you can write.")
+    sandbox.host_uids()  # refuses before any work is spent
     if typed.system and "@apt" not in typed.network:
         raise InputError(f'{file} lists system packages. Add "@apt" to its network.')
     folder = (file.parent / typed.source).resolve()
