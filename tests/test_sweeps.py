@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 import tomli_w
+from click import UsageError
 from click.testing import CliRunner
 
 from heldout.errors import EvidenceError, InputError
@@ -145,7 +146,7 @@ def test_an_interrupted_sweep_spends_once_and_shows_its_failed_run(desk, monkeyp
     status, said = heldout(desk, *command)
     assert (status, len(Home(desk.home).desk.runs()) - before) == (3, 2)
     assert "\n-     SKILL=1 " in said
-    assert "SKILL=1, seed 1: failed" in said
+    assert "SKILL=1, seed 1: failed (metrics-out-of-range)" in said
     assert "One seed gives no interval" in said
     assert "no score in 1 of 1" in (desk.folder / "cut/plot.svg").read_text()
     assert heldout(desk, *command) == (status, said)  # with no release left
@@ -177,6 +178,21 @@ def test_a_ranking_of_two_lists(desk, order, status):
     """Runs 4 and 9 tie."""
     paths = [desk.nine / f"{n}.zip" for n in order]
     assert heldout(desk, "compare", "--ranking", *paths)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("options", "bundles", "words"),
+    [
+        (["--ranking"], "123", "equal lists"),
+        ([], "1234", "equal lists"),
+        (["--ranking"], "12", "two variants"),
+        (["--ranking"], "1212", "the same run"),
+        (["--better", "lower"], "12", "for two sweeps"),
+    ],
+)
+def test_a_mistaken_comparison_is_refused(desk, options, bundles, words):
+    with pytest.raises((InputError, UsageError), match=words):
+        heldout(desk, "compare", *options, *(desk.nine / f"{n}.zip" for n in bundles))
 
 
 def test_a_changed_folder_gives_no_ranking(desk, tmp_path):

@@ -124,5 +124,6 @@ def chosen_metric(given: str | None, declared: list[str], how: str) -> str:
     if given is None and len(declared) == 1:
         return declared[0]
     if given is None or given not in declared:
-        raise InputError(f"say which metric to rank by, with {how}: one of {', '.join(declared)}.")
+        fault = f"{given!r} is not a declared metric" if given else "there are several metrics"
+        raise InputError(f"{fault}. With {how}, rank by one of {', '.join(declared)}.")
     return given
