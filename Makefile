@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 
-.PHONY: demo test lint lock
+.PHONY: demo test test-fresh lint lock
 
 demo: .venv/runtime
 	HELDOUT_HOME=$${HELDOUT_HOME:-build/demo-home} $(BIN)/heldout demo
@@ -11,6 +11,9 @@ demo: .venv/runtime
 test: lint
 	$(BIN)/python -m compileall -q src/heldout src/heldout_cli controlplane node simulate
 	$(BIN)/pytest --numprocesses=4 --dist=loadfile --no-loadscope-reorder
+
+test-fresh: .venv/runtime
+	$(BIN)/python tests/fresh_root.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -1,7 +1,11 @@
 """The docs keep up with the code, and imports point one way."""
 
 import ast
+import os
 import re
+import subprocess
+import sys
+from importlib.metadata import metadata
 from pathlib import Path
 
 import click
@@ -67,3 +71,35 @@ def test_the_code_that_decides_a_verdict_is_short_and_pure():
     for source in (*sources, *(path.read_text() for path in ROOT.glob("src/heldout/audit/*.py"))):
         assert not impure & set(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE))
         assert not re.search(r"(?<![\w.])(open|print)\(", source)
+
+
+def test_the_default_dependencies_allow_our_licence():
+    """certifi's MPL covers its own files alone, which are used unchanged."""
+    permissive = re.compile(r"MIT|BSD|Apache|PSF|Python Software|ISC")
+    locked = (ROOT / "requirements/runtime.txt").read_text()
+    names = re.findall(r"^([\w.-]+)==\S+ (?!; sys_platform == 'win32')", locked, re.MULTILINE)
+    assert len(names) > 20
+    for name in set(names) - {"certifi"}:
+        said = metadata(name)
+        classified = [c for c in said.get_all("Classifier", []) if c.startswith("License")]
+        licence = said.get("License-Expression") or said.get("License") or " ".join(classified)
+        assert permissive.search(licence) and not re.search("GPL|MPL", licence), name
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("ver", "verify"),
+        ("site un", "uninstall"),
+        ("verify --tr", "--trust"),
+        ("seal --allow sw", "swap"),
+    ],
+)
+def test_bash_completes_commands_options_and_choices(typed, offered):
+    script = f"""
+        eval "$(heldout completion bash)"
+        COMP_WORDS=(heldout {typed}); COMP_CWORD={len(typed.split())}
+        $(complete -p heldout | grep -o '_heldout\\w*') heldout; echo "${{COMPREPLY[@]}}"
+    """
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["bash", "-ec", script], env=env, text=True).split() == [offered]

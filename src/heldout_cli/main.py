@@ -26,6 +26,10 @@ _COMMANDS = {
     "open": "evaluator",
     "replay": "repeating",
     "compare": "repeating",
+    "sweep": "sweeping",
+    "resolve": "resolving",
+    "export": "handing",
+    "import": "handing",
     "join": "joining",
     "send": "keeping",
     "broker": "keeping",
@@ -49,6 +53,7 @@ _COMMANDS = {
     "site": "site",
     "demo": "trying",
     "lab": "trying",
+    "completion": "completing",
 }
 
 

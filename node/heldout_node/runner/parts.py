@@ -33,6 +33,16 @@ def _listener() -> socket.socket:
     return socket.create_server(("127.0.0.1", 0), backlog=4096)
 
 
+def _answers(control: socket.socket) -> bool:
+    try:
+        with socket.create_connection(control.getsockname(), timeout=5) as caller:
+            with control.accept()[0] as accepted:
+                accepted.sendall(b"!")
+            return caller.recv(1) == b"!"
+    except OSError as error:
+        raise ReasonError("probe-failed", f"is the node's loopback up? {error}") from None
+
+
 class Parts:
     def __init__(self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch) -> None:
         self._plan, self._memory, self._runtime, self._watch = plan, memory, runtime, watch
@@ -54,11 +64,8 @@ class Parts:
         self, targets: dict[str, str], inspect: Callable[[], None]
     ) -> tuple[list[Probe], bool]:
         """The results from within the namespace, and whether the control answered the node."""
-        with socket.create_server(("127.0.0.1", 0)) as control:
-            with socket.create_connection(control.getsockname(), timeout=5) as caller:
-                with control.accept()[0] as accepted:
-                    accepted.sendall(b"!")
-                answered = caller.recv(1) == b"!"
+        with _listener() as control:
+            answered = _answers(control)
             targets = targets | {CONTROL_PROBE: f"127.0.0.1:{control.getsockname()[1]}"}
             probes = [
                 {"id": name, "kind": _PROBE_KINDS[name], "host": host, "port": int(port)}

@@ -40,7 +40,8 @@ MetricName = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=64)]
 Bound = Annotated[float, Field(ge=-1e15, le=1e15)]
 Tolerance = Annotated[float, Field(ge=0, le=1e15)]
 Seconds = Annotated[int, Field(ge=1, le=30 * 86400)]
-Destination = Annotated[str, Field(pattern=r"^[a-z0-9.-]{1,253}:[1-9][0-9]{0,4}$")]
+_TCP_PORT = r"[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]"
+Destination = Annotated[str, Field(pattern=rf"^[a-z0-9.-]{{1,253}}:({_TCP_PORT})$")]
 Relation = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)]
 Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # RFC 6901, and *
 

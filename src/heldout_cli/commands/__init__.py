@@ -2,9 +2,12 @@
 
 import importlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 PATH = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -26,3 +29,10 @@ class Lazy(click.Group):
         module = importlib.import_module(f"{__name__}.{self._modules[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
+        """Names alone: their help would import every command at each key press."""
+        from click.shell_completion import CompletionItem
+
+        names = [CompletionItem(name) for name in self._modules if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
