@@ -226,6 +226,10 @@ def test_two_lists_are_a_question_that_use_answers(case):
     assert case.setup.endswith("-c conda-forge numpy=1.26 pip 'python==3.10.*'")
     assert "undecided" not in case.setup
     assert case.found("conflict") == ["environment.yml:3 requirements.txt:1"]
+    with pytest.raises(InputError, match="two conda environments"):
+        case.write({"gpu.yml": conda}).resolve("--use", "environment.yml", "--use", "gpu.yml")
+    case.write({"apt.txt": b"\x00" * (33 << 20)}).resolve("--use", "environment.yml")
+    assert "apt.txt is over 32 MiB" in case.refusal()
 
 
 @pytest.mark.parametrize(
@@ -282,6 +286,11 @@ def test_container_definitions(case, name, text, lines):
     assert (case.recipe.system, case.recipe.entry) == (["jq"], ["python", "go.py"])
     case.write({name: text.replace("-slim", f"-slim@sha256:{'0' * 64}")}).resolve()
     assert base not in case.found("unpinned")
+
+
+def test_versions_in_prose_are_shown(case):
+    case.write({"README.md": "Needs:\n* PyTorch 0.4 or 0.5\n* patience\n"}).resolve()
+    assert [place for place in case.found("note") if place] == ["README.md:2"]
 
 
 def test_the_own_script_runs_last_and_its_lists_are_not_installed_twice(case):

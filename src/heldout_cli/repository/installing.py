@@ -109,7 +109,7 @@ def _listings(survey: Survey, use: Sequence[str]) -> Iterator[Listing]:
         try:
             yield reader(survey, name)
         except UnreadableError as error:
-            matters = name in use or not (use or re.fullmatch(_SIDE, name))
+            matters = name in use or not re.fullmatch(_SIDE, name)
             survey.flag("unread", f"{error}.", Place(name), stops="build" if matters else None)
     for name in survey.matching(_UNKNOWN, [""]):
         text = f"{name} is a kind of file that is not read. Install what it needs in setup.sh."
@@ -138,10 +138,12 @@ def _choose(survey: Survey, found: list[Listing], use: Sequence[str]) -> list[Li
         if named or len(left) < 2 or together:
             used += named or left
         else:
-            text = f"Which {role} counts? Resolve again with --use and one of these."
+            text = f"Which {role} counts? Resolve again with --use for each that does."
             survey.flag("choice", text, *(Place(each.file) for each in left), stops="build")
-    if all(each.kind == "project" and not each.commands for each in found):
-        survey.flag("note", "No dependency list or set-up script was found: nothing is installed.")
+    if sum(each.kind == "conda" for each in used) > 1:
+        raise InputError("--use names two conda environments, and an image has one. Choose one.")
+    if not any(each.commands for each in used):
+        survey.flag("note", "No dependency list or set-up script is followed.")
     return used
 
 

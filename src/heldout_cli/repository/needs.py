@@ -112,7 +112,8 @@ def conflicts(needs: Sequence[Need]) -> Iterator[list[Need]]:
         for file in dict.fromkeys(need.place.file for need in group if need.locked):
             offered = [need for need in group if need.locked and need.place.file == file]
             if not any(_meet([*firm, need]) for need in offered):
-                yield firm + offered
+                alone = [n for n in firm if not any(_meet([n, need]) for need in offered)]
+                yield (alone or firm) + offered
 
 
 def _meet(needs: Sequence[Need]) -> bool:

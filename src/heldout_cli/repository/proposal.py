@@ -57,6 +57,7 @@ def propose(repository: Path, output: Path, use: Sequence[str] = ()) -> Proposal
     if state.revision and whole != state:
         survey.flag("note", "The data differs from the commit.", *map(Place, data))
     installation = installing.work_out(survey, [os.path.normpath(name) for name in use])
+    running.prose(survey)
     if installation.hosts:
         text = f"The set-up names {', '.join(installation.hosts)}, which is not allowed yet."
         survey.flag("choice", f"{text} Decide on `network` in recipe.toml.", stops="build")

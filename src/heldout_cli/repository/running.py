@@ -11,6 +11,8 @@ from heldout_cli.repository.survey import Place, Survey, UnreadableError
 
 _RUNNER = r"python[\d.]*|bash|sh|torchrun|\./\S+"
 _COMMAND = rf"(?:\$ )?(?:uv run |poetry run )?((?:\w+=\S+ )*(?:{_RUNNER})(?: .*)?)"
+_README = r"README(\.\w+)?"
+_PROSE = r"(?i)\b(python|(py)?torch|tensorflow|jax|cuda)[ =<>~v]{1,5}\d+\.\d|sync --extra"
 _CHORE = r"setup|install|download|pytest|venv|\bpip\b"
 _GPU_PACKAGE = r"cuda|cudnn|cupy|nvidia|rocm|[-_\[]gpu|\+cu\d|flash.attn|deepspeed"
 _GPU_CODE = r"""\.cuda\(|["']cuda(:\d)?["']|--gres[= ]gpu|--gpus|nproc.per.node"""
@@ -23,13 +25,21 @@ def _lines(survey: Survey, name: str) -> Iterator[tuple[str, Place]]:
         survey.flag("unread", f"{error}.", Place(name))
 
 
+def prose(survey: Survey) -> None:
+    """Older repositories often name their versions nowhere but in the README."""
+    for name in survey.matching(_README, [""]):
+        said = ((text, place) for text, place in _lines(survey, name) if re.search(_PROSE, text))
+        for text, place in islice(said, 10):
+            survey.flag("note", f"The README says, but this is not acted on: {text[:160]}", place)
+
+
 def entry(survey: Survey) -> list[str] | None:
     """The command, if the repository offers exactly one, and that can run as it is written."""
     for name in survey.matching(r"(run|reproduce|run_all)(\.sh)?|(main|run|reproduce)\.py", [""]):
         if not any(name in fact.value for fact in survey.about("entry")):
             runner = {"py": "python ", "sh": "bash "}.get(name.rpartition(".")[2], "./")
             survey.fact("entry", runner + name, Place(name))
-    for name in survey.matching(r"README(\.\w+)?", [""]):
+    for name in survey.matching(_README, [""]):
         for text, place in _lines(survey, name):
             match = re.fullmatch(_COMMAND, text.strip("`"))
             script = match and _script(words(match[1]))
