@@ -124,8 +124,8 @@ def _spec(listing: Listing, text: str, place: Place, channels: dict[str, Place])
         raise UnreadableError(f"{place}: `{text}` is not a plain conda package")
     if channel:
         channels.setdefault(channel, place)
-    name, wanted = canonicalize_name(match[1]), match[2]
-    name = "torch" if name == "pytorch" else name  # as pip calls it
+    name = canonicalize_name({"pytorch": "torch"}.get(match[1], match[1]))  # as pip calls it
+    wanted = match[2]
     if one := re.fullmatch(r"(=?=?) ?(\d[\w.]*?)(\.?\*)?([= ]\S+)?", wanted):
         sign, version, star, build = one.groups()
         # To conda, =1.2 is any 1.2.x. Three numbers are taken for a whole version.

@@ -12,7 +12,7 @@ from heldout_cli.repository.survey import Place, Survey, UnreadableError
 _RUNNER = r"python[\d.]*|bash|sh|torchrun|\./\S+"
 _COMMAND = rf"(?:\$ )?(?:uv run |poetry run )?((?:\w+=\S+ )*(?:{_RUNNER})(?: .*)?)"
 _README = r"README(\.\w+)?"
-_PROSE = r"(?i)\b(python|(py)?torch|tensorflow|jax|cuda)[ =<>~v]{1,5}\d+\.\d|sync --extra"
+_PROSE = r"(?i)\b(python|(py)?torch|tensorflow|jax|cuda)[ =<>~v]{1,5}\d+\.\d|--extra |install .*=="
 _CHORE = r"setup|install|download|pytest|venv|\bpip\b"
 _GPU_PACKAGE = r"cuda|cudnn|cupy|nvidia|rocm|[-_\[]gpu|\+cu\d|flash.attn|deepspeed"
 _GPU_CODE = r"""\.cuda\(|["']cuda(:\d)?["']|--gres[= ]gpu|--gpus|nproc.per.node"""
