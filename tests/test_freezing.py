@@ -124,6 +124,16 @@ def test_the_set_up_is_root_only_of_its_own_namespaces(bench, monkeypatch):
     assert "the-hosts-own" not in output
 
 
+def test_with_one_uid_a_change_of_owner_seems_to_work(bench, monkeypatch):
+    first = sandbox.host_uids()[0]
+    images.unpack(bases.trunk(installers=False), bench.folder / "root")
+    # As an ordinary user has it, who owns the files already.
+    tools.call(["chown", "-hR", f"{first}:0", bench.folder / "root"], "give the files away")
+    monkeypatch.setattr(sandbox, "host_uids", lambda: (first, 1))
+    program = ["/bin/sh", "-ec", "touch /file; chown 7:7 /file; stat -c %u /file"]
+    assert sandbox.run(bench.folder / "root", program, seconds=60).output == b"0\n"
+
+
 def test_a_lent_folder_is_read_only(bench):
     bench.source.chmod(0o777)
     images.unpack(bases.trunk(installers=False), bench.folder / "root")

@@ -61,6 +61,6 @@ def _add_installers(plain: Path, entry: Path) -> None:
             said = ended.output.decode(errors="replace")[-2000:]
             raise InputError(
                 f"cannot add apt and pip to the base image:\n{said}\n"
-                "Have root build any recipe that uses @apt once: all share root's cache."
+                "Check that this machine's apt sources are those of one Debian release."
             )
         images.pack(root, entry / "root.squashfs")

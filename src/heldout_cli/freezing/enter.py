@@ -19,7 +19,7 @@ if __name__ == "__main__":
     sys.path += sys.argv[1:-1]
 
 from heldout_node import linux
-from heldout_simulate.enter import _load_filter
+from heldout_simulate.enter import _ACTIONS, _load_filter
 
 _NAMESPACES = linux.NEWUSER | linux.NEWNS | linux.NEWPID | linux.NEWNET
 _NAMESPACES |= linux.NEWIPC | linux.NEWUTS | linux.NEWCGROUP
@@ -27,6 +27,8 @@ _DEVICES = ("null", "zero", "full", "random", "urandom")
 _STREAMS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _SET_FLAGS, _UP = 0x8914, 1
 _PROCESSES = 4096
+_PRETEND = 0x50000  # seccomp's "fail with this errno", with an errno of 0
+_CHOWN = ["chown", "fchown", "lchown", "fchownat"]
 
 
 def main(order: dict[str, Any], builder: socket.socket) -> NoReturn:
@@ -43,7 +45,7 @@ def main(order: dict[str, Any], builder: socket.socket) -> NoReturn:
     lent = {target: os.open(source, os.O_PATH) for target, source in order["lent"].items()}
     linux.mount(order["root"], order["root"], flags=linux.BIND)
     os.chdir(order["root"])
-    if order["drop_groups"]:
+    if not order["one_id"]:
         os.setgroups([])
     os.setresgid(0, 0, 0)
     os.setresuid(0, 0, 0)
@@ -59,6 +61,9 @@ def main(order: dict[str, Any], builder: socket.socket) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[1] < _PROCESSES:
         resource.setrlimit(resource.RLIMIT_NPROC, (_PROCESSES, _PROCESSES))
+    if order["one_id"]:  # dpkg and tar stop at an owner who does not exist. No image keeps owners.
+        _ACTIONS["PRETEND"] = _PRETEND
+        order["seccomp"]["syscalls"].append({"names": _CHOWN, "action": "PRETEND", "args": []})
     _load_filter(seccomp, order["seccomp"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
         signal.signal(number, signal.SIG_DFL)

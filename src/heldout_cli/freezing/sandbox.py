@@ -66,7 +66,7 @@ def run(
         tools.call(["chown", "-hR", f"{first}:{first}", root], "give the sandbox its files")
     order = {"root": str(root.resolve()), "program": list(program), "cwd": cwd, "lent": dict(lent)}
     file = root.with_name("order.json")
-    file.write_text(json.dumps(order | {"drop_groups": count > 1, "seccomp": seccomp.profile()}))
+    file.write_text(json.dumps(order | {"one_id": count == 1, "seccomp": seccomp.profile()}))
     ours = [str(Path(str(m.__file__)).parent.parent) for m in (heldout_node, heldout_simulate)]
     script = Path(__file__).with_name("enter.py")
     control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
