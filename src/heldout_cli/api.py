@@ -17,6 +17,7 @@ from heldout.verdict.demands import Demands
 from heldout.verdict.verifier import Check
 from heldout.verdicts import Site, Verdict
 from heldout_cli import auditor as _auditor
+from heldout_cli import destinations as _destinations
 from heldout_cli import evaluator as _evaluator
 from heldout_cli import home as _home
 from heldout_cli import sealer as _sealer
@@ -86,7 +87,7 @@ def seal(
 def run(plan: _Path, bundle: _Path, *, home: _Path | None = None) -> RunResult:
     """Run a plan, wait for its record, and write its bundle."""
     opened = _opened(home)
-    _evaluator.check_bundle_output(Path(bundle))
+    _destinations.check_bundle_output(Path(bundle))
     number = _evaluator.submit(opened, Path(plan), _silent)
     return _evaluator.collect(opened, number, Path(bundle), _silent)
 
@@ -101,7 +102,7 @@ def submit(plan: _Path, *, home: _Path | None = None) -> int:
 
 def wait(run: int, bundle: _Path, *, home: _Path | None = None) -> RunResult:
     """Wait for a run's record, serving a key that this home holds, and write its bundle."""
-    _evaluator.check_bundle_output(Path(bundle))
+    _destinations.check_bundle_output(Path(bundle))
     return _evaluator.collect(_opened(home), run, Path(bundle), _silent)
 
 

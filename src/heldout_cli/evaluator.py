@@ -15,9 +15,7 @@ from heldout.formats.plan import KeyHolder, Plan
 from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout_cli import auditor, blobs, cosigned, custody, outbox, resolve, waiting
-from heldout_cli.destinations import check_bundle_output as check_bundle_output
-from heldout_cli.destinations import check_folder_output as check_folder_output
-from heldout_cli.destinations import check_output as check_output
+from heldout_cli.destinations import check_folder_output
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter, silent, warn
 from heldout_control import gate
@@ -42,17 +40,20 @@ class RunResult:
         return asdict(self) | {"bundle": str(self.bundle)}
 
 
-def check(home: Home, plan: Path, report: Reporter) -> tuple[resolve.Resolved, int]:
-    """All that `submit` would check, with nothing signed. Also gives the releases used so far."""
+def check(home: Home, plan: Path, report: Reporter) -> resolve.Resolved:
+    """All that `submit` would check, with nothing signed."""
     resolved = resolve.resolve(home, planfile.read(plan), plan.parent, report)
-    used = resolved.releases
+    check_gate(home, resolved, resolved.releases)
+    return resolved
+
+
+def check_gate(home: Home, resolved: resolve.Resolved, used: int) -> None:
     try:
         gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, used)
     except ReasonError as error:
         raise InputError(
             f"the gate would refuse this plan ({error.code}): {explain(error.code, error.detail)}."
         ) from None
-    return resolved, used
 
 
 def submit(home: Home, plan: Path, report: Reporter) -> int:

@@ -9,7 +9,7 @@ from heldout import bundle, planfile
 from heldout.errors import InputError
 from heldout.formats.plan import Allowance
 from heldout.formats.record import Member
-from heldout_cli import evaluator, home, plaintext, resolve, sealer
+from heldout_cli import destinations, evaluator, home, plaintext, resolve, sealer
 from heldout_cli.progress import Reporter, silent
 
 
@@ -33,7 +33,7 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
     if sample and sample.suffix == ".sealed":
         raise InputError(f"{sample} is sealed. Give --data a few made-up items, unsealed.")
     if keep:
-        evaluator.check_folder_output(keep)
+        destinations.check_folder_output(keep)
     # Not /tmp, which is often too small for a copy of the weights.
     with tempfile.TemporaryDirectory(prefix="heldout-rehearsal-", dir="/var/tmp") as name:
         scratch = Path(name)

@@ -37,7 +37,7 @@ def number(value: float) -> str:
     return f"{Decimal(repr(value)).normalize():f}"
 
 
-def _ticks(low: float, high: float) -> list[Decimal]:
+def ticks_between(low: float, high: float) -> list[Decimal]:
     """Round values that enclose the scores."""
     least, most = Decimal(repr(low)), Decimal(repr(high))
     span = most - least or abs(most) or Decimal(1)
@@ -51,7 +51,7 @@ def lay_out(runs: Sequence[Listed], metric: str | None) -> Plot:
     """`runs` come oldest first, and are spaced evenly: a burst of runs must stay readable."""
     values = [run.status.metrics.get(metric or "") for run in runs]
     scores = [value for value in values if value is not None]
-    ticks = _ticks(min(scores), max(scores)) if scores else []
+    ticks = ticks_between(min(scores), max(scores)) if scores else []
 
     def height(value: Decimal) -> float:
         return round(

@@ -8,6 +8,7 @@ from heldout.errors import InputError
 from heldout_cli import auditing, auditor, history_text, text
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.auditor import trust_option
+from heldout_cli.destinations import check_output
 
 
 @click.command("ledger")
@@ -18,7 +19,6 @@ from heldout_cli.commands.auditor import trust_option
 )
 def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
     """Export the ledger for `heldout audit`. It shows the datasets that this home may see."""
-    from heldout_cli.evaluator import check_output
     from heldout_cli.home import Home
 
     check_output(output)

@@ -9,7 +9,7 @@ import click
 from heldout import files
 from heldout.errors import InputError
 from heldout.formats.base import printable
-from heldout_cli import evaluator, progress, rehearsal, text
+from heldout_cli import destinations, evaluator, progress, rehearsal, text
 from heldout_cli.commands import PATH
 from heldout_cli.home import Home
 
@@ -18,7 +18,7 @@ from heldout_cli.home import Home
 @click.argument("plan", type=PATH, default="plan.toml")
 def new_command(plan: Path) -> None:
     """Write a commented plan to start from."""
-    evaluator.check_output(plan)
+    destinations.check_output(plan)
     if plan.exists():
         raise InputError(f"{plan} exists. Name another file.")
     files.write(plan, resources.files("heldout_cli").joinpath("plan-template.toml").read_bytes())
@@ -30,7 +30,7 @@ def new_command(plan: Path) -> None:
 def check_command(plan: Path) -> None:
     """Find a plan's mistakes without queueing anything."""
     with progress.shown() as report:
-        resolved, used = evaluator.check(Home(), plan, report)
+        resolved = evaluator.check(Home(), plan, report)
     terms, checked = resolved.terms, resolved.plan
     lines = [f"{plan} can run at site {checked.site}."]
     lines += [f"  data: {resolved.items}"] if resolved.items else []
@@ -38,7 +38,7 @@ def check_command(plan: Path) -> None:
     lines.append(f"  routes: {', '.join(checked.model.routes)}" if checked.model else f"  {alone}")
     lines.append(f"  metrics: {', '.join(checked.metrics)}")
     lines += [f"  claims: {', '.join(checked.claims)}"] if checked.claims else []
-    spent = f"key releases used: {used} of {terms.max_runs or 'any number'}"
+    spent = f"key releases used: {resolved.releases} of {terms.max_runs or 'any number'}"
     lines.append(f"  {'no sealed data' if checked.public else spent}")
     click.echo("\n".join(lines))
 

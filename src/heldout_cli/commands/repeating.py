@@ -7,7 +7,7 @@ from typing import Literal
 import click
 
 from heldout.formats.base import printable
-from heldout_cli import auditor, comparison, text
+from heldout_cli import auditor, comparison, destinations, text
 from heldout_cli.commands import PATH, json_option
 
 
@@ -19,14 +19,14 @@ from heldout_cli.commands import PATH, json_option
 @json_option
 def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
     """Run a bundle's pinned plan again, as a new run. It spends a key release."""
-    from heldout_cli import evaluator, progress, replaying  # `compare` needs no control plane
+    from heldout_cli import progress, replaying  # `compare` needs no control plane
     from heldout_cli.commands.running import follow, report_run
     from heldout_cli.home import Home
 
     home = Home()
     if output and output.resolve() == bundle.resolve():
         raise click.UsageError("The new bundle would replace the old one. Choose another --bundle.")
-    evaluator.check_bundle_output(output or Path("run.zip"))
+    destinations.check_bundle_output(output or Path("run.zip"))
     with progress.shown() as report:
         number = replaying.submit(home, bundle, report)
     return report_run(follow(home, number, output), as_json)

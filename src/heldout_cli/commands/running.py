@@ -13,7 +13,7 @@ from heldout.errors import InputError
 from heldout.formats.base import ROLES, printable
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout_cli import custody, evaluator, outbox, progress, text, waiting
+from heldout_cli import custody, destinations, evaluator, outbox, progress, text, waiting
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.home import Home
 from heldout_control.interface import RunStatus
@@ -31,7 +31,7 @@ bundle_option = click.option(
 def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
     """Run a plan, wait for its record, and write its bundle."""
     home = Home()
-    evaluator.check_bundle_output(output or Path("run.zip"))
+    destinations.check_bundle_output(output or Path("run.zip"))
     return report_run(follow(home, _submit(home, plan), output), as_json)
 
 
@@ -119,7 +119,7 @@ def list_command(limit: int, before: int | None, as_json: bool) -> None:
 def fetch_command(run: int, output: Path | None, as_json: bool) -> int:
     """Write the bundle of a run that has ended, once it verifies."""
     home, output = Home(), output or Path(f"run-{run}.zip")
-    evaluator.check_bundle_output(output)
+    destinations.check_bundle_output(output)
     custody.follow_or_warn(home)
     if (found := waiting.status(home, run)).state != "recorded":
         raise InputError(
@@ -134,7 +134,7 @@ def fetch_command(run: int, output: Path | None, as_json: bool) -> int:
 @json_option
 def wait_command(run: int, output: Path | None, as_json: bool) -> int:
     """Pick up a run, wait for its record, and write its bundle."""
-    evaluator.check_bundle_output(output or Path(f"run-{run}.zip"))
+    destinations.check_bundle_output(output or Path(f"run-{run}.zip"))
     return report_run(follow(Home(), run, output), as_json)
 
 
@@ -147,7 +147,7 @@ def cancel_command(run: int, output: Path | None, no_wait: bool, as_json: bool) 
     """End a run. It is wiped and recorded like any other."""
     home = Home()
     if not no_wait:
-        evaluator.check_bundle_output(output or Path(f"run-{run}.zip"))
+        destinations.check_bundle_output(output or Path(f"run-{run}.zip"))
     if home.joined and (plan := outbox.plan_of(home, run)):
         home.broker.withdraw(plan)
     custody.follow(home)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from heldout.errors import InputError
-from heldout_cli import auditor, demo, evaluator, progress, text, verdict_text
+from heldout_cli import auditor, demo, destinations, progress, text, verdict_text
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.running import explain_failure, follow
 from heldout_cli.commands.serving import credentials_of
@@ -32,7 +32,7 @@ def demo_command(output: Path | None, console: bool, as_json: bool) -> int:
             )
         return _in_console(_home(), as_json)
     if output:
-        evaluator.check_bundle_output(output)
+        destinations.check_bundle_output(output)
     home = _home()
     with progress.shown() as report:
         number = demo.submit(home, report)

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from heldout.formats.base import printable
 from heldout_cli.sweep.ranking import METHOD, Standing
-from heldout_control.console.plot import _ticks
+from heldout_control.console.plot import ticks_between
 
 _ROW, _TOP, _SCALE, _LETTER = 36, 48, 480, 8  # in pixels
 _INK, _GREY, _BLUE, _RED = "#1b1f24", "#6a737d", "#0b5cad", "#b3261e"
@@ -24,7 +24,7 @@ def svg(title: str, ranking: Sequence[Standing]) -> bytes:
         ElementTree.SubElement(root, tag, named).text = printable(words) or None
 
     values = [v for s in ranking for v in (*s.scored, s.low, s.high) if v is not None]
-    ticks = _ticks(min(values), max(values)) if values else []
+    ticks = ticks_between(min(values), max(values)) if values else []
 
     def across(value: float) -> float:
         span = float(ticks[-1]) - float(ticks[0]) or 1

@@ -4,16 +4,14 @@ import secrets
 from pathlib import Path
 
 from heldout import ambient, files
-from heldout.errors import InputError, ReasonError
+from heldout.errors import InputError
 from heldout.formats.plan import Plan
-from heldout.reasons import explain
-from heldout_cli import blobs, comparison, evaluator, outbox, resolve, waiting
+from heldout_cli import blobs, comparison, destinations, evaluator, outbox, resolve, waiting
 from heldout_cli.home import Home
 from heldout_cli.locking import locked
 from heldout_cli.progress import Reporter
 from heldout_cli.sweep import folder
 from heldout_cli.sweep.grid import Grid
-from heldout_control import gate
 from heldout_control.interface import RunStatus
 
 _PAST_THE_KEY = ("running", "stopping", "recorded")
@@ -31,19 +29,14 @@ class Sweep:
         self._trusts = {str(home.path / "trust.toml"): home.trust}
         earlier = folder.listing(output) if (output / folder.LIST).exists() else None
         if earlier is None:
-            evaluator.check_folder_output(output)
+            destinations.check_folder_output(output)
         self._plans: list[tuple[Plan, list[blobs.Source]]] = []
         cells = []
         for label, typed in grid.variants.items():
             try:
                 resolved = resolve.resolve(home, typed, grid.folder, report)
                 # As if none were used: a sweep that goes on may need no more releases.
-                gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, 0)
-            except ReasonError as error:
-                raise InputError(
-                    f"the gate would refuse '{label}' ({error.code}): "
-                    f"{explain(error.code, error.detail)}."
-                ) from None
+                evaluator.check_gate(home, resolved, 0)
             except InputError as error:
                 raise InputError(f"in the variant '{label}', {error}") from None
             for seed in grid.seeds:  # without hashing the images again
