@@ -24,18 +24,12 @@ def real(tmp_path_factory):
     return real_run(tmp_path_factory)
 
 
-def install_cosign(prefix):
-    prefix.rmdir()
-    create = ["micromamba", "create", "--yes", "--quiet", "--prefix", prefix]
-    tools.call([*create, "--override-channels", "-c", "conda-forge", "cosign=3"], "install cosign")
-
-
 @pytest.fixture
 def cosign(real, tmp_path):
     """The manual's command, on these members, in a namespace with no network."""
     manual = (ROOT / "docs/formats.md").read_text()
     (command,) = re.findall(r"```sh\n([^`]*cosign verify[^`]*)```", manual)
-    installed = tools.cached(tools.entry_name("cosign", "3"), install_cosign)
+    installed = tools.conda("cosign=3")
     env = {"PATH": f"{installed}/bin:{tools.search_path()}", "HOME": str(tmp_path)}
 
     def run(members, role="operator"):

@@ -8,12 +8,14 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from heldout.errors import InputError
@@ -118,23 +120,33 @@ def apptainer() -> Path:
     return cached(entry_name("apptainer"), _install_apptainer) / "bin" / "apptainer"
 
 
+def conda(package: str) -> Path:
+    """A prefix with this package of conda-forge's."""
+    return cached(entry_name("conda", package), partial(_install_conda, package))
+
+
 def _install_apptainer(prefix: Path) -> None:
-    found = (shutil.which(name, path=search_path()) for name in ("micromamba", "mamba", "conda"))
+    _install_conda("apptainer>=1.3", prefix)
+    _add_helpers(prefix)
+
+
+def _install_conda(package: str, prefix: Path) -> None:
+    name = re.split(r"[<=>]", package)[0].capitalize()
+    found = (shutil.which(tool, path=search_path()) for tool in ("micromamba", "mamba", "conda"))
     installer = next(filter(None, found), None)
     if installer is None:
         raise InputError(
-            "Apptainer is not on PATH, and there is no micromamba, mamba or conda to fetch it "
-            "with. Install Apptainer, or one of those, and try again."
+            f"{name} is not on PATH, and there is no micromamba, mamba or conda to fetch it "
+            f"with. Install {name}, or one of those, and try again."
         )
-    announce("installing Apptainer from conda-forge")
+    announce(f"installing {name} from conda-forge")
     prefix.rmdir()
     channel = ["--override-channels", "--channel", "conda-forge"]
     call(
-        [installer, "create", "--yes", "--quiet", "--prefix", prefix, *channel, "apptainer>=1.3"],
-        "install Apptainer",
+        [installer, "create", "--yes", "--quiet", "--prefix", prefix, *channel, package],
+        f"install {name}",
         env={**os.environ, "CONDA_PKGS_DIRS": str(prefix.with_name("downloads"))},
     )
-    _add_helpers(prefix)
 
 
 def _add_helpers(prefix: Path) -> None:
