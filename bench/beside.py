@@ -20,11 +20,15 @@ def in_turn(ours: Sample, theirs: Sample, rounds: int) -> tuple[list[float], lis
     return found
 
 
+def timer(note: str) -> list[str | Path]:
+    """Runs a command and notes its peak in KiB. Started by us, it would count our size too."""
+    return [tools.program("time", "time"), "--format=%M", f"--output={note}"]
+
+
 def megabytes(command: Sequence[str | Path]) -> float:
     """The peak resident size of the command's largest process, by the kernel's count."""
-    # Our own size would count as the child's, so a small program starts it.
     with tempfile.NamedTemporaryFile("r") as note:
-        timed = [tools.program("time", "time"), "--format=%M", f"--output={note.name}", *command]
+        timed = [*timer(note.name), *command]
         subprocess.run(timed, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
         return int(note.read()) * 1024 / 1e6
 
