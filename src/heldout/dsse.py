@@ -27,7 +27,7 @@ def statement(kind: str, subjects: Mapping[str, str], predicate: Any) -> dict[st
 
 def sign(key: PrivateKey, content: Mapping[str, Any]) -> bytes:
     payload = canonical(content)
-    signature = base64.b64encode(key.sign(_pae(payload))).decode()
+    signature = base64.b64encode(key.sign(signed_bytes(payload))).decode()
     return canonical(
         {
             "payloadType": PAYLOAD_TYPE,
@@ -42,7 +42,7 @@ def verify(envelope: bytes, keys: Iterable[PublicKey]) -> tuple[bytes, PublicKey
     payload, key_id, signature = split(envelope)
     for key in keys:
         if key.id == key_id:
-            if not key.verifies(signature, _pae(payload)):
+            if not key.verifies(signature, signed_bytes(payload)):
                 raise EvidenceError("the signature does not match the content")
             return payload, key
     raise EvidenceError(f"signed by {key_id[:60]!r}, a key that is not trusted for this")
@@ -71,5 +71,6 @@ def _decode(text: str) -> bytes:
         raise EvidenceError("the envelope holds invalid base64") from None
 
 
-def _pae(payload: bytes) -> bytes:
+def signed_bytes(payload: bytes) -> bytes:
+    """DSSE's pre-authentication encoding."""
     return b"DSSEv1 %d %b %d %b" % (len(PAYLOAD_TYPE), PAYLOAD_TYPE.encode(), len(payload), payload)
