@@ -30,9 +30,9 @@ from heldout_node.runner.apptainer import Apptainer
 from heldout_node.runner.container import Container, end_all
 from heldout_node.runner.network import Network
 from heldout_node.runner.sandbox import Runtime, Sandbox, User
-from heldout_simulate.lab.software import _open_fuse
+from heldout_simulate.lab.software import open_fuse
 from heldout_simulate.runtime import Namespaces
-from heldout_simulate.scheduler import _unsquashfs
+from heldout_simulate.scheduler import unsquashfs_paths
 
 TARGET_MS = 180
 USER = User(1_920_000_000, 1_920_000_000)
@@ -118,7 +118,7 @@ def main() -> int:
         scratch = Path(name)
         image = options.image.resolve() if options.image else frozen(scratch)
         runtimes: dict[str, Runtime] = {
-            "simulator": Namespaces([Path(path) for path in _unsquashfs()]),
+            "simulator": Namespaces([Path(path) for path in unsquashfs_paths()]),
             "Apptainer": Apptainer(str(tools.apptainer())),
         }
         print(f"image: {image.stat().st_size / 1e6:.0f} MB; load average: {os.getloadavg()[0]:.1f}")
@@ -130,7 +130,7 @@ def main() -> int:
         linux.mount("memory", memory, "tmpfs", options="mode=0755")
         try:
             os.chdir(memory)
-            _open_fuse()
+            open_fuse()
             met = [report(n, r, image, memory, options.repeats) for n, r in runtimes.items()]
         finally:
             os.chdir("/")

@@ -52,10 +52,10 @@ def _job(nonce: str) -> int:
     import signal
     import subprocess
 
-    from heldout_node import ferry, install
+    from heldout_node import ferry
 
     policy = read_policy(CONFIG)[1]
-    runner = [f"{install.PREFIX}/bin/runner", os.environ["SLURM_JOB_ID"]]
+    runner = [f"{Path(__file__).parents[2]}/bin/runner", os.environ["SLURM_JOB_ID"]]
     command = ["/usr/bin/sudo", "-n", "-u", policy["runner"], *runner]
     # The runner gets the signal too, and needs us to carry its last statement.
     signal.signal(signal.SIGTERM, lambda *_: None)

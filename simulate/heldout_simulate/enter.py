@@ -22,7 +22,8 @@ _DEVICES = ("null", "zero", "full", "random", "urandom")
 _STREAMS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _OPERATORS = ["NE", "LT", "LE", "EQ", "GE", "GT", "MASKED_EQ"]
 _ALLOW = 0x7FFF0000
-_ACTIONS = {"SCMP_ACT_ERRNO": 0x50000 | errno.EPERM, "SCMP_ACT_TRACE": 0x7FF00000}
+_ERRNO = 0x50000  # with an errno of 0, the call does nothing and seems to succeed
+_ACTIONS = {"SCMP_ACT_ERRNO": _ERRNO | errno.EPERM, "SCMP_ACT_TRACE": 0x7FF00000, "PRETEND": _ERRNO}
 
 
 def main(order: dict[str, Any]) -> NoReturn:
@@ -40,7 +41,7 @@ def main(order: dict[str, Any]) -> NoReturn:
     _drop_privileges(order["uid"], order["gid"])
     for name, value in order["limits"].items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name.upper()}"), (value, value))
-    _load_filter(seccomp, order["seccomp"])
+    load_filter(seccomp, order["seccomp"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
         signal.signal(number, signal.SIG_DFL)
     os.execve(order["program"][0], order["program"], order["env"])
@@ -126,7 +127,7 @@ class _Comparison(ctypes.Structure):
     )
 
 
-def _load_filter(library: ctypes.CDLL, profile: dict[str, Any]) -> None:
+def load_filter(library: ctypes.CDLL, profile: dict[str, Any]) -> None:
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_ALLOW))
     for rule in profile["syscalls"]:

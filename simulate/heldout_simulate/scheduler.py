@@ -20,7 +20,7 @@ from heldout_control.scheduler import JobRequest, Rejected, Status
 from heldout_simulate import runtime, site
 
 
-def _unsquashfs() -> list[str]:
+def unsquashfs_paths() -> list[str]:
     """The program, then the folders that it needs beyond the system's."""
     program = tools.program("unsquashfs", "squashfs-tools").resolve()
     if any(map(program.is_relative_to, runtime.lent_paths())):
@@ -40,7 +40,7 @@ class Simulator:
             if self._folder.resolve().is_relative_to(lent):
                 raise Rejected(f"the model would see the home, which is under {lent}; move it")
         try:
-            unsquashfs = _unsquashfs() if request.needs_sif else []
+            unsquashfs = unsquashfs_paths() if request.needs_sif else []
         except InputError as error:
             raise Rejected(f"to run a SIF the simulator needs unsquashfs: {error}") from None
         job = self._folder / "jobs" / request.nonce

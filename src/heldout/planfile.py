@@ -174,10 +174,10 @@ class PlanFile(Format):
     model: Model | None = None
     harness: Harness
     metrics: dict[MetricName, Metric] = Field(default={}, max_length=100, validate_default=True)
-    limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Limits()
-    resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Resources()
+    limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Field(default_factory=Limits)
+    resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Field(default_factory=Resources)
     ambient: dict[str, Any] = {}
-    validation: Validation = Validation()
+    validation: Validation = Field(default_factory=Validation)
     claims: Annotated[dict[Label, Claim], BeforeValidator(_of_own_name)] = Field({}, max_length=100)
 
     @field_validator("ambient")

@@ -1,5 +1,6 @@
 """The `heldout` command. Only this module exits, and each command is imported when it is used."""
 
+import gc
 import io
 import sqlite3
 import sys
@@ -92,4 +93,8 @@ def _status() -> int:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
-    sys.exit(_status())
+    # Collections during the imports and at exit are much of a short command's time.
+    gc.set_threshold(50_000)
+    status = _status()
+    gc.freeze()
+    sys.exit(status)

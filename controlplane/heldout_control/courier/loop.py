@@ -55,10 +55,12 @@ class Courier:
 
     def follow(self, report: Callable[[str], None]) -> None:
         """Until no run is open."""
-        started = time.monotonic()
+        last, since = "", 0.0
         while words := self.step():
             report(words)
-            time.sleep(min(0.5, 0.02 + (time.monotonic() - started) / 200))
+            if words != last:  # one change is soon followed by the next
+                last, since = words, time.monotonic()
+            time.sleep(min(0.5, 0.02 + (time.monotonic() - since) / 600))
 
     def serve(self, stop: threading.Event, until_idle: bool = False) -> None:
         """`stop` takes effect between steps, so never between a claim and its submission."""

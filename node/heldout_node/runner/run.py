@@ -2,6 +2,7 @@
 
 import base64
 import errno
+import gc
 import json
 import os
 import resource
@@ -44,6 +45,7 @@ def run(
     requests: IO[bytes],
 ) -> int:
     """Returns the job's exit status. The caller has made us uid 0 of a user namespace."""
+    gc.freeze()  # or our exit, which the job waits for, would go through every import
     os.environ.clear()
     os.chdir("/")
     os.umask(0o022)

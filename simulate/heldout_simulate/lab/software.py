@@ -66,7 +66,7 @@ def mount(software: Software, layers: Path, bare: bool) -> None:
     _add_apptainer(software.apptainer)
     if not bare:
         _add_node_code(software.node_runtime)
-    _open_fuse()
+    open_fuse()
     os.chdir("/")
 
 
@@ -106,7 +106,7 @@ def _add_node_code(runtime: Path) -> None:
     install.install_code(install.PREFIX)
 
 
-def _open_fuse() -> None:
+def open_fuse() -> None:
     """The host's /dev/fuse may be root's alone, and Apptainer mounts images through it."""
     fuse = Path("/dev/fuse")
     os.mknod("fuse", stat.S_IFCHR, fuse.stat().st_rdev)

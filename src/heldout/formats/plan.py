@@ -213,7 +213,7 @@ class Plan(Statement):
     resources: Resources
     ambient: dict[Variable, Argument] = {}  # for model and harness, beneath their own `env`
     address_randomisation: bool = True
-    validation: Validation = Validation()
+    validation: Validation = Field(default_factory=Validation)
     claims: dict[Label, Claim] = Field(default={}, max_length=100)
 
     @model_validator(mode="after")

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     sys.path += sys.argv[1:-1]
 
 from heldout_node import linux
-from heldout_simulate.enter import _ACTIONS, _load_filter
+from heldout_simulate.enter import load_filter
 
 _NAMESPACES = linux.NEWUSER | linux.NEWNS | linux.NEWPID | linux.NEWNET
 _NAMESPACES |= linux.NEWIPC | linux.NEWUTS | linux.NEWCGROUP
@@ -27,7 +27,6 @@ _DEVICES = ("null", "zero", "full", "random", "urandom")
 _STREAMS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
 _SET_FLAGS, _UP = 0x8914, 1
 _PROCESSES = 4096
-_PRETEND = 0x50000  # seccomp's "fail with this errno", with an errno of 0
 _CHOWN = ["chown", "fchown", "lchown", "fchownat"]
 
 
@@ -62,9 +61,8 @@ def main(order: dict[str, Any], builder: socket.socket) -> NoReturn:
     if not 0 <= resource.getrlimit(resource.RLIMIT_NPROC)[1] < _PROCESSES:
         resource.setrlimit(resource.RLIMIT_NPROC, (_PROCESSES, _PROCESSES))
     if order["one_id"]:  # dpkg and tar stop at an owner who does not exist. No image keeps owners.
-        _ACTIONS["PRETEND"] = _PRETEND
         order["seccomp"]["syscalls"].append({"names": _CHOWN, "action": "PRETEND", "args": []})
-    _load_filter(seccomp, order["seccomp"])
+    load_filter(seccomp, order["seccomp"])
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that is inherited
         signal.signal(number, signal.SIG_DFL)
     builder.send(b"isolated")
