@@ -4,12 +4,14 @@ import base64
 import json
 
 import pytest
+import rfc8785
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from securesystemslib.dsse import Envelope
 
 from forge import KEYS, OTHER, changed
 from heldout import dsse, statements
+from heldout.audit.signatures import Remembering
 from heldout.encoding import MAX_DEPTH, canonical, read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.node import Denial, Release
@@ -112,6 +114,7 @@ BAD_JSON = {
     "two values": b"1 1",
     "long number": b"1" * 5000,
     "deep": nested(MAX_DEPTH + 1),
+    "deep tables": b'{"a":' * (MAX_DEPTH + 1) + b"1" + b"}" * (MAX_DEPTH + 1),
     "deeper than the stack": nested(100_000),
 }
 
@@ -124,6 +127,41 @@ def test_json_with_no_single_meaning_is_refused(name):
 
 def test_json_at_the_depth_limit_is_read():
     assert canonical(read_json(nested(MAX_DEPTH))) == nested(MAX_DEPTH)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "".join(map(chr, [*range(0xD800), *range(0xE000, 0x10100)])),
+        {chr(code): [code, -code, None, True, {}, []] for code in reversed(range(128))},
+        {"a": [{"\uffff": 1, "\U00010000": 2}]},  # UTF-16 sorts these the other way round
+        {"a": [1.0, 1e21, 1e-7, -0.0]},
+        [2**53 - 1, 1 - 2**53],
+    ],
+    ids=["text", "plain keys", "other keys", "floats", "integers"],
+)
+def test_canonical_json_is_the_standards(value):
+    assert canonical(value) == rfc8785.dumps(value)
+
+
+@pytest.mark.parametrize("value", [2**53, -(2**53), {1: 1}, "\ud800", float("nan"), b""])
+def test_a_value_with_no_canonical_form_is_not_written(value):
+    with pytest.raises(ValueError):
+        canonical({"a": [value]})
+
+
+def test_an_audit_reuses_an_answer_only_for_the_same_kind_bytes_and_keys():
+    verified = Remembering()
+    assert verified(Release, ENVELOPE, [KEY.public]) is verified(Release, ENVELOPE, [KEY.public])
+    other = base64.b64encode(PAYLOAD.replace(b'"number":1', b'"number":2'))
+    with pytest.raises(EvidenceError, match="does not match"):
+        verified(Release, ENVELOPE.replace(base64.b64encode(PAYLOAD), other), [KEY.public])
+    with pytest.raises(EvidenceError, match="not trusted"):
+        verified(Release, ENVELOPE, [KEYS["stranger"].public])
+    with pytest.raises(EvidenceError, match="its type"):
+        verified(Denial, ENVELOPE, [KEY.public])
+    large = ENVELOPE + b" " * 10_000
+    assert verified(Release, large, [KEY.public]) is not verified(Release, large, [KEY.public])
 
 
 def test_a_public_key_has_one_spelling():

@@ -44,9 +44,17 @@ class Cosignatures:
 
     def best(self, covering: int) -> tuple[int, bytes]:
         """The size and note of the best-cosigned checkpoint of at least this size, or the head."""
-        query = f"""SELECT size FROM cosignatures WHERE size >= ? AND {_TRUSTED}
-            GROUP BY size ORDER BY count(DISTINCT name) DESC, size DESC LIMIT 1"""
-        size = self._db.one(query, covering, trusted := self._trusted()) or self._ledger.size()
+        listed = [key for key in self._trust().live().keys if key.role == "witness"]
+        trusted, names = json.dumps([f"{k.name} {k.key}" for k in listed]), {k.name for k in listed}
+        sizes = f"SELECT size FROM cosignatures WHERE size >= ? AND {_TRUSTED} GROUP BY size"
+        # The first stops at the newest that all have signed. The second reads every size.
+        by_all = f"{sizes} HAVING count(DISTINCT name) = ? ORDER BY size DESC LIMIT 1"
+        by_most = f"{sizes} ORDER BY count(DISTINCT name) DESC, size DESC LIMIT 1"
+        size = (
+            self._db.one(by_all, covering, trusted, len(names))
+            or self._db.one(by_most, covering, trusted)
+            or self._ledger.size()
+        )
         query = f"SELECT line FROM cosignatures WHERE size = ? AND {_TRUSTED}"
         lines = [line for (line,) in self._db.rows(query, size, trusted)]
         return size, b"".join([self._ledger.checkpoint(size), *lines])
@@ -57,7 +65,3 @@ class Cosignatures:
         size, signed = self.best(since + 1)
         _, path = self._ledger.consistency(since, size) if size else (b"", [])
         return Offer(checkpoint=signed, path=path, more=size < head)
-
-    def _trusted(self) -> str:
-        listed = self._trust().live().keys
-        return json.dumps([f"{k.name} {k.key}" for k in listed if k.role == "witness"])

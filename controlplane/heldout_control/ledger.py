@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 
 from heldout import merkle, note
@@ -131,9 +132,9 @@ class Ledger:
         """A signed checkpoint, and the proof of the run's events of these kinds under it."""
         entries = [entry for entry in self.entries(run) if entry.event.kind in kinds]
         size = size or self.size()
-        proven = []
+        proven, subtree = [], cache(self._subtree)  # the paths have most nodes in common
         for entry in entries:
-            path = merkle.inclusion_proof(entry.index, size, self._subtree)
+            path = merkle.inclusion_proof(entry.index, size, subtree)
             proven.append(ProvenEntry(**dict(entry), path=[node.hex() for node in path]))
         return self.checkpoint(size), Proof(entries=proven).encode()
 

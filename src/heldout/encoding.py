@@ -9,6 +9,7 @@ import rfc8785
 from heldout.errors import EvidenceError
 
 MAX_DEPTH = 16
+_NESTING = frozenset({dict, list})
 
 
 def sha256(data: bytes) -> str:
@@ -17,7 +18,17 @@ def sha256(data: bytes) -> str:
 
 def canonical(value: Any) -> bytes:
     """RFC 8785."""
-    return rfc8785.dumps(value)
+    return _ENCODER.encode(value).encode() if _plain(value) else rfc8785.dumps(value)
+
+
+def _plain(value: Any) -> bool:
+    """Whether the much faster `json` gives the same bytes. Floats and other keys may differ."""
+    kind = type(value)
+    if kind is dict:
+        return all(type(k) is str and k.isascii() and _plain(v) for k, v in value.items())
+    if kind is list:
+        return all(map(_plain, value))
+    return kind is str or value is None or kind is bool or (kind is int and abs(value) < 2**53)
 
 
 def read_json(data: bytes) -> Any:
@@ -26,17 +37,17 @@ def read_json(data: bytes) -> Any:
         value = _DECODER.decode(data.decode())
     except (ValueError, RecursionError) as error:
         raise EvidenceError(f"not valid JSON ({str(error)[:200]})") from None
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(MAX_DEPTH):
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
         level = [
-            child
+            child.values() if type(child) is dict else child
             for item in level
-            for child in (item.values() if isinstance(item, dict) else item)
-            if isinstance(child, (dict, list))
+            for child in item
+            if type(child) in _NESTING
         ]
-    if level:
-        raise EvidenceError(f"JSON nested deeper than {MAX_DEPTH} levels")
-    return value
+        if not level:
+            return value
+    raise EvidenceError(f"JSON nested deeper than {MAX_DEPTH} levels")
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,4 +61,5 @@ def _no_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number")
 
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":"))
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_constant)

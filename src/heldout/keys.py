@@ -3,9 +3,9 @@
 import base64
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 _SSH_PREFIX = b"\0\0\0\x0bssh-ed25519\0\0\0\x20"
@@ -15,10 +15,11 @@ _SSH_PREFIX = b"\0\0\0\x0bssh-ed25519\0\0\0\x20"
 class PublicKey:
     raw: bytes
 
-    @classmethod
-    def from_text(cls, text: str) -> "PublicKey":
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def from_text(text: str) -> "PublicKey":
         """Read `ssh-ed25519 BASE64`. Raises ValueError."""
-        key = cls(base64.b64decode(text.removeprefix("ssh-ed25519 "), validate=True)[-32:])
+        key = PublicKey(base64.b64decode(text.removeprefix("ssh-ed25519 "), validate=True)[-32:])
         if len(key.raw) != 32 or key.text != text:
             raise ValueError("not a key of the form 'ssh-ed25519 BASE64'")
         return key
@@ -27,13 +28,15 @@ class PublicKey:
     def text(self) -> str:
         return "ssh-ed25519 " + base64.b64encode(_SSH_PREFIX + self.raw).decode()
 
-    @property
+    @cached_property
     def id(self) -> str:
         """The fingerprint that OpenSSH prints."""
         digest = hashlib.sha256(_SSH_PREFIX + self.raw).digest()
         return "SHA256:" + base64.b64encode(digest).decode().rstrip("=")
 
     def pem(self) -> bytes:
+        from cryptography.hazmat.primitives import serialization  # slow, and no verifier needs it
+
         return Ed25519PublicKey.from_public_bytes(self.raw).public_bytes(
             serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
         )
@@ -58,6 +61,8 @@ class PrivateKey:
     @classmethod
     def from_pem(cls, data: bytes) -> "PrivateKey":
         """Raises ValueError."""
+        from cryptography.hazmat.primitives import serialization
+
         try:
             key = serialization.load_pem_private_key(data, password=None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -67,6 +72,8 @@ class PrivateKey:
         return cls(key)
 
     def pem(self) -> bytes:
+        from cryptography.hazmat.primitives import serialization
+
         return self._key.private_bytes(
             serialization.Encoding.PEM,
             serialization.PrivateFormat.PKCS8,

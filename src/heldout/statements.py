@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from heldout import dsse
 from heldout.encoding import read_json, sha256
@@ -21,6 +21,12 @@ class Signed(Generic[S]):
     body: S
     signer: PublicKey
     digest: str
+
+
+class Verifier(Protocol):
+    """`verified`, or something that gives the same answers."""
+
+    def __call__(self, kind: type[S], envelope: bytes, keys: Iterable[PublicKey]) -> Signed[S]: ...
 
 
 def sign(key: PrivateKey, body: Statement) -> bytes:

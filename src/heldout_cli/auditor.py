@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from heldout import archive, bundle, dsse, typed_files, verdicts
+from heldout import bundle, dsse, typed_files, verdicts
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
@@ -66,6 +66,8 @@ def digest_of(given: str, *, packed: bool = False) -> str:
     if not (given and path.exists()):
         raise InputError(f"{given!r} is neither a SHA-256 digest nor a file or folder. Check it.")
     if packed or path.is_dir():
+        from heldout import archive  # tarfile is slow to import
+
         archive.pack(archive.scan_image(path), digest.update)
         return digest.hexdigest()
     with path.open("rb") as file:

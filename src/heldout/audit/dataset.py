@@ -14,17 +14,20 @@ from heldout.formats.plan import Plan, Resumption, Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.keys import PublicKey
-from heldout.statements import S, Signed, verified
+from heldout.statements import S, Signed, Verifier
 from heldout.verdict.chain import require
 from heldout.verdict.logged import Log
 
 _OF_NO_RUN = ("registered", "revoked", "restored", "resumed")
+_Names = tuple[str, str | None, str]
 
 
 class Dataset:
-    def __init__(self, first: Entry, terms: bytes, trust: Trust, log: Log, tally: Tally) -> None:
+    def __init__(
+        self, first: Entry, terms: bytes, trust: Trust, log: Log, tally: Tally, verified: Verifier
+    ) -> None:
         """Raises EvidenceError unless `first` registers trusted terms."""
-        self._trust, self._log, self._tally = trust, log, tally
+        self._trust, self._log, self._tally, self._verified = trust, log, tally, verified
         require((first.event.kind, first.event.run) == ("registered", None), "it is not registered")
         signed = self._signed(Terms, terms, trust.keys_of("evaluator"), first)
         require(signed.digest == first.event.terms, "it is registered with other terms")
@@ -36,9 +39,10 @@ class Dataset:
         self._standing: Standing = "open"
         self._runs: dict[int, Run] = {}
         self._notes: list[str] = []
+        self._names: dict[_Names, _Names] = {}  # one copy for all the runs that share them
 
     def _signed(self, kind: type[S], data: bytes, keys: list[PublicKey], at: Entry) -> Signed[S]:
-        signed = verified(kind, data, keys)
+        signed = self._verified(kind, data, keys)
         unrevoked = self._trust.counts(signed.signer.id, self._log.tree.origin, at.index)
         require(unrevoked, f"it is signed by {signed.signer.id}, which had been revoked")
         return signed
@@ -108,7 +112,7 @@ class Dataset:
             elif kind in ("released", "lapsed"):
                 self._release(run, entry, documents.get(Member.RELEASE, b""))
             elif kind == "recorded":
-                run.judge(documents, self._trust, self._log)
+                run.judge(documents, self._trust, self._log, self._verified)
         except EvidenceError as error:
             if kind != "refused":  # the gate may have refused the plan for its very signature
                 check = {"admitted": "plans", "recorded": "records"}.get(kind, "release-signatures")
@@ -119,9 +123,10 @@ class Dataset:
         plan, admitted = signed.body, entry.event.kind == "admitted"
         require(plan.terms == self._digest, "the plan names other terms")
         self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
-        images = plan.model.image.digest if plan.model else None, plan.harness.image.digest
+        said = plan.name, plan.model.image.digest if plan.model else None, plan.harness.image.digest
+        name, model, harness = self._names.setdefault(said, said)
         run.shown = replace(
-            run.shown, name=plan.name, sequence=plan.sequence, model=images[0], harness=images[1]
+            run.shown, name=name, sequence=plan.sequence, model=model, harness=harness
         )
 
     def _release(self, run: Run, entry: Entry, data: bytes) -> None:

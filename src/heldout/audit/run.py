@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from heldout import statements, verdicts
 from heldout.audit.history import AuditedRun
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry, EventKind
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust
-from heldout.verdict.chain import require
+from heldout.statements import Verifier
+from heldout.verdict.chain import need, require
+from heldout.verdict.demands import Demands
 from heldout.verdict.logged import Log
-from heldout.verdict.verifier import first_failed
+from heldout.verdict.verifier import Findings, examine, first_failed
 
 FIRST = ("admitted", "refused")
 _ANSWERS = ("released", "denied", "lapsed")
@@ -43,24 +44,31 @@ class Run:
         if kind in _PROVEN:
             self._proven.append(entry)
 
-    def judge(self, documents: Mapping[str, bytes], trust: Trust, log: Log) -> None:
+    def judge(
+        self, documents: Mapping[str, bytes], trust: Trust, log: Log, verified: Verifier
+    ) -> None:
         """Takes the outcome from the verifier, once `recorded` is added. Raises EvidenceError."""
         entries, self._proven = self._proven, []
         digests = dict(entries[-1].event.documents)
         # The ledger does not keep the sealed results. The verifier ties this digest to the job's.
         with suppress(EvidenceError, KeyError):
-            record = statements.unverified(Record, documents[Member.RECORD])
+            record = verified(Record, documents[Member.RECORD], trust.keys_of("operator")).body
             digests.setdefault(Member.RESULTS, record.members[Member.RESULTS])
-        found = verdicts.verify(documents, digests, trust, log=replace(log, entries=entries))
-        if failed := first_failed(found.checks):
+        e = Findings(
+            trust, documents, digests, verified=verified, log=replace(log, entries=entries)
+        )
+        if failed := first_failed(examine(e, Demands())):
             raise EvidenceError(f"{failed.id}: {failed.detail}")
         require(digests.get(Member.DENIAL) == self.denial, "it differs from the ledger on a denial")
+        if "released" in self.kinds:  # no other answer can follow, which alone would need them
+            self.plan = self.request = None
+        found = need(e.record, "the record").body.summary
         self.shown = replace(
             self.shown,
             outcome=found.outcome,
             reason=found.reason,
             level=found.level,
-            site=found.site.name if found.site else None,
-            site_kind=found.site.kind if found.site else None,
+            site=e.site.name if e.site else None,
+            site_kind=e.site.kind if e.site else None,
             metrics=found.metrics,
         )

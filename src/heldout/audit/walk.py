@@ -9,6 +9,7 @@ from heldout.audit.dataset import Dataset
 from heldout.audit.history import DatasetHistory
 from heldout.audit.reading import Shown
 from heldout.audit.run import FIRST
+from heldout.audit.signatures import Remembering
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry, dataset_tag
 from heldout.formats.plan import Terms
@@ -26,6 +27,7 @@ class Walk:
         self._hidden: dict[bytes, int] = {}  # by tag, the first event that was not audited
         self._only, self._trust, self._log, self._tally = only, trust, log, tally
         self._datasets: dict[str, Dataset | None] = {}
+        self._verified = Remembering()
         self._ciphertexts: dict[str, str] = {}
         self._index = self._last_run = 0
         self._unseen = 0  # leaves since the last run began, each of which may begin another
@@ -64,7 +66,7 @@ class Walk:
                 f"ciphertext {ciphertext} has two sets of terms, each with its own count of runs",
             )
         try:
-            return Dataset(entry, envelope, self._trust, self._log, self._tally)
+            return Dataset(entry, envelope, self._trust, self._log, self._tally, self._verified)
         except EvidenceError as error:
             self._tally.fail("terms", f"dataset {terms[:16]}: {error}")
             return None

@@ -57,7 +57,8 @@ Positive = Annotated[int, Field(ge=1, lt=2**53)]
 
 def printable(text: str, limit: int = 1000) -> str:
     """Any text, made fit for a `Text` field."""
-    return "".join(c if c.isprintable() else " " for c in text.strip())[:limit]
+    text = text.strip()[:limit]
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 class Format(BaseModel):

@@ -6,7 +6,8 @@ its link has passed, so later code never sees an unchecked one.
 
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from heldout.errors import EvidenceError
@@ -26,7 +27,7 @@ from heldout.formats.policy import Policy
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust, TrustedSite
 from heldout.keys import PublicKey
-from heldout.statements import Signed, verified
+from heldout.statements import Signed, Verifier, verified
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class Evidence:
     trust: Trust
     content: Mapping[str, bytes]  # every member but the sealed results, which may be large
     digests: Mapping[str, str]  # every member
+    verified: Verifier = field(default=verified, kw_only=True)
     terms: Signed[Terms] | None = None
     plan: Signed[Plan] | None = None
     site: TrustedSite | None = None
@@ -97,14 +99,14 @@ def check_unrevoked(e: Evidence, origin: str = "", places: Mapping[str, int] = {
 
 
 def _terms(e: Evidence, data: bytes) -> str:
-    e.terms = verified(Terms, data, e.trust.keys_of("evaluator"))
+    e.terms = e.verified(Terms, data, e.trust.keys_of("evaluator"))
     return f"a trusted evaluator signed the terms of dataset {e.terms.body.name}"
 
 
 def _plan(e: Evidence, data: bytes) -> str:
     terms = need(e.terms, "the terms")
     signers = [key for key in e.trust.keys_of("evaluator") if key.id in terms.body.signers]
-    plan = verified(Plan, data, signers)
+    plan = e.verified(Plan, data, signers)
     require(plan.body.terms == terms.digest, "the plan names other terms")
     require(plan.body.ciphertext == terms.body.ciphertext, "the plan names another ciphertext")
     require(plan.body.data == terms.body.data, "the plan gives the data another size")
@@ -116,7 +118,7 @@ def _certificate(e: Evidence, data: bytes) -> str:
     name = need(e.plan, "the plan").body.site
     need(e.trust.site(name), f"the trust file's entry for site {name}")
     entries = {site.public: site for site in e.trust.sites if site.name == name}
-    certificate = verified(Certificate, data, entries)
+    certificate = e.verified(Certificate, data, entries)
     site = entries[certificate.signer]
     require(certificate.body.site == name, "the certificate is for another site")
     e.site, e.certificate = site, certificate
@@ -125,20 +127,25 @@ def _certificate(e: Evidence, data: bytes) -> str:
 
 def _prolog(e: Evidence, data: bytes) -> str:
     certificate = need(e.certificate, "the node's certificate")
-    prolog = verified(Prolog, data, [PublicKey.from_text(certificate.body.key)])
+    prolog = e.verified(Prolog, data, [PublicKey.from_text(certificate.body.key)])
     require(prolog.body.certificate == certificate.digest, "it names another certificate")
     require(prolog.body.nonce == need(e.plan, "the plan").body.nonce, "it is another run's")
     e.prolog = prolog
     return f"the node signed the start of job {prolog.body.job} for this plan"
 
 
+@lru_cache(maxsize=4)
+def _read_policy(data: bytes) -> Policy:
+    try:
+        return Policy.parse(tomllib.loads(data.decode()))
+    except (ValueError, RecursionError):
+        raise EvidenceError("the policy is not TOML") from None
+
+
 def _policy(e: Evidence, data: bytes) -> str:
     signed = need(e.prolog, "the prolog's statement").body.policy
     require(e.digests[Member.POLICY] == signed, "it is not the policy that the node signed")
-    try:
-        policy = Policy.parse(tomllib.loads(data.decode()))
-    except (ValueError, RecursionError):
-        raise EvidenceError("the policy is not TOML") from None
+    policy = _read_policy(data)
     require(policy.site == need(e.site, "the site").name, "it is another site's policy")
     e.policy = policy
     return "the site policy is the one that the node signed"
@@ -147,7 +154,7 @@ def _policy(e: Evidence, data: bytes) -> str:
 def _request(e: Evidence, data: bytes) -> str:
     plan, prolog = need(e.plan, "the plan"), need(e.prolog, "the prolog's statement")
     need(e.policy, "the site policy")
-    request = verified(KeyRequest, data, [PublicKey.from_text(prolog.body.job_key)])
+    request = e.verified(KeyRequest, data, [PublicKey.from_text(prolog.body.job_key)])
     require(request.body.prolog == prolog.digest, "it names another prolog statement")
     require(
         (request.body.plan, request.body.nonce) == (plan.digest, plan.body.nonce),
@@ -163,7 +170,7 @@ def _brokers(e: Evidence) -> list[PublicKey]:
 
 def _release(e: Evidence, data: bytes) -> str:
     request = need(e.request, "the key request")
-    release = verified(Release, data, _brokers(e))
+    release = e.verified(Release, data, _brokers(e))
     require(release.body.request == request.digest, "it answers another request")
     require(release.body.plan == request.body.plan, "it names another plan")
     require(release.body.terms == need(e.terms, "the terms").digest, "it names other terms")
@@ -172,7 +179,7 @@ def _release(e: Evidence, data: bytes) -> str:
 
 
 def _denial(e: Evidence, data: bytes) -> str:
-    denial = verified(Denial, data, _brokers(e))
+    denial = e.verified(Denial, data, _brokers(e))
     require(Member.RELEASE not in e.digests, "the key was both released and refused")
     require(denial.body.plan == need(e.plan, "the plan").digest, "it names another plan")
     e.denial = denial
@@ -181,7 +188,7 @@ def _denial(e: Evidence, data: bytes) -> str:
 
 def _run(e: Evidence, data: bytes) -> str:
     prolog = need(e.prolog, "the prolog's statement")
-    run = verified(RunStatement, data, [PublicKey.from_text(prolog.body.job_key)])
+    run = e.verified(RunStatement, data, [PublicKey.from_text(prolog.body.job_key)])
     body = run.body
     require(body.prolog == prolog.digest, "it names another prolog statement")
     require(body.plan in (need(e.plan, "the plan").digest, None), "it names another plan")
@@ -209,7 +216,7 @@ def _start_log(e: Evidence, _: bytes) -> str:
 
 def _receipt(e: Evidence, data: bytes) -> str:
     certificate = need(e.certificate, "the node's certificate")
-    receipt = verified(Receipt, data, [PublicKey.from_text(certificate.body.key)])
+    receipt = e.verified(Receipt, data, [PublicKey.from_text(certificate.body.key)])
     prolog = need(e.prolog, "the prolog's statement")
     require(receipt.body.prolog == prolog.digest, "it is another job's receipt")
     if e.run:

@@ -83,13 +83,11 @@ def _privilege_faults(process: Process) -> Iterator[str]:
 
 
 def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -> Iterator[str]:
-    expected = layout.binds(role, plan)
-    given = {
-        layout.Bind(m.source, m.target, m.writable) for m in mounts if m.origin == "node-memory"
-    }
-    for bind in expected:
-        if bind not in given:
-            yield f"lacks its {bind.target} from node memory"
+    expected = [(b.source, b.target, b.writable) for b in layout.binds(role, plan)]
+    given = {(m.source, m.target, m.writable) for m in mounts if m.origin == "node-memory"}
+    for source, target, writable in expected:
+        if (source, target, writable) not in given:
+            yield f"lacks its {target} from node memory"
     if not any(mount.target == "/" for mount in mounts):
         yield "has a root that was not observed"
     gpus = layout.has_gpus(role, plan)
@@ -100,7 +98,7 @@ def _mount_faults(role: Role, mounts: list[Mount], plan: Plan, seen: Observed) -
             # The simulator mounts an unpacked SIF piece by piece.
             piece = seen.runtime.name == "namespaces" and mount.source.startswith(f"/{role}/image/")
             image = (piece or mount.source == f"/{role}/image") and not mount.writable
-            allowed = image or layout.Bind(mount.source, mount.target, mount.writable) in expected
+            allowed = image or (mount.source, mount.target, mount.writable) in expected
         else:
             allowed = _allowed(mount, gpus, simulated=seen.runtime.name == "namespaces")
         if not allowed:

@@ -10,7 +10,6 @@ from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import printable
 from heldout.formats.record import Member, Record
 from heldout.reasons import REFUSALS, explain
-from heldout.statements import verified
 from heldout.verdict import logged
 from heldout.verdict.chain import LINKS, Evidence, Link, check_unrevoked, need, require
 from heldout.verdict.conditions import CONDITIONS, Case
@@ -46,7 +45,7 @@ def examine(e: Findings, demands: Demands) -> list[Check]:
 def _record(e: Findings) -> str:
     try:
         require(Member.RECORD in e.content, "it is missing")
-        e.record = verified(Record, e.content[Member.RECORD], e.trust.keys_of("operator"))
+        e.record = e.verified(Record, e.content[Member.RECORD], e.trust.keys_of("operator"))
     except EvidenceError as error:
         raise EvidenceError(f"{Member.RECORD}: {error}") from None
     return f"a trusted operator signed the record of run {e.record.body.run}"
