@@ -42,8 +42,8 @@ def test_the_oracles_hold_for_edited_seeds(target, data):
     [
         (relay_target, framing, "_DROPPED", framing._SINGLE),
         (relay_target, framing, "reply_body", lambda reply: framing.SizedBody(0)),
-        (archive_target, archive, "_excess", lambda *_: None),
-        (archive_target, archive._Tree, "enter", lambda tree, folder: tree._root),
+        (archive_target, archive._read, "excess_over", lambda *_: None),
+        (archive_target, archive._unpack._Tree, "enter", lambda tree, folder: tree._root),
         (bundle_target, merkle, "verify_inclusion", lambda *_: True),
         (bundle_target, verifier, "require", lambda *_: None),
     ],
