@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 import scenes
 from browser import Tab, chromium
 from heldout import bundle, verdicts
-from heldout_control.console.diagram.known import SILENT_SECONDS
+from heldout_control.interface import SILENT_SECONDS
 from office import Office, changed
 from rig import CLIENT, until
 from scenes import Scene

@@ -33,6 +33,9 @@ from heldout.formats.trust import Trust
 from heldout_control.site import Site
 from heldout_control.state import Run, State
 
+REPORT_SECONDS = 15  # the longest that a working courier says nothing of a run
+SILENT_SECONDS = 4 * REPORT_SECONDS
+
 Bytes = Annotated[
     bytes,
     BeforeValidator(lambda v: base64.b64decode(v, validate=True) if isinstance(v, str) else v),

@@ -11,7 +11,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import heldout
@@ -22,6 +24,16 @@ PREFIX = Path("/usr/local/lib/heldout")
 _REQUIRED = ("cryptography", "jsonschema", "pydantic", "rfc8785")
 _UNUSED = ("*-packages", "config-*", "ensurepip", "idlelib", "lib2to3", "test", "*.opt-?.pyc")
 _SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """A path at which to make a folder, which then takes this one's place, whole or not at all."""
+    with tempfile.TemporaryDirectory(prefix=".heldout-", dir=folder.parent) as scratch:
+        yield (staged := Path(scratch, "new"))
+        if os.path.lexists(folder):
+            folder.rename(Path(scratch, "old"))
+        staged.rename(folder)
 
 
 def install(prefix: Path) -> None:

@@ -4,7 +4,6 @@ import getpass
 import os
 import shlex
 import shutil
-import tempfile
 import tomllib
 from pathlib import Path
 
@@ -74,13 +73,9 @@ def _policy(site: Site, partition: str, apptainer: Path | None) -> Policy:
 
 def _install(folder: Path) -> None:
     """A copy of our own, since the compute nodes may not see this Python."""
-    with tempfile.TemporaryDirectory(prefix=".node-", dir=folder) as scratch:
-        staged = Path(scratch, "new")
+    with install.replacing(folder / "node") as staged:
         install.install(staged)
         shutil.rmtree(staged / "bin")
-        if (folder / "node").exists():
-            (folder / "node").rename(Path(scratch, "old"))
-        staged.rename(folder / "node")
     places = {"python": "node/python/bin/python3", "lib": "node/lib", "folder": ""}
     script = _JOB.format_map({name: shlex.quote(str(folder / p)) for name, p in places.items()})
     files.write(folder / "job", script.encode(), 0o700)

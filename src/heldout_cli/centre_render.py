@@ -2,7 +2,6 @@
 
 import json
 import re
-import tempfile
 from pathlib import Path
 
 import tomli_w
@@ -48,7 +47,9 @@ def texts(centre: Centre) -> dict[str, str]:
     # The other two are copied by hand, and may be edited.
     installed = sorted(made.keys() - {"slurm.conf", "home-site.toml"})
     digests = {name: sha256(made[name].encode()) for name in installed}
-    return made | {OPTIONS: json.dumps(options | {"sha256": digests}, indent=1) + "\n"}
+    return made | {
+        OPTIONS: json.dumps({"version": 1, **options, "sha256": digests}, indent=1) + "\n"
+    }
 
 
 def _shipped(name: str, changes: dict[str, str] | None = None) -> str:
@@ -99,8 +100,7 @@ def write(centre: Centre, folder: Path, code: bool) -> list[str]:
     if code:
         content["node"] = _shipped("node")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".heldout-", dir=folder.parent) as scratch:
-        staged = Path(scratch, "new")
+    with install.replacing(folder) as staged:
         staged.mkdir()
         staged.chmod(0o755)
         for name, text in content.items():
@@ -109,7 +109,4 @@ def write(centre: Centre, folder: Path, code: bool) -> list[str]:
             install.install(staged / CODE)
             for hook in ("prolog", "epilog"):  # the rendered ones take their place
                 (staged / CODE / "bin" / hook).unlink()
-        if folder.exists():
-            folder.rename(Path(scratch, "old"))
-        staged.rename(folder)
     return [*content, *([f"{CODE}/"] if code else [])]

@@ -1,5 +1,6 @@
 """The `heldout` command. Only this module exits, and each command is imported when it is used."""
 
+import atexit
 import gc
 import io
 import sqlite3
@@ -95,6 +96,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not fit the locale
     # Collections during the imports and at exit are much of a short command's time.
     gc.set_threshold(50_000)
-    status = _status()
-    gc.freeze()
-    sys.exit(status)
+    atexit.register(gc.freeze)
+    sys.exit(_status())

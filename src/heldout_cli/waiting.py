@@ -10,10 +10,9 @@ from heldout_cli import custody
 from heldout_cli.home import Home
 from heldout_cli.keeper import Keeper
 from heldout_cli.progress import Reporter, warn
-from heldout_control.interface import RunStatus
+from heldout_control.interface import SILENT_SECONDS, RunStatus
 
 T = TypeVar("T")
-_SILENT_SECONDS = 120  # a courier reports more often than this
 _FASTEST, _SLOWEST = 0.5, 15  # seconds between two polls
 
 
@@ -38,8 +37,8 @@ def words(run: RunStatus) -> str:
 def _unheard(run: RunStatus) -> str | None:
     if run.courier_silent_seconds is None:
         return "no courier has been heard on this run"
-    if run.courier_silent_seconds > _SILENT_SECONDS:
-        return f"no courier has been heard for {run.courier_silent_seconds // 60} minutes"
+    if run.courier_silent_seconds > SILENT_SECONDS:
+        return f"no courier has been heard for {run.courier_silent_seconds // 60} min"
     return None
 
 

@@ -16,12 +16,11 @@ from heldout_control.courier.staging import Staging
 from heldout_control.courier.transfers import Lane
 from heldout_control.courier.trouble import Backoff, Clock
 from heldout_control.courier.watch import Watch
-from heldout_control.interface import CourierPlane, Report, Work
+from heldout_control.interface import REPORT_SECONDS, CourierPlane, Report, Work
 from heldout_control.scheduler import Scheduler
 from heldout_control.site import Site
 from heldout_control.transport import SpoolBlobs, Transport
 
-_REPORT_SECONDS = 15
 _LONGEST_PAUSE = 30
 _NEW_RUNS = 20  # taken up in one step, since each costs a request
 _PLANE_FAILURES = (OSError, sqlite3.OperationalError)
@@ -127,7 +126,7 @@ class Courier:
         for number, report in changed.items():
             logs.event("report", run=number, doing=report.doing)
         self._posted = reports
-        if self._clock() >= self._posted_at + _REPORT_SECONDS:
+        if self._clock() >= self._posted_at + REPORT_SECONDS:
             changed, self._posted_at = reports, self._clock()
         if changed:
             with suppress(*_PLANE_FAILURES):  # they all go again soon

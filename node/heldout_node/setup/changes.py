@@ -9,7 +9,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -18,7 +17,7 @@ from typing import Any
 
 from heldout import files
 from heldout.errors import InputError
-from heldout_node.install import PREFIX
+from heldout_node.install import PREFIX, replacing
 from heldout_node.settings import CONFIG, IDLE_SECONDS, STATE
 from heldout_node.setup import paths, tables
 from heldout_node.setup.enrolment import CERTIFICATE, KEY
@@ -41,6 +40,7 @@ class Record:
     paths: list[str] = field(default_factory=list)  # wholly ours
     lines: tables.Lines = field(default_factory=dict)  # ours, in the node's own tables
     made: list[str] = field(default_factory=list)  # folders and tables, to remove if empty
+    version: int = 1
 
 
 class Target:
@@ -74,8 +74,8 @@ class Target:
 
     def _read_record(self) -> Record:
         try:
-            return Record(**json.loads(self.text(RECORD) or "{}"))
-        except (ValueError, TypeError):
+            return Record(**_versioned(self.text(RECORD) or '{"version": 1}', self.at(RECORD)))
+        except (ValueError, TypeError, KeyError):
             raise InputError(
                 f"{self.at(RECORD)} is damaged. Restore it, or copy it from a like node."
             ) from None
@@ -174,11 +174,17 @@ def install(rendered: Path, root: Path) -> list[Step]:
     return [*steps, ("", partial(target.save, new))] if steps else []
 
 
+def _versioned(text: str, path: Path) -> Any:
+    if (fields := json.loads(text))["version"] != 1:
+        raise InputError(f"{path} is from a later release. Upgrade heldout.")
+    return fields
+
+
 def _options(rendered: Path) -> Any:
     """A file that was edited after rendering has passed none of the site file's checks."""
     again = "Change the site file instead, and render again."
     try:
-        options = json.loads((rendered / OPTIONS).read_text())
+        options = _versioned((rendered / OPTIONS).read_text(), rendered / OPTIONS)
         digests = dict(options["sha256"])
     except (ValueError, TypeError, KeyError):
         raise InputError(f"{rendered / OPTIONS} is damaged. {again}") from None
@@ -231,14 +237,10 @@ def carry_out(steps: list[Step], dry_run: bool, say: Callable[[str], object]) ->
 
 
 def _replace_code(rendered: Path, place: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix=".heldout-", dir=place.parent) as scratch:
-        staged = Path(scratch, "new")
+    with replacing(place) as staged:
         shutil.copytree(rendered / CODE, staged, symlinks=True)
         for name in _HOOKS:
             files.write(staged / "bin" / name, (rendered / name).read_bytes(), 0o755)
-        if os.path.lexists(place):
-            place.rename(Path(scratch, "old"))
-        staged.rename(place)
 
 
 def _hooks(rendered: Path) -> dict[str, object]:

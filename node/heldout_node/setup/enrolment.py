@@ -15,7 +15,7 @@ from heldout_node.settings import STATE
 from heldout_node.setup import paths
 
 KEY, CERTIFICATE = "node.key", "node-cert.json"
-REQUEST = "heldout-node-request"
+REQUEST = "heldout-node-request-v1"
 
 
 class Request(Format):

@@ -12,10 +12,9 @@ from heldout.formats.trust import Trust
 from heldout.verdict import chain
 from heldout.verdicts import Verdict
 from heldout_control.console.diagram.facts import UNKNOWN, Basis, event, member
-from heldout_control.interface import Report
+from heldout_control.interface import SILENT_SECONDS, Report
 from heldout_control.state import Run
 
-SILENT_SECONDS = 60  # four of the courier's reports
 LAPSED = "a key release came after the end, and was not delivered"
 
 
