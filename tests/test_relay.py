@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from heldout_node.relay.meter import LONG_BYTES
 from heldout_node.relay.notes import LINES_OF_A_KIND
 from heldout_node.relay.server import CONNECTIONS
 from heldout_node.relay.tally import LINE_BYTES
@@ -110,6 +111,44 @@ def test_large_bodies_pass_unchanged(rig, chunked):
     assert relay.client().call(body=pieces(LARGE) if chunked else LARGE) == (200, LARGE)
     relay.stop()
     assert relay.calls()[0][4:6] == [hashlib.sha256(LARGE).hexdigest()] * 2
+
+
+def test_long_bodies_that_share_the_hashing_thread_each_get_their_own_digest(rig):
+    _, relay = rig(echo)
+    sizes = LONG_BYTES, LONG_BYTES + 1, 3 * LONG_BYTES, 3 * LONG_BYTES + 1
+    bodies = [random.Random(size).randbytes(size) for size in sizes]
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        replies = pool.map(lambda body: relay.client().call(body=body)[1], bodies)
+    assert list(replies) == bodies
+    relay.stop()
+    assert {int(call[2]): call[4:6] for call in relay.calls()} == {
+        len(body): [hashlib.sha256(body).hexdigest()] * 2 for body in bodies
+    }
+
+
+def test_a_long_stream_that_is_stopped_is_logged_with_the_digest_of_what_had_passed(rig):
+    def script(connection, _body):
+        connection.sendall(STATUS + b"\r\n")
+        while True:
+            connection.sendall(LARGE)
+
+    _, relay = rig(script, body_bytes=2**40)
+    client = relay.client()
+    client.request("GET", "/info")
+    client.getresponse().read(3 * LONG_BYTES)
+    assert relay.stop() == FAILED
+    [(_, status, _, size, _, digest, _)] = relay.calls()
+    passed = (LARGE * (int(size) // len(LARGE) + 1))[: int(size)]
+    assert len(passed) >= 3 * LONG_BYTES
+    assert (status, digest) == ("000", hashlib.sha256(passed).hexdigest())
+
+
+def test_the_log_is_written_while_calls_go_on(rig):
+    _, relay = rig()
+    client = relay.client()
+    for _ in range(500):
+        client.call()
+    assert relay.log.stat().st_size > 0
 
 
 def test_a_stock_http_1_0_server_works_with_chunked_keep_alive_clients():

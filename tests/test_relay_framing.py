@@ -98,6 +98,12 @@ def test_defects_of_one_side(message, reason):
         read(message, not message.startswith(b"HTTP/"))
 
 
+def test_a_remembered_reply_is_read_for_the_method_that_it_answers():
+    head = STATUS + b"Content-Length: 5"
+    methods = b"GET", b"HEAD", b"GET"
+    assert [framing.parse_reply(head, each).has_body for each in methods] == [True, False, True]
+
+
 @st.composite
 def messages(draw):
     """A valid message: (bytes, whether it is a request, its content)."""

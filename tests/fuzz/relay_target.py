@@ -75,6 +75,7 @@ def check(data):
 
 
 def read(wire, method, sizes):
+    forget_heads()
     peer = Recording(wire, sizes)
     try:
         head = peer.read_reply(method, 0) if method else peer.read_head(framing.parse_request, 0)
@@ -84,7 +85,15 @@ def read(wire, method, sizes):
             pieces.append(peer.read_body(body, 0))
     except Fault:
         return None
+    finally:
+        forget_heads()
     return head, pieces, peer.rest()
+
+
+def forget_heads():
+    """So that the parser runs for each input, and a planted defect leaves nothing behind."""
+    framing.parse_request.cache_clear()
+    framing.parse_reply.cache_clear()
 
 
 def write(head, pieces):

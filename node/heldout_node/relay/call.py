@@ -19,20 +19,23 @@ _REFUSAL_SECONDS = 5.0
 
 
 class Call:
+    """Made before its request comes, while nobody waits."""
+
     def __init__(
         self, settings: Settings, tally: Tally, notes: Notes, harness: Peer, link: ModelLink
     ) -> None:
         self._settings, self._tally, self._notes = settings, tally, notes
         self._harness, self._link = harness, link
-        self._deadline = monotonic() + settings.call_seconds
+        self._deadline = 0.0
         self._request: Request | None = None
         self._body: Body = framing.OpenBody()  # The request's; never done while it is unknown.
-        self._entry: Entry | None = None
+        self._entry = Entry()
         self._keep_alive = False
         self._replying = False
 
     def serve(self, may_keep_alive: bool) -> bool:
         """Serve the harness's next request; True if its connection can carry another."""
+        self._deadline = monotonic() + self._settings.call_seconds
         try:
             request = self._harness.read_head(framing.parse_request, self._deadline)
             self._request, self._body = request, framing.request_body(request)
@@ -64,8 +67,8 @@ class Call:
         return start
 
     def _forward(self, request: Request, start: bytes) -> None:
-        entry = self._entry = self._tally.begin()
-        if entry is None:
+        entry = self._entry
+        if not self._tally.begin(entry):
             raise Fault("harness", "budget")
         model = self._link.take(self._deadline)
         try:
@@ -127,10 +130,11 @@ class Call:
         return start
 
     def _account_for(self, fault: Fault) -> None:
-        if self._entry is not None:
+        forwarded = self._entry.number > 0
+        if forwarded:
             self._link.drop()
             self._tally.end(self._entry)
-        if refusal := counted_as(fault, forwarded=self._entry is not None):
+        if refusal := counted_as(fault, forwarded):
             self._tally.count(refusal)
         self._notes.add(fault, self._request, self._replying)
 

@@ -5,11 +5,14 @@ the other side reads is written afresh from the parsed values.
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 HEAD_BYTES = 32 * 1024
 HEAD_FIELDS = 128
 CHUNK_LINE_BYTES = 1024
+# Parsing is the dearest step of a small call, and calls of one shape repeat their heads exactly.
+_REMEMBERED_HEADS = 64
 
 TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 TARGET = rb"/[\x21-\x7e]*"
@@ -75,6 +78,7 @@ def split_head(data: bytes) -> tuple[bytes, bytes] | None:
     return None
 
 
+@lru_cache(_REMEMBERED_HEADS)
 def parse_request(head: bytes) -> Request:
     match = _REQUEST.fullmatch(head)
     if match is None:
@@ -91,6 +95,7 @@ def parse_request(head: bytes) -> Request:
     return Request(method, target, passed_on, length, modern, keep_alive, expects and modern)
 
 
+@lru_cache(_REMEMBERED_HEADS)
 def parse_reply(head: bytes, method: bytes) -> Reply:
     match = _REPLY.fullmatch(head)
     if match is None:
@@ -187,10 +192,13 @@ class ChunkedBody:
 
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         data, self._partial_line = self._partial_line + data, b""
-        pieces, at = [], 0
+        view, pieces, at = memoryview(data), [], 0
         while at < len(data) and not self.done:
+            if self._left >= len(data) and not at:  # All content: there is nothing to copy.
+                self._left -= len(data)
+                return data, b""
             if self._left:
-                pieces.append(data[at : at + self._left])
+                pieces.append(view[at : at + self._left])
                 self._left -= len(pieces[-1])
                 at += len(pieces[-1])
             elif (end := data.find(b"\n", at, at + CHUNK_LINE_BYTES)) >= 0:
@@ -272,4 +280,4 @@ def write_reply(reply: Reply, chunked: bool, keep_alive: bool) -> bytes:
 
 def write_chunk(content: bytes, last: bool) -> bytes:
     end = b"0\r\n\r\n" if last else b""
-    return b"%x\r\n%b\r\n%b" % (len(content), content, end) if content else end
+    return b"".join([b"%x\r\n" % len(content), content, b"\r\n", end]) if content else end

@@ -34,6 +34,8 @@ class Peer:
         self._tcp = connection.family != socket.AF_UNIX
         if self._tcp:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        else:  # Room for a whole read. Unlike TCP's, this buffer does not grow by itself.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BULK_READ_BYTES)
         self._socket = connection
         self._side: Side = side
         self._unread = b""
@@ -86,10 +88,11 @@ class Peer:
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
 
     def send(self, data: bytes, deadline: float) -> None:
-        left = memoryview(data)
+        left: bytes | memoryview = data
         while left:
             try:
-                left = left[self._socket.send(left) :]
+                sent = self._socket.send(left)
+                left = memoryview(left)[sent:] if sent < len(left) else b""
             except BlockingIOError:
                 self._wait(self._writable, deadline)
             except OSError:

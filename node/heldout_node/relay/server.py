@@ -16,6 +16,7 @@ from time import monotonic
 from .call import Call
 from .control import Control, ControlError
 from .link import IDLE_SECONDS, ModelLink
+from .meter import hash_long_bodies
 from .notes import Notes
 from .peer import Peer
 from .readiness import wait_until_ready
@@ -47,10 +48,14 @@ class Server:
 
     def _serve(self, harness: Peer) -> None:
         link = ModelLink(self._settings.port)
-        # While others wait for a slot, connections are not kept alive, so all get their turn.
-        while self._await_request(harness, link):
+        while True:
             call = Call(self._settings, self._tally, self._notes, harness, link)
-            if not call.serve(may_keep_alive=not self._waiting):
+            if not self._await_request(harness, link):
+                break
+            # While others wait for a slot, connections are not kept alive, so all get their turn.
+            goes_on = call.serve(may_keep_alive=not self._waiting)
+            self._tally.write_log()
+            if not goes_on:
                 link.drop()
                 harness.close_gently(monotonic() + self._settings.call_seconds)
                 break
@@ -73,6 +78,7 @@ def main(control: Control) -> None:
         raise ControlError("the settings must come with a call log and a listening socket")
     listeners = [_listener(descriptor) for descriptor in descriptors[1:]]
     threading.stack_size(_STACK_BYTES)
+    _in_background(hash_long_bodies)
     with open(descriptors[0], "wb") as log:
         tally = Tally(settings.calls, log)
         server = Server(settings, tally)

@@ -8,42 +8,31 @@ Sizes and digests are of bodies, without framing. A call that failed has status 
 sizes and digests of what had passed by then.
 """
 
-import hashlib
 import threading
+from collections import deque
 from time import monotonic
 from typing import BinaryIO, Literal
 
-_LINE = "%016d %03d %016d %016d %s %s %016d\n"
+from .meter import Meter
+
+_LINE = b"%016d %03d %016d %016d %b %b %016d\n"
 LINE_BYTES = 202
 
 Refusal = Literal["refused", "too_large", "over_budget"]
 
 
-class Meter:
-    """The size and digest of a body, as it passes."""
+class Entry:
+    """A call's line in the log. It has a number once the call is forwarded."""
 
     def __init__(self) -> None:
-        self.size = 0
-        self.digest = hashlib.sha256()
-
-    def add(self, content: bytes) -> None:
-        self.size += len(content)
-        self.digest.update(content)
-
-
-class Entry:
-    """A forwarded call."""
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-        self.started = monotonic()
+        self.number = self.status = 0
+        self.started = self.ended = 0.0
         self.request, self.reply = Meter(), Meter()
 
-    def line(self, status: int) -> bytes:
-        sizes = self.request.size, self.reply.size
-        digests = self.request.digest.hexdigest(), self.reply.digest.hexdigest()
-        microseconds = (monotonic() - self.started) * 1e6
-        return (_LINE % (self.number, status, *sizes, *digests, microseconds)).encode()
+    def line(self) -> bytes:
+        (asked, request), (answered, reply) = self.request.read(), self.reply.read()
+        micros = (self.ended - self.started) * 1e6
+        return _LINE % (self.number, self.status, asked, answered, request, reply, micros)
 
 
 class Tally:
@@ -52,8 +41,9 @@ class Tally:
     def __init__(self, budget: int, log: BinaryIO) -> None:
         self._budget = budget
         self._log = log
-        self._lock = threading.Lock()
+        self._lock, self._log_lock = threading.Lock(), threading.Lock()
         self._open: set[Entry] = set()
+        self._unwritten: deque[Entry] = deque()
         self._counts = dict.fromkeys(
             ["sent", "answered", "refused", "too_large", "over_budget", "failed"], 0
         )
@@ -62,21 +52,27 @@ class Tally:
         with self._lock:
             self._counts[refusal] += 1
 
-    def begin(self) -> Entry | None:
-        """Spend one call of the budget; None if none is left."""
+    def begin(self, entry: Entry) -> bool:
+        """Spend one call of the budget; False if none is left."""
         with self._lock:
             if self._counts["sent"] >= self._budget:
-                return None
+                return False
             self._counts["sent"] += 1
-            entry = Entry(self._counts["sent"])
+            entry.number, entry.started = self._counts["sent"], monotonic()
             self._open.add(entry)
-            return entry
+            return True
 
     def end(self, entry: Entry, status: int = 0) -> None:
         """Record the reply's status, or without one a failure. Only the first ending counts."""
         with self._lock:
             if entry in self._open:
                 self._record(entry, status)
+
+    def write_log(self) -> None:
+        """Write the lines of the calls that have ended. No reply has to wait for this."""
+        with self._log_lock:
+            while self._unwritten:
+                self._log.write(self._unwritten.popleft().line())
 
     def so_far(self) -> dict[str, int]:
         with self._lock:
@@ -88,10 +84,12 @@ class Tally:
             self._budget = 0
             for entry in list(self._open):
                 self._record(entry, 0)
+            self.write_log()
             self._log.flush()
             return dict(self._counts)
 
     def _record(self, entry: Entry, status: int) -> None:
         self._open.remove(entry)
         self._counts["answered" if status else "failed"] += 1
-        self._log.write(entry.line(status))
+        entry.status, entry.ended = status, monotonic()
+        self._unwritten.append(entry)
