@@ -250,3 +250,25 @@ def test_long_paths_with_spaces_work(tmp_path, where):
     )
     assert done.returncode == 0, done.stderr
     assert (folder / "my bundle.zip").exists()
+
+
+def test_an_image_that_was_built_before_its_data_was_sealed_goes_nowhere(simulated):
+    desk, folder = simulated, simulated.image("print(1)")
+    (folder / "items.txt").write_text("an item")
+    assert desk.heldout("build", folder, "-o", "held.sif").returncode == 0
+    plan = desk.plan(model={"image": "held.sif"})
+    assert desk.heldout("seal", folder / "items.txt", "-o", "late.sealed").returncode == 0
+    (folder / "items.txt").unlink()
+    for command in (("run", plan), ("export", plan, "-o", "out.zip")):
+        done = desk.heldout(*command)
+        assert (done.returncode, "has since been sealed" in done.stderr) == (2, True), done.stderr
+
+
+def test_build_and_export_replace_no_file_of_another_kind(simulated):
+    desk, plan, other = simulated, simulated.plan(), simulated.seal()
+    (desk.folder / "recipe.toml").write_text('source = "image-2"\n')
+    before = other.read_bytes()
+    for command in (("build", "recipe.toml"), ("build", "image-3"), ("export", plan)):
+        done = desk.heldout(*command, "-o", other)
+        assert (done.returncode, "exists and is not" in done.stderr) == (2, True), done.stderr
+    assert other.read_bytes() == before

@@ -83,6 +83,7 @@ OBJECT = {"json_schema": '{"required": ["loss"]}'}
         ('{"loss": [NaN]}', LOSSES, "not valid JSON"),
         ("{}", OBJECT, "'loss' is a required property"),
         ("{}", {"json_schema": '{"$ref": "urn:elsewhere"}'}, "cannot be followed"),
+        ('{"a": 1}', {"json_schema": '{"patternProperties": {"(": {}}}'}, "cannot be followed"),
         ("{}", {"json_schema": '{"$ref": "#"}'}, "cannot be followed"),
     ],
 )
@@ -105,6 +106,8 @@ def test_a_check_that_cannot_finish_fails(tmp_path, monkeypatch):
         ("{", "not valid JSON"),
         ("[]", "JSON object"),
         ('{"type": "numbr"}', "numbr"),
+        ('{"$schema": 5}', "a string"),
+        ('{"$ref": "#/$defs/nope"}', "leads nowhere"),
         ('{"items": [{"$ref": "other.json"}], "$schema": "%s"}', "cannot fetch"),
     ],
 )

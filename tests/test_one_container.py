@@ -15,7 +15,10 @@ from forge import Forged, RealRun
 from heldout import planfile
 from heldout.errors import InputError
 from heldout.verdict.demands import Demands
+from heldout_cli.home import Home
 from rig import CLIENT, Desk, predicate
+from test_console_lists import signed_in
+from test_evaluator import User
 
 ARTIFACT = """
 import json, os, pathlib, socket, subprocess, sys
@@ -122,6 +125,26 @@ def lone(tmp_path_factory):
     ran = desk.run(alone(desk, dataset=public(desk)))
     with zipfile.ZipFile(ran.bundle) as archive:
         return RealRun(desk, ran.bundle, {name: archive.read(name) for name in archive.namelist()})
+
+
+def test_every_view_of_a_public_run_says_so_and_other_data_is_not_comparable(lone):
+    desk, claims = lone.desk, {"size": {"value": 9, "tolerance": 1}}
+    unseeded = {"env": {"PYTHONHASHSEED": "random"}}
+    plan = alone(desk, harness=unseeded, dataset=public(desk, "other"), claims=claims)
+    user, said = User(desk.folder), "public, not held out"
+    assert said in user.says(0, "run", plan, "--bundle=other.zip")
+    verdict = user.json("verify", "other.zip", "--trust", desk.trust)
+    assert [x["name"] for x in verdict["layers"] if x["controlled"]] == ["input", "evaluation"]
+    twice = user.says(0, "compare", "other.zip", "other.zip")
+    assert said in twice and "nothing was reproduced" in twice
+    user.says(0, "ledger", "-o", "export")
+    assert "runs on public data" in user.says(0, "audit", "export", "--trust", desk.trust)
+    console, number = signed_in(Home(desk.home)), verdict["run"]
+    page = console.get(f"/console/runs/{number}").text
+    assert "The data is public" in page and "<strong>outside</strong>" in page
+    assert "Not comparable" in console.get(f"/console/compare?run=1&run={number}").text
+    listed = console.get(f"/console/datasets/{verdict['digests']['dataset']}").text
+    assert "Public data" in listed and "Scores over time" not in listed
 
 
 def test_a_revoked_placeholder_is_replaced_and_no_run_inherits_from_another(lone):

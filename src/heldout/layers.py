@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from heldout import ambient
 from heldout.formats.plan import Plan
 
+_UNSET = ("", "random")  # as Python reads PYTHONHASHSEED
 _SEEDS = ("PYTHONHASHSEED", "HELDOUT_SEED")
 
 
@@ -16,7 +17,8 @@ class Layer:
 
 
 def of(plan: Plan) -> list[Layer]:
-    unpinned = [name for name in ambient.NAMES if name not in plan.ambient]
+    given = [plan.ambient | part.env for role, part in plan.parts().items() if role != "relay"]
+    unpinned = [n for n in ambient.NAMES if any(env.get(n, "") in _UNSET for env in given)]
     folders = [r for r, p in plan.parts().items() if r != "relay" and p.image.kind == "folder"]
     environment = [f"{name} is not pinned" for name in unpinned if name not in _SEEDS]
     environment += [f"the {role} is a folder on the host's system files" for role in folders]

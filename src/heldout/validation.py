@@ -14,18 +14,16 @@ _SCHEMA_BYTES = 1 << 16
 
 def checked_schema(text: str) -> str:
     """The schema as a plan holds it. Raises ValueError."""
-    import jsonschema  # slow to load, and few plans need it
-
     try:
         schema = read_json(text.encode())
-        if not isinstance(schema, dict):
-            raise ValueError("it should be a JSON object")
-        _validator(schema).check_schema(schema)
-    except (EvidenceError, jsonschema.SchemaError) as error:
-        raise ValueError(getattr(error, "message", str(error))) from None
+    except EvidenceError as error:
+        raise ValueError(str(error)) from None
+    if not isinstance(schema, dict) or not isinstance(schema.get("$schema", ""), str):
+        raise ValueError("it should be a JSON object, and any $schema a string")
     for reference in _references(schema):
         if not reference.startswith("#"):
             raise ValueError(f"it refers to {reference}, which a node cannot fetch; copy that in")
+    _check(schema)
     compact = json.dumps(schema, separators=(",", ":"))
     if len(compact) > _SCHEMA_BYTES:
         raise ValueError(f"it is larger than {_SCHEMA_BYTES} bytes")
@@ -50,6 +48,23 @@ def fault(data: bytes, expected: Expected) -> str | None:
     return None
 
 
+def _check(schema: dict[str, Any]) -> None:
+    import jsonschema  # slow to load, and few plans need it
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    try:
+        _validator(schema).check_schema(schema)
+        resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
+        for reference in _references(schema):
+            resolver.lookup(reference)
+    except jsonschema.SchemaError as error:
+        raise ValueError(error.message) from None
+    except Unresolvable as error:
+        raise ValueError(f"the reference to {error.ref} leads nowhere") from None
+
+
 def _validator(schema: dict[str, Any]) -> Any:
     import jsonschema
 
@@ -57,14 +72,14 @@ def _validator(schema: dict[str, Any]) -> Any:
 
 
 def _against_schema(value: Any, text: str) -> str | None:
-    import referencing.exceptions
+    from referencing import Registry
 
-    schema = json.loads(text)
-    # With a registry of our own, the library fetches nothing.
-    errors = _validator(schema)(schema, registry=referencing.Registry()).iter_errors(value)
     try:
+        schema = json.loads(text)
+        # With a registry of our own, the library fetches nothing.
+        errors = _validator(schema)(schema, registry=Registry()).iter_errors(value)
         return next((f"{error.json_path}: {error.message}" for error in errors), None)
-    except (referencing.exceptions.Unresolvable, RecursionError) as error:
+    except Exception as error:  # a schema that passed its own check can still break in many ways
         return f"the schema cannot be followed: {error}"
 
 

@@ -44,6 +44,8 @@ class Score:
 @dataclass(frozen=True)
 class Comparison:
     agree: bool
+    one_run: bool  # given twice, so nothing was reproduced
+    public: bool
     runs: list[int | None]
     outcomes: list[str | None]
     metrics: list[Score]
@@ -78,7 +80,7 @@ def check_one_dataset(runs: Sequence[Run]) -> None:
     for run in runs:
         if _dataset(run) != _dataset(runs[0]):
             both = " and ".join(
-                f"{r.verdict.dataset} in {r.path} (sha256 {_dataset(r)})" for r in (runs[0], run)
+                f"{r.verdict.dataset} in {r.path} ({_dataset(r)})" for r in (runs[0], run)
             )
             raise InputError(
                 f"the runs are not comparable, since they used different datasets: {both}."
@@ -86,7 +88,9 @@ def check_one_dataset(runs: Sequence[Run]) -> None:
 
 
 def _dataset(run: Run) -> str:
-    return run.plan.dataset if run.verdict.public else run.verdict.digests["dataset"]
+    if run.verdict.public:
+        return f"public, sha256 {run.plan.dataset}"
+    return f"sha256 {run.verdict.digests['dataset']}"
 
 
 def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Comparison:
@@ -97,6 +101,8 @@ def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Compariso
     scores = [_score(name, a, b, plans) for name in a.metrics | b.metrics]
     return Comparison(
         agree=bool(scores) and all(score.agrees for score in scores),
+        one_run=runs[0].plan == runs[1].plan,
+        public=a.public,
         runs=[a.run, b.run],
         outcomes=[a.outcome, b.outcome],
         metrics=scores,

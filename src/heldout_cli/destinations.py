@@ -2,6 +2,7 @@
 
 import os
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,11 +19,15 @@ def check_output(path: Path) -> None:
         )
 
 
-def check_bundle_output(path: Path) -> None:
-    """A bundle may replace another, which `heldout wait` can write again, but no other file."""
+def check_replaceable(path: Path, is_like: Callable[[Path], bool], kind: str, option: str) -> None:
+    """An output may replace an earlier one of its kind, but no other file."""
     check_output(path)
-    if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_bundle(path))):
-        raise InputError(f"{path} exists and is not a bundle. Choose another --bundle.")
+    if path.exists() and not (path.is_file() and (not path.stat().st_size or is_like(path))):
+        raise InputError(f"{path} exists and is not {kind}. Choose another {option}.")
+
+
+def check_bundle_output(path: Path) -> None:
+    check_replaceable(path, zip_with(Member.RECORD), "a bundle", "--bundle")
 
 
 def check_folder_output(path: Path) -> None:
@@ -32,7 +37,10 @@ def check_folder_output(path: Path) -> None:
         raise InputError(f"{path} already exists and is not empty. Name a new folder with -o.")
 
 
-def _is_bundle(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return Member.RECORD in archive.namelist()
-    return False
+def zip_with(member: str) -> Callable[[Path], bool]:
+    def holds(path: Path) -> bool:
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return member in archive.namelist()
+        return False
+
+    return holds

@@ -31,6 +31,7 @@ class RunResult:
     message: str | None
     level: Level | None
     key_holder: KeyHolder | None
+    public: bool  # no data was held out
     metrics: dict[str, float]
     claims: list[Finding]
     calls: dict[str, int] | None  # the relay's counts
@@ -129,6 +130,7 @@ def fetch(
         message=verdict.message,
         level=verdict.level,
         key_holder=verdict.key_holder,
+        public=verdict.public,
         metrics=verdict.metrics,
         claims=verdict.claims,
         calls=verdict.calls,

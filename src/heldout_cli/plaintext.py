@@ -3,8 +3,9 @@
 Images and inputs go to the spool unencrypted, and the model reads its own.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from heldout import files
@@ -17,11 +18,37 @@ def remember(home: Path, ciphertext: str, source: Path, sealed: Path) -> None:
     files.write(home / "sources" / f"{ciphertext}.json", json.dumps(note).encode(), 0o600)
 
 
-def _sources(home: Path) -> Iterator[tuple[Path, Path]]:
+def remember_image(home: Path, image: Path, contents: Iterable[Path]) -> None:
+    """A file that was built into an image may be sealed only later."""
+    folder = home / "sources" / "images"
+    for made in (folder.parent, folder):
+        made.mkdir(mode=0o700, exist_ok=True)
+    note = {"version": 1, "files": sorted(map(str, contents))}
+    name = f"{image.stat().st_size}-{_digest(image)}.json"
+    files.write(folder / name, json.dumps(note).encode(), 0o600)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sources(home: Path, *, gone_too: bool = False) -> Iterator[tuple[Path, Path]]:
     for path in home.glob("sources/*.json"):
         note = json.loads(path.read_text())
-        if Path(note["source"]).exists():
+        if gone_too or Path(note["source"]).exists():
             yield Path(note["source"]), Path(note["sealed"])
+
+
+def _built_in(home: Path, image: Path) -> Path | None:
+    """Sealed data that this home built into the image. The size spares most images a hashing."""
+    for note in home.glob(f"sources/images/{image.stat().st_size}-*.json"):
+        names = json.loads(note.read_text())["files"]
+        for source, _ in _sources(home, gone_too=True):
+            inside = any(f"{name}/".startswith(f"{source}/") for name in names)
+            if inside and note.stem.endswith(_digest(image)):
+                return source
+    return None
 
 
 def _overlap(first: Path, second: Path) -> bool:
@@ -38,6 +65,11 @@ def keep_out(home: Path, path: Path) -> None:
                 f"{path} would carry the plaintext {source} to the site and into a container. "
                 "Keep the data and the images in separate folders."
             )
+    if path.is_file() and (held := _built_in(home, path)):
+        raise InputError(
+            f"{path} was built with {held} in it, which has since been sealed. Move that data "
+            "out of the source, or exclude it, and build again."
+        )
 
 
 def refuse_as_sample(home: Path, sample: Path, dataset: Path) -> None:

@@ -10,6 +10,8 @@ import click
 from heldout.claims import Finding
 from heldout.formats.base import printable
 
+PUBLIC = "data: public, not held out"
+
 
 def print_json(value: dict[str, Any]) -> None:
     click.echo(json.dumps(value))

@@ -46,7 +46,7 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
     if found.site:
         lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
     held = f"data key held by: the {found.key_holder}"
-    lines.append(f"  {'data: public, not held out' if found.public else held}")
+    lines.append(f"  {text.PUBLIC if found.public else held}")
     if found.layers:
         controlled = ", ".join(layer.name for layer in found.layers if layer.controlled)
         lines.append(f"  layers controlled: {controlled or 'none'}")

@@ -26,15 +26,27 @@ class Line:
         return self.first != self.second
 
 
+def comparable(plane: ControlPlane, first: Listed, second: Listed) -> bool:
+    a, b = (_data(run, _plan(plane, run)) for run in (first, second))
+    return a == b
+
+
+def _plan(plane: ControlPlane, run: Listed) -> Plan:
+    return statements.unverified(Plan, plane.plan(run.status.run))
+
+
+def _data(run: Listed, plan: Plan) -> Facts:
+    return {"Public data": plan.dataset} if plan.public else {"Sealed data": run.ciphertext}
+
+
 def compare(plane: ControlPlane, first: Listed, second: Listed) -> dict[str, list[Line]]:
     """By heading. The caller has been let see both runs."""
     runs = first, second
-    plans = [statements.unverified(Plan, plane.plan(run.status.run)) for run in runs]
     return {
-        "Scores": _scores(first, second),
+        "Scores": _scores(first, second, comparable(plane, *runs)),
         "How it ended": _lines(*(_ending(plane, run) for run in runs)),
         "Where it ran": _lines(*map(_place, runs)),
-        "What the plan asked for": _lines(*map(_asked, plans)),
+        "What the plan asked for": _lines(*(_asked(run, _plan(plane, run)) for run in runs)),
     }
 
 
@@ -43,13 +55,13 @@ def _lines(first: Facts, second: Facts) -> list[Line]:
     return [Line(what, a, b, "Same" if a == b else "Differs") for what, a, b in pairs]
 
 
-def _scores(first: Listed, second: Listed) -> list[Line]:
+def _scores(first: Listed, second: Listed, alike: bool) -> list[Line]:
     lines = []
     for name in first.status.metrics | second.status.metrics:
         a, b = (
             number(m[name]) if name in (m := r.status.metrics) else None for r in (first, second)
         )
-        if first.ciphertext != second.ciphertext:
+        if not alike:
             words = "Not comparable"
         elif a is None or b is None:
             words = f"Only run {(first if a else second).status.run} has it"
@@ -92,8 +104,8 @@ def _place(run: Listed) -> Facts:
     return facts
 
 
-def _asked(plan: Plan) -> Facts:
-    facts = {"Sealed data": plan.ciphertext}
+def _asked(run: Listed, plan: Plan) -> Facts:
+    facts = _data(run, plan)
     for role, part in plan.parts().items():
         title = role.capitalize()
         facts[f"{title} image"] = part.image.digest

@@ -8,8 +8,10 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
+from heldout import statements
 from heldout.errors import InputError
 from heldout.formats.base import Outcome, SiteKind
+from heldout.formats.plan import Terms
 from heldout_control.console import comparing, plot, rendering
 from heldout_control.console.listing import Cursor, Listing, Node, Standing
 from heldout_control.console.trusted import Trusted
@@ -80,14 +82,15 @@ def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResp
 def dataset(
     request: Request, lists: Lists, at: At, ciphertext: str, metric: str = ""
 ) -> HTMLResponse:
-    page = lists.runs(at, dataset=ciphertext)
+    page, view = lists.runs(at, dataset=ciphertext), lists.desk.dataset(ciphertext)
     metrics = sorted({name for run in page.rows for name in run.status.metrics})
     # An older page may lack the metric that the link to it carried along.
     shown = metric if metric in metrics else next(iter(metrics), None)
     return _page(
         request,
         "dataset",
-        dataset=lists.desk.dataset(ciphertext),
+        dataset=view,
+        public=not statements.unverified(Terms, view.envelope).data.files,
         page=page,
         paged=at != Cursor(),
         query=_given(metric=metric),
@@ -106,8 +109,10 @@ def compare(request: Request, lists: Lists, plane: Plane) -> HTMLResponse:
     if len(asked) > 2:
         raise InputError(f"{len(asked)} runs were picked. Go back, and tick two.")
     picked = [lists.run(number) for number in asked]
-    sections = comparing.compare(plane, *picked) if len(picked) == 2 else None
-    return _page(request, "compare", runs=picked, sections=sections)
+    if len(picked) < 2:
+        return _page(request, "compare", runs=picked, sections=None)
+    sections, alike = comparing.compare(plane, *picked), comparing.comparable(plane, *picked)
+    return _page(request, "compare", runs=picked, sections=sections, comparable=alike)
 
 
 @dataclass(frozen=True)

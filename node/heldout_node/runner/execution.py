@@ -106,7 +106,6 @@ class Execution:
             "kernel": f"{host.sysname} {host.release} {host.version}",
             "cpu": dict(zip(("model", "features"), observe.cpu_facts(), strict=True)),
             "cores": len(os.sched_getaffinity(0)),
-            "ambient": plan.ambient,
             "layers": [asdict(layer) for layer in layers.of(plan)],
             "inventories": {r: hashlib.sha256(i).hexdigest() for r, i in self._inventories.items()},
             "artifacts": [_artifact(entry.name, entry.path) for entry in out if not entry.is_dir],

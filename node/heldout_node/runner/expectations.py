@@ -11,6 +11,10 @@ from heldout.formats.plan import Expected, Validation
 _SECONDS = 120  # for all files: a schema's pattern can take for ever on text that a model chose
 
 
+class _OutOfTime(BaseException):
+    """No `except Exception` on the way may take it for a fault of one file."""
+
+
 def outcomes(
     declared: Validation, out: list[archive.Entry], metrics: dict[str, float]
 ) -> dict[str, str | None]:
@@ -41,13 +45,13 @@ def _fault(path: Path | None, expected: Expected) -> str | None:
 @contextmanager
 def _time_limit() -> Iterator[None]:
     def expire(*_: object) -> None:
-        raise TimeoutError
+        raise _OutOfTime
 
     before = signal.signal(signal.SIGALRM, expire)
     signal.setitimer(signal.ITIMER_REAL, _SECONDS)
     try:
         yield
-    except TimeoutError:
+    except _OutOfTime:
         pass
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -152,12 +152,18 @@ class Dataset:
                 f"run {number} got the key and has no record. It may still be open: get a new "
                 "export later. If it stays so, its result is being withheld",
             )
+        if not terms.data.files:
+            self._notes.append(
+                "It is empty, and stands for runs on public data. They held nothing out, and "
+                "each has data of its own, so their scores need not be comparable."
+            )
         if self._standing == "frozen":
             self._notes.append("It has not been resumed since, so it may have had more releases.")
         return DatasetHistory(
             name=terms.name,
             terms=self._digest,
             ciphertext=terms.ciphertext,
+            public=not terms.data.files,
             key_holder=terms.key_holder,
             max_runs=terms.max_runs,
             releases=count,

@@ -33,6 +33,7 @@ class DatasetHistory:
     name: str
     terms: str
     ciphertext: str
+    public: bool  # it is empty, and stands for runs that held nothing out
     key_holder: KeyHolder
     max_runs: int | None
     releases: int  # with those that a restored ledger lost

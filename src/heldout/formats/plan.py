@@ -161,7 +161,7 @@ class Validation(Format):
 def check_evaluation(
     metrics: dict[str, Metric], claims: dict[str, Claim], related: list[str]
 ) -> None:
-    """Claims and relations speak of declared metrics, and rounding cannot decide a claim."""
+    """Claims and relations speak of declared metrics, and no claim is finer than its metric."""
     for relation in related:
         relations.holds(relation, dict.fromkeys(metrics, 1))
     for name, claim in claims.items():

@@ -14,7 +14,7 @@ _FIRST = (
     *("dataset", "run", "position", "of", "time_utc", "name", "sequence", "outcome", "reason"),
     *("level", "site", "site_kind", "key_holder", "release", "terms", "model", "harness"),
 )
-COLUMNS = (*_FIRST, "releases", "notes")
+COLUMNS = (*_FIRST, "public", "releases", "notes")
 _FAULT_COLUMNS = ("verdict", "check", "detail")
 _ENCODING = "utf-8-sig"  # without the mark, Excel misreads UTF-8
 STARTS = [",".join(heads).encode(_ENCODING) for heads in (_FIRST, _FAULT_COLUMNS)]
@@ -52,7 +52,7 @@ def _bundled(found: Verdict) -> dict[str, Any]:
 def _audited(found: History) -> list[dict[str, Any]]:
     rows = []
     for dataset in found.to_json()["datasets"]:
-        shared = {name: dataset[name] for name in ("terms", "key_holder", "releases")}
+        shared = {name: dataset[name] for name in ("terms", "key_holder", "public", "releases")}
         shared |= {"dataset": dataset["name"], "of": len(dataset["runs"])}
         shared |= {"notes": " ".join(dataset["notes"])}
         rows += [

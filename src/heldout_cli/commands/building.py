@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from heldout import sif
 from heldout.errors import InputError
-from heldout_cli import plaintext, progress, text
+from heldout_cli import destinations, plaintext, progress, text
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.making import default_path
 from heldout_control import images
@@ -64,12 +65,19 @@ def build_command(
 
 
 def _build_folder(folder: Path, output: Path, requirements: Path | None) -> None:
-    plaintext.keep_out(default_path(), folder)
+    home = default_path()
+    if (folder / "recipe.toml").is_file() and not (folder / "run").exists():
+        raise InputError(f"{folder} has no `run`. For its recipe, name {folder}/recipe.toml.")
+    plaintext.keep_out(home, folder)
+    if output.is_file():
+        destinations.check_replaceable(output, sif.is_sif, "a SIF", "-o")
     if requirements:
         progress.warn("pip runs package code as you, in no sandbox. A recipe's set-up has one.")
     with progress.shown() as report:
         report(f"building {output.name}", None)
         images.build(folder, output, requirements=requirements)
+    if home.is_dir():
+        plaintext.remember_image(home, output, folder.resolve().rglob("*"))
 
 
 def _show_failure(result: "Failed", as_json: bool) -> None:

@@ -88,7 +88,12 @@ def compare_command(
 
 def _lines(found: comparison.Comparison) -> Iterator[str]:
     first, second = found.runs
-    yield f"Runs {first} and {second} {'agree' if found.agree else 'DO NOT agree'}."
+    if found.one_run:
+        yield f"Both bundles are of ONE run, number {first}, so nothing was reproduced."
+    else:
+        yield f"Runs {first} and {second} {'agree' if found.agree else 'DO NOT agree'}."
+    if found.public:
+        yield f"  {text.PUBLIC}"
     for run, outcome, trusted in zip(found.runs, found.outcomes, found.trusted, strict=True):
         yield f"  Run {run} verified {trusted}."
         if outcome != "succeeded":

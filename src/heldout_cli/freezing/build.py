@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import files, typed_files
+from heldout import files, sif, typed_files
 from heldout.errors import InputError
-from heldout_cli import making, plaintext, progress
+from heldout_cli import destinations, making, plaintext, progress
 from heldout_cli.freezing import bases, inventory, mirrors, recipe, root, sandbox, source
 from heldout_cli.freezing.store import Failure, Store, digest_of
 from heldout_control import images, tools
@@ -41,8 +41,7 @@ def build(
     report: progress.Reporter = progress.silent,
 ) -> Built | Failed:
     typed = recipe.read(file)
-    if output.is_dir() or not os.access(output.parent, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write {output}. Name a file in a folder that you can write.")
+    destinations.check_replaceable(output, sif.is_sif, "a SIF", "-o")
     sandbox.host_uids()  # refuses before any work is spent
     if typed.system and "@apt" not in typed.network:
         raise InputError(f'{file} lists system packages. Add "@apt" to its network.')
@@ -100,6 +99,7 @@ def build(
             notes["network.json"] = ended.network
             attached = {name: json.dumps(note).encode() for name, note in notes.items()}
             image = store.add(key, images.freeze(tree, attached))
+    plaintext.remember_image(home, image, (folder / name for name in members))
     with image.open("rb") as stored, files.replacing(output) as copy:
         shutil.copyfileobj(stored, copy)
     return Built(key, image.stem, image, cached=found is not None)

@@ -75,7 +75,7 @@ def programs(recipe: Recipe, script: str | None) -> dict[str, bytes]:
 def furnish(
     root: Path, added: dict[str, bytes], folder: Path, members: dict[str, source.Member]
 ) -> None:
-    for place in (SOURCE, "/root"):
+    for place in (SOURCE, "/root", "/opt"):
         _folder(root, place)
     for name, content in added.items():
         path = _folder(root, os.path.dirname(name)) / os.path.basename(name)

@@ -14,7 +14,7 @@ from typing import IO
 
 from heldout import archive, files, planfile, sif, typed_files
 from heldout.errors import InputError
-from heldout_cli import auditor, plaintext
+from heldout_cli import auditor, destinations, plaintext
 from heldout_cli.handover import manifest
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
@@ -33,6 +33,7 @@ def export(
     layout = _Layout(home, output)
     names = [layout.plan(path) for path in dict.fromkeys(plans)]
     runs = [layout.bundle(path) for path in dict.fromkeys(bundles)]
+    destinations.check_replaceable(output, destinations.zip_with(manifest.NAME), "an export", "-o")
     if runs:
         layout.add(manifest.TRUST, data=(home.path / "trust.toml").read_bytes())
     entries = layout.entries.values()

@@ -21,6 +21,7 @@ class Row:
     outcome: str | None
     reason: str | None
     level: str | None
+    public: bool
     bundle: str
     metrics: dict[str, float]
 
@@ -54,6 +55,7 @@ def result(listed: folder.Listing, runs: Sequence[comparison.Run]) -> Result:
                 v.outcome,
                 v.reason,
                 v.level,
+                v.public,
                 run.path.name,
                 v.metrics,
             )
@@ -64,7 +66,7 @@ def result(listed: folder.Listing, runs: Sequence[comparison.Run]) -> Result:
 
 def write(found: Result, output: Path) -> None:
     names = list(dict.fromkeys(name for row in found.runs for name in row.metrics))
-    fixed = ("variant", "seed", "run", "outcome", "reason", "level", "bundle")
+    fixed = ("variant", "seed", "run", "outcome", "reason", "level", "public", "bundle")
     _csv(
         output / "runs.csv",
         [*fixed, *(f"metric {name}" for name in names)],
@@ -112,6 +114,8 @@ def table(ranking: Sequence[Standing]) -> str:
 def lines(found: Result) -> Iterator[str]:
     levels = " and ".join(sorted({row.level for row in found.runs if row.level})) or "none"
     yield f"{found.name}: {len(found.runs)} verified bundles, at level {levels}."
+    if found.runs[0].public:
+        yield f"  {text.PUBLIC}"
     yield f"Ranked by {found.metric}; {found.better} is better."
     yield table(found.ranking)
     for row in found.failed:

@@ -55,8 +55,8 @@ class Sweep:
         )
         if earlier and earlier.cells != cells:
             raise InputError(
-                f"{output} holds another sweep: the variants, seeds, plan, files or home have "
-                "changed since it began. Put them back, or name a new folder with -o."
+                f"{output} holds another sweep: the variants, seeds, plan, files, home or relay "
+                "have changed since it began. Put them back, or name a new folder with -o."
             )
         lacking, begun = self._lacking(), self._begun()
         self.done = len(cells) - len(lacking)

@@ -169,5 +169,7 @@ def _whose_word(k: Known) -> str:
         )
     else:
         rests = "The node's state rests on the operator's word"
+    if e.terms and not e.terms.body.data.files:
+        return f"{rests}. The data is public: nothing is held out."
     holder = f" The {e.terms.body.key_holder} holds the data key." if e.terms else ""
     return f"{rests}.{holder}"
