@@ -4,10 +4,11 @@ The runner opens no path that its caller names. It writes a line of JSON, `get` 
 name, and each body follows a line that gives its size.
 """
 
+import fcntl
 import json
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +16,7 @@ from heldout import files, spool
 from heldout.errors import ReasonError
 
 _PIECE = 1 << 20
+_MAX_MESSAGE = 1 << 20
 
 
 def _send(stream: IO[bytes], **message: object) -> None:
@@ -34,6 +36,8 @@ def _pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
 def serve(folder: Path, nonce: str, requests: IO[bytes], replies: IO[bytes]) -> None:
     """The job account's end. Returns when the runner has closed its own."""
     mailbox = spool.mailbox(folder, nonce)
+    with suppress(OSError):  # the usual 64 KiB work too, but the two ends then take turns
+        fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, _PIECE)
     for line in requests:
         match json.loads(line):
             case {"get": name, "blob": blob, "limit": limit}:
@@ -75,7 +79,7 @@ class Ferry:
         self._requests = requests
 
     def message(self, name: str) -> bytes | None:
-        pieces = self._get(name, blob=False, limit=_PIECE)
+        pieces = self._get(name, blob=False, limit=_MAX_MESSAGE)
         return None if pieces is None else b"".join(pieces)
 
     def blob(self, digest: str, size: int, write: Callable[[bytes], object]) -> None:

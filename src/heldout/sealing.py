@@ -1,14 +1,17 @@
 """Seals a file or folder, and opens sealed results: age around a tar stream."""
 
 import hashlib
+import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from heldout import age, archive
+from heldout import age, archive, streams
 from heldout.bundle import MAX_RESULTS_BYTES
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Extent
@@ -16,6 +19,7 @@ from heldout.formats.plan import Extent
 Progress = Callable[[int, int], None]  # bytes done, and in all
 
 _MOST_RESULTS = archive.Limits(MAX_RESULTS_BYTES, 2_000_000)
+_FLUSH_EVERY = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -37,18 +41,29 @@ def seal(path: Path | None, output: IO[bytes], progress: Progress = lambda *_: N
     """Without a path, the archive is empty."""
     entries = _entries(path) if path else []
     key, digest = age.generate_identity(), hashlib.sha256()
-    size, done = age.encrypted_size(archive.packed_size(entries)), 0
+    size, done, flushed = age.encrypted_size(archive.packed_size(entries)), 0, 0
 
-    def write(piece: bytes) -> None:
-        nonlocal done
-        digest.update(piece)
-        done += output.write(piece)
+    def store(batch: bytes) -> None:
+        nonlocal done, flushed
+        digest.update(batch)
+        done += output.write(batch)
+        if done - flushed >= _FLUSH_EVERY:
+            _start_flush(output, flushed)
+            flushed = done
         progress(done, size)
 
-    encryptor = age.Encryptor(age.recipient_of(key), write)
-    archive.pack(entries, encryptor.write)
-    encryptor.close()
+    with streams.behind(store) as write:
+        encryptor = age.Encryptor(age.recipient_of(key), write)
+        archive.pack(entries, encryptor.write)
+        encryptor.close()
     return Sealed(key, digest.hexdigest(), Extent(size=done, files=len(entries)))
+
+
+def _start_flush(file: IO[bytes], offset: int) -> None:
+    """On Linux this advice sets the disk to work now, which leaves little for the caller's sync."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # not a file on a disk
+            os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
 
 
 def open_results(identity: str, sealed: IO[bytes], digest: str, folder: Path) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from heldout import archive, sif
+from heldout import archive, sif, streams
 from heldout.errors import InputError
 from heldout.formats.plan import Blob, Plan
 from heldout_cli.home import Home
@@ -91,19 +91,16 @@ def forget_sent(home: Home, plan: Plan) -> None:
 
 
 def _send(source: Source, report: Reporter, write: Write) -> None:
-    if (
-        _hash(source.produce, source.size, f"copying {source.path.name}", report, write)
-        != source.digest
-    ):
+    sent = _hash(source.produce, source.size, f"copying {source.path.name}", report, write)
+    if sent != source.digest:
         raise InputError(f"{source.path} changed while it was being read. Try again.")
 
 
 def _read(
     path: Path, size: int, files: int, produce: Callable[[Write], None], report: Reporter
 ) -> Source:
-    return Source(
-        path, _hash(produce, size, f"hashing {path.name}", report, len), size, files, produce
-    )
+    digest = _hash(produce, size, f"hashing {path.name}", report, lambda _: None)
+    return Source(path, digest, size, files, produce)
 
 
 def _hash(
@@ -113,12 +110,13 @@ def _hash(
 
     def write(piece: bytes) -> None:
         nonlocal done
-        digest.update(piece)
+        hash_later(piece)
         also(piece)
         done += len(piece)
         report(doing, done / size)
 
-    produce(write)
+    with streams.behind(digest.update) as hash_later:
+        produce(write)
     return digest.hexdigest()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from heldout import age, archive, layout
+from heldout import age, archive, layout, streams
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import ROLES, Role
 from heldout.formats.observed import Copies
@@ -82,10 +82,10 @@ class Memory:
 def _copy(ferry: Ferry, digest: str, size: int, path: Path) -> str:
     """Returns the digest of what was written, whatever was asked for."""
     seen = hashlib.sha256()
-    with path.open("xb") as file:
+    with path.open("xb") as file, streams.behind(seen.update) as hash_later:
 
         def write(piece: bytes) -> None:
-            seen.update(piece)
+            hash_later(piece)
             file.write(piece)
 
         ferry.blob(digest, size, write)
