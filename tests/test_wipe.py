@@ -2,8 +2,10 @@
 
 import functools
 import os
+import shutil
 import stat
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -69,6 +71,29 @@ def test_every_byte_is_zeroed_and_the_mount_goes(memory, size):
     assert wipe.unmount(memory, source(memory))
     assert not memory.exists()
     assert wipe.overwrite(memory) and wipe.unmount(memory, source(memory))
+
+
+class LateThread(wipe.Thread):
+    def run(self):
+        time.sleep(0.1)
+        super().run()
+
+
+class NoThread(wipe.Thread):
+    def start(self):
+        raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.parametrize("thread", [LateThread, NoThread])
+@mounted
+def test_large_files_are_zeroed_and_freed_by_the_end(memory, monkeypatch, thread):
+    monkeypatch.setattr(wipe, "Thread", thread)
+    for name in "ab":
+        (memory / name).write_bytes(b"x" * wipe._LARGE)
+    held = (memory / "b").open("rb")
+    assert_emptied(memory)
+    assert shutil.disk_usage(memory).used == wipe._LARGE
+    assert_zeroed(held, wipe._LARGE)
 
 
 @mounted

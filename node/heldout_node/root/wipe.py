@@ -11,11 +11,13 @@ import stat
 import time
 from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 
 from heldout_node import linux, procfs
 
 _PATIENCE = 10.0
 _ZEROS = memoryview(bytes(1 << 20))
+_LARGE = 16 << 20
 _FAR_END = (1 << 63) - (1 << 16)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -42,19 +44,22 @@ def overwrite(memory: Path) -> bool:
     if not os.path.ismount(memory):
         return True
     top = os.open(memory, _FOLDER)
+    freeing: list[Thread] = []
     try:
         waiting = ["."]
         while waiting:
             name = waiting.pop()
             with suppress(OSError):
-                waiting += _empty(name, top)
+                waiting += _empty(name, top, freeing)
                 os.rmdir(name, dir_fd=top)
         return not os.listdir(top)
     finally:
         os.close(top)
+        for thread in freeing:
+            thread.join()
 
 
-def _empty(name: str, top: int) -> list[str]:
+def _empty(name: str, top: int, freeing: list[Thread]) -> list[str]:
     folder = os.open(name, _FOLDER, dir_fd=top)
     moved = []
     try:
@@ -64,17 +69,35 @@ def _empty(name: str, top: int) -> list[str]:
                 if stat.S_ISDIR(mode):
                     moved.append(secrets.token_hex(16))
                     os.rename(entry, moved[-1], src_dir_fd=folder, dst_dir_fd=top)
-                    continue
-                if stat.S_ISREG(mode):
-                    _zero(entry, folder)
-                os.unlink(entry, dir_fd=folder)
+                elif stat.S_ISREG(mode):
+                    _destroy(entry, folder, freeing)
+                else:
+                    os.unlink(entry, dir_fd=folder)
     finally:
         os.close(folder)
     return moved
 
 
-def _zero(name: str, folder: int) -> None:
+def _destroy(name: str, folder: int, freeing: list[Thread]) -> None:
     file = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        _zero(file)
+        os.unlink(name, dir_fd=folder)
+    finally:
+        _close(file, freeing)
+
+
+def _close(file: int, freeing: list[Thread]) -> None:
+    """Freeing a file's memory takes nearly as long as zeroing it, so the next need not wait."""
+    if os.fstat(file).st_blocks * 512 >= _LARGE:
+        with suppress(RuntimeError):  # no thread can be started
+            (thread := Thread(target=os.close, args=[file])).start()
+            freeing.append(thread)
+            return
+    os.close(file)
+
+
+def _zero(file: int) -> None:
     try:
         if (size := os.fstat(file).st_size) > _FAR_END:
             _cut_far_end(file, size)
@@ -87,8 +110,6 @@ def _zero(name: str, folder: int) -> None:
     except OSError as error:
         if error.errno != errno.ENXIO:  # no more data
             raise
-    finally:
-        os.close(file)
 
 
 def _cut_far_end(file: int, size: int) -> None:
