@@ -20,7 +20,7 @@ from heldout import age, archive, sealing
 from heldout.errors import ReasonError
 from heldout.formats.plan import Extent, Limits
 from heldout_node.ferry import Ferry
-from heldout_node.runner import outputs
+from heldout_node.runner import outputs, results
 from heldout_node.runner.memory import Memory
 from heldout_node.settings import Accounts
 from rig import ANY_HOST, CLIENT
@@ -235,8 +235,8 @@ def send(out, logs):
     key, crossed = age.generate_identity(), io.BytesIO()
     plan = SimpleNamespace(limits=LIMITS, recipient=age.recipient_of(key))
     ferry = Ferry(io.BytesIO(b'{"stored": true}\n'), crossed)
-    found, notes = outputs.collect(out, LIMITS), outputs.logs(LIMITS, logs)
-    digest = outputs.send_results(ferry, plan, found, notes, out / "no-calls")
+    found, notes = outputs.collect(out, LIMITS), results.logs(LIMITS, logs)
+    digest = results.send(ferry, plan, found, notes, out / "no-calls")
     announcement, _, sealed = crossed.getvalue().partition(b"\n")
     assert json.loads(announcement)["size"] == len(sealed)
     assert hashlib.sha256(sealed).hexdigest() == digest

@@ -213,7 +213,7 @@ def test_the_image_says_what_went_in_and_the_store_is_checked(bench):
     (outside / "heldout").mkdir(parents=True, mode=0o700)
     (outside / "heldout/secret").write_text("kept")
     script = f"""
-        mkdir -m 700 /opt /opt/bin; echo 'echo tool "$@"; cat code.py; touch new' >/opt/bin/tool
+        mkdir -m 700 /opt/bin; echo 'echo tool "$@"; cat code.py; touch new' >/opt/bin/tool
         chmod 4700 /opt/bin/tool; mkfifo /opt/pipe
         rm -r /home; ln -s {outside} /home
     """
@@ -232,6 +232,11 @@ def test_the_image_says_what_went_in_and_the_store_is_checked(bench):
     assert "bash" in {part["name"] for part in bench.note("inventory.cdx.json")["components"]}
 
     assert (bench.build().cached, built.cached) == (True, False)
+    plaintext.keep_out(bench.home, bench.image)
+    plaintext.remember(bench.home, "0" * 64, bench.source / "code.py", bench.folder / "x.sealed")
+    with pytest.raises(InputError, match="has since been sealed"):
+        plaintext.keep_out(bench.home, bench.image)
+    (bench.home / "sources" / f"{'0' * 64}.json").unlink()
     bench.image.unlink()
     built.stored.chmod(0o600)
     with built.stored.open("ab") as file:

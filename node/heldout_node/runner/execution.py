@@ -18,7 +18,7 @@ from heldout.formats.base import Role, printable
 from heldout.formats.plan import Plan
 from heldout_node.runner import observe
 from heldout_node.runner.container import Container, descendants
-from heldout_node.runner.outputs import Notes
+from heldout_node.runner.results import Notes
 
 _INVENTORY, _INVENTORY_BYTES = "inventory.cdx.json", 8 << 20
 _TREE_BYTES = 20 << 10

@@ -21,7 +21,7 @@ from heldout_node.proxy import Proxy
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.network import Network
-from heldout_node.runner.outputs import log_limit
+from heldout_node.runner.results import log_limit
 from heldout_node.runner.sandbox import Runtime, Sandbox
 from heldout_node.runner.watch import Watch
 

@@ -24,7 +24,7 @@ from heldout.keys import PrivateKey
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
 from heldout_node.ferry import Ferry
-from heldout_node.runner import container, expectations, observe, outputs
+from heldout_node.runner import container, expectations, observe, outputs, results
 from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.parts import Parts
@@ -236,12 +236,12 @@ class _Run:
         if start_log := self._start_log[-(1 << 19) :]:
             self._ferry.put(Member.START_LOG, start_log)
             self._digests["start_log"] = sha256(start_log)
-        notes = outputs.logs(plan.limits, logs) | self._execution.notes(plan, out)
+        notes = results.logs(plan.limits, logs) | self._execution.notes(plan, out)
         if self._parts and (proxy := self._parts.proxy):
             record = json.dumps(proxy.close(), separators=(",", ":")).encode()
             notes["network.json"] = record, proxy.RECORD_BYTES
         calls = self._memory.path / "calls.log"
-        self._digests["results"] = outputs.send_results(self._ferry, plan, out, notes, calls)
+        self._digests["results"] = results.send(self._ferry, plan, out, notes, calls)
         return metrics, error
 
     def _validated(self, plan: Plan, out: list[archive.Entry]) -> dict[str, float]:
