@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+# Tests and benchmarks start thousands of processes, which may be forbidden to cache bytecode.
+COMPILE := $(BIN)/python -m compileall -q src/heldout src/heldout_cli controlplane node simulate
 
-.PHONY: demo test test-fresh lint lock
+.PHONY: demo test test-fresh lint bench lock
 
 demo: .venv/runtime
 	HELDOUT_HOME=$${HELDOUT_HOME:-build/demo-home} $(BIN)/heldout demo
 
-# The tests start thousands of processes, which may be forbidden to cache their own bytecode.
 test: lint
-	$(BIN)/python -m compileall -q src/heldout src/heldout_cli controlplane node simulate
+	$(COMPILE)
 	$(BIN)/pytest --numprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 test-fresh: .venv/runtime
@@ -19,6 +20,12 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Every comparison runs, whichever miss their targets.
+bench: .venv/dev
+	$(COMPILE)
+	missed=0; for name in evaluation relay data evidence first_command; do \
+		$(BIN)/python bench/$$name.py || missed=1; done; exit $$missed
 
 include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
 include docs/schemas/schemas.mk

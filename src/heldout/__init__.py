@@ -1,4 +1,4 @@
 """Formats, keys, sealing and the verifier.
 
-The public interface is `heldout_cli.api` and `heldout.errors`. Every other module is private.
+The public interface is `heldout_cli.api`. Every other module is private.
 """
