@@ -2,7 +2,7 @@
 
     .venv/bin/python bench/evidence.py [verify] [ledger] [audit] [capacity] [--entries N] ...
 
-`--entries 10000000` is the ledger at ten times the size; it needs 7 GB and some minutes.
+`--entries 10000000` is the ledger at ten times the size; it needs 10 GB and about ten minutes.
 The status is 1 if a target is missed.
 """
 
@@ -89,7 +89,7 @@ class Grown:
         key, self._runs = PrivateKey.generate(), size // len(inputs.KINDS)
         listed = TrustedKey(role="ledger", name="bench", key=key.public.text)
         self._trust, self._next = Trust(version=1, keys=[listed]), itertools.count(2 * size)
-        inputs.grow(Ledger(path, "bench", key), size)
+        inputs.grow(path, size)
         self._ledger = Ledger(path, "bench", key)
 
     def append(self) -> float:
@@ -187,7 +187,7 @@ def main() -> bool:
     parser.add_argument("--bundles", type=int, default=1000)
     parser.add_argument("--entries", type=int, default=1_000_000)
     parser.add_argument("--runs", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=3, help="of the long timings")
+    parser.add_argument("--rounds", type=int, default=2, help="of the long timings")
     options, met = parser.parse_args(), True
     if unknown := set(options.rows) - set(rows):
         parser.error(f"there is no row {unknown.pop()}")

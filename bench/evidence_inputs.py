@@ -1,9 +1,13 @@
 """Makes what bench/evidence.py measures: a home with many runs, and a ledger of any size."""
 
+import hashlib
 import os
+import random
 import secrets
+import sqlite3
 import subprocess
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +34,7 @@ SIGNED: dict[str, Any] = {
 }
 KINDS = ("admitted", "submitting", "submitted", "started", "requested", "released", "recorded")
 TERMS, CIPHERTEXT = sha256(b"terms"), sha256(b"ciphertext")
+_BATCH = 50_000
 
 
 def home_with(folder: Path, runs: int) -> Home:
@@ -113,29 +118,30 @@ def add_runs(path: Path, count: int) -> None:
             repeater.into_the_ledger()
 
 
-def grow(ledger: Ledger, size: int) -> None:
+def grow(path: Path, size: int) -> None:
     """Writes the rows that `append` would, in bulk: seven events a run, each with a document."""
-    db, tag = ledger.db, dataset_tag(CIPHERTEXT)
-    shared = {"time": 0, "terms": TERMS, "ciphertext": CIPHERTEXT}
+    first = Ledger(path, "bench", PrivateKey.generate()).size()
+    shared: dict[str, Any] = {"time": 0, "terms": TERMS, "ciphertext": CIPHERTEXT}
     marked = Event(kind="lapsed", run=987654321, documents={"d": "f" * 64}, **shared).encode()
     template = marked.replace(b"f" * 64, b"%b").replace(b"lapsed", b"%b")
-    template = template.replace(b"987654321", b"%d")
-    latest: dict[int, bytes] = {}
-
-    def subtree(level: int, index: int) -> bytes:
-        query = "SELECT hash FROM tree WHERE level = ? AND position = ?"
-        return latest.get(level) or db.one(query, level, index)
-
-    db.rows("PRAGMA cache_size = -1000000")
-    with db.transaction():
-        for index in range(ledger.size(), size):
-            salt, run, kind = os.urandom(16), index // len(KINDS) + 1, KINDS[index % len(KINDS)]
-            digest = sha256(salt)
-            event = template % (digest.encode(), kind.encode(), run)
-            row = (index, salt.hex(), event, kind, TERMS, run)
-            db.rows("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", *row)
-            db.rows("INSERT INTO documents VALUES (?, ?)", digest, salt)
-            leaf = merkle.leaf_hash(tag + bytes.fromhex(sha256(salt + event)))
-            for level, position, node in merkle.appended(index, leaf, subtree):
-                db.rows("INSERT INTO tree VALUES (?, ?, ?)", level, position, node)
-                latest[level] = node
+    template, tag = template.replace(b"987654321", b"%d"), dataset_tag(CIPHERTEXT)
+    with closing(sqlite3.connect(path)) as db, db:
+        for setting in ("journal_mode = OFF", "synchronous = OFF", "cache_size = -1500000"):
+            db.execute(f"PRAGMA {setting}")
+        last = "SELECT hash FROM tree WHERE level = ? ORDER BY position DESC LIMIT 1"
+        latest = {n: db.execute(last, (n,)).fetchone()[0] for n in range(first.bit_length())}
+        for start in range(first, size, _BATCH):
+            events, documents, nodes = [], [], []
+            for index in range(start, min(start + _BATCH, size)):
+                run, step = divmod(index, len(KINDS))
+                digest = sha256(salt := random.randbytes(16))
+                event = template % (digest.encode(), KINDS[step].encode(), run + 1)
+                events.append((index, salt.hex(), event, KINDS[step], TERMS, run + 1))
+                documents.append((digest, salt))
+                leaf = merkle.leaf_hash(tag + hashlib.sha256(salt + event).digest())
+                for node in merkle.appended(index, leaf, lambda level, _: latest[level]):
+                    nodes.append(node)
+                    latest[node[0]] = node[2]
+            db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", events)
+            db.executemany("INSERT INTO documents VALUES (?, ?)", sorted(documents))
+            db.executemany("INSERT INTO tree VALUES (?, ?, ?)", nodes)

@@ -70,6 +70,7 @@ def everything_in(path):
 def test_an_honest_ledger_passes_and_says_what_happened(office, tmp_path):
     found = audited(office, tmp_path)
     assert failures(found) == {}
+    assert "".join(found.json_pieces()) == json.dumps(found.to_json())
     main, private = found.datasets
     assert [(r.position, r.run, r.sequence, r.outcome, r.reason, r.release) for r in main.runs] == [
         (1, 1, 1, "succeeded", None, 1),

@@ -1,6 +1,8 @@
 """What an audit finds. Text, JSON and exit status all come from a `History`."""
 
-from dataclasses import asdict, dataclass, field
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from heldout.formats.base import Level, Outcome, SiteKind
@@ -71,3 +73,11 @@ class History:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def json_pieces(self) -> Iterator[str]:
+        """The text of `to_json`, without its copy of every run."""
+        return json.JSONEncoder(default=_shallow).iterencode(self)
+
+
+def _shallow(value: Any) -> dict[str, Any]:
+    return {each.name: getattr(value, each.name) for each in fields(value)}

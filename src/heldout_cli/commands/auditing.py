@@ -1,11 +1,12 @@
 """The commands for a dataset's whole history."""
 
+import sys
 from pathlib import Path
 
 import click
 
 from heldout.errors import InputError
-from heldout_cli import auditing, auditor, history_text, text
+from heldout_cli import auditing, auditor, history_text
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.auditor import trust_option
 from heldout_cli.destinations import check_output
@@ -74,7 +75,8 @@ def audit_command(
         max_releases=max_releases,
     )
     if as_json:
-        text.print_json(found.to_json())
+        sys.stdout.writelines(found.json_pieces())
+        click.echo()
     else:
         click.echo(history_text.whole(found))
     return 0 if found.verified else 4
