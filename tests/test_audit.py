@@ -27,6 +27,10 @@ from service_rig import Served
 OTHER = "e" * 64
 
 
+def printed(found):
+    return "\n".join(history_text.lines(found))
+
+
 @pytest.fixture(scope="module")
 def office(tmp_path_factory):
     return honest(Desk(tmp_path_factory.mktemp("audit")))
@@ -414,7 +418,7 @@ def test_a_running_run_is_not_a_pass_until_it_is_recorded(own, tmp_path):
     asker = released(own, own.plan)
     found = audited(own, tmp_path)
     assert list(failures(found)) == ["unrecorded-releases"]
-    assert history_text.whole(found).startswith("NOT VERIFIED")
+    assert printed(found).startswith("NOT VERIFIED")
     close(asker)
     assert audited(own, tmp_path).verified
 
@@ -445,7 +449,7 @@ def test_a_restore_is_stated_with_what_it_lost(own, tmp_path):
     assert (failures(found), found.datasets[2].releases) == ({}, 2)
     said = ("was restored", "was resumed", "Release 1 is not in", "sequence number 1 of")
     assert all(words in n for words, n in zip(said, found.datasets[2].notes, strict=True))
-    assert "Read the notes." in history_text.whole(found)
+    assert "Read the notes." in printed(found)
     assert "no-fork" in failures(audited(restored, tmp_path, bundles=[lost]))
 
 
@@ -516,8 +520,8 @@ def test_memory_does_not_grow_with_the_documents(own, tmp_path, monkeypatch):
 def test_text_from_the_ledger_is_printed_safely(books):
     plan(books, name="a\u202eb\u2028c")
     books.register(name="d\u202ee", ciphertext=OTHER)
-    good = history_text.whole(books.audit())
-    bad = history_text.whole(books.audit([books.lines()[0], b'{"\\u001b[2J": 1, "leaf": 1}\n']))
+    good = printed(books.audit())
+    bad = printed(books.audit([books.lines()[0], b'{"\\u001b[2J": 1, "leaf": 1}\n']))
     assert "a b c" in good
     assert all(line.isprintable() for line in (good + bad).split("\n"))
 

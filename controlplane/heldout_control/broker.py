@@ -35,6 +35,7 @@ CREATE TABLE IF NOT EXISTS withdrawn (plan TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS answers (
     terms TEXT, nonce TEXT, request TEXT NOT NULL, statement BLOB NOT NULL UNIQUE, number INTEGER,
     wrapped_key TEXT, delivered INTEGER NOT NULL DEFAULT 0, PRIMARY KEY (terms, nonce));
+CREATE INDEX IF NOT EXISTS counted ON answers (terms, number);
 CREATE INDEX IF NOT EXISTS undelivered ON answers (delivered) WHERE NOT delivered;
 CREATE TABLE IF NOT EXISTS seen (one INTEGER PRIMARY KEY, size INTEGER, root BLOB, checkpoint BLOB);
 """

@@ -51,7 +51,7 @@ class _ShortReads:
 
 
 def read(path: Path) -> Bundle:
-    with _opened(path) as file:
+    with opened(path) as file:
         return read_from(file)
 
 
@@ -71,7 +71,7 @@ def read_from(file: IO[bytes]) -> Bundle:
 def results(path: Path) -> Iterator[IO[bytes]]:
     """The sealed results of a bundle that `read` accepted."""
     with (
-        _opened(path) as file,
+        opened(path) as file,
         zipfile.ZipFile(file) as zipped,
         zipped.open(Member.RESULTS) as data,
     ):
@@ -100,12 +100,12 @@ def zipping(file: IO[bytes], members: Mapping[str, bytes | Path]) -> Iterator[No
                     yield
 
 
-def _opened(path: Path) -> IO[bytes]:
+def opened(path: Path, what: str = "bundle") -> IO[bytes]:
     try:
         return path.open("rb")
     except OSError as error:
         raise InputError(
-            f"cannot read the bundle {path}: {error.strerror}. Check the path."
+            f"cannot read the {what} {path}: {error.strerror}. Check the path."
         ) from None
 
 

@@ -12,7 +12,6 @@ from heldout.formats.trust import Trust
 from heldout.layers import Layer
 from heldout.reasons import explain
 from heldout.verdict.demands import Demands
-from heldout.verdict.logged import Log
 from heldout.verdict.verifier import Check, Findings, examine
 
 NO_DEMANDS = Demands()
@@ -64,10 +63,8 @@ def verify(
     digests: Mapping[str, str],
     trust: Trust,
     demands: Demands = NO_DEMANDS,
-    log: Log | None = None,
 ) -> Verdict:
-    """`log` takes the place of a bundle's checkpoint and proof, for a run in an audited ledger."""
-    e = Findings(trust, content, digests, log=log)
+    e = Findings(trust, content, digests)
     checks = examine(e, demands)
     if any(check.status == "failed" for check in checks):
         return Verdict(verified=False, checks=checks)

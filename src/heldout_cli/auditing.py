@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO
 
-from heldout import note, verdicts
+from heldout import bundle, note, verdicts
 from heldout.audit import History
 from heldout.audit.auditor import Asked, conflicts, examine
 from heldout.audit.reading import Reader
@@ -44,13 +43,13 @@ def audit(
             "and different roots prove anything, and these are not that."
         )
     asked = Asked(checkpoints=held, bundles=found, dataset=dataset, max_releases=max_releases)
-    with _opened(path, "export") as file:
+    with bundle.opened(path, "export") as file:
         return examine(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), trust, asked)
 
 
 def _checkpoint_in(path: Path) -> bytes:
     """A signed note, or a bundle's, or an earlier export's."""
-    with _opened(path, "checkpoint") as file:
+    with bundle.opened(path, "checkpoint") as file:
         with suppress(EvidenceError):
             header = Reader([file.readline(MAX_LINE_BYTES + 1)]).header()
             return header.checkpoint.encode(errors="replace")
@@ -65,12 +64,3 @@ def _checkpoint_in(path: Path) -> bytes:
     if Member.CHECKPOINT not in content:
         raise EvidenceError(f"{path} holds no checkpoint. Fetch the bundle again.")
     return content[Member.CHECKPOINT]
-
-
-def _opened(path: Path, what: str) -> IO[bytes]:
-    try:
-        return path.open("rb")
-    except OSError as error:
-        raise InputError(
-            f"cannot read the {what} {path}: {error.strerror}. Check the path."
-        ) from None

@@ -10,20 +10,19 @@ from heldout_cli import text, verdict_text
 _HEADS = ("#", "RUN", "NAME", "MODEL", "OUTCOME", "LEVEL", "SITE", "RELEASE", "RESULT")
 
 
-def whole(found: History) -> str:
-    lines = [headline(found)]
+def lines(found: History) -> Iterator[str]:
+    yield headline(found)
     for place in found.bundles:
         runs = next(d.runs for d in found.datasets if d.terms == place.terms)
         others = _outcomes(run for run in runs if run.run != place.run)
-        lines.append(
+        yield (
             f"{printable(place.bundle)} is run {place.position} of {place.of} on this dataset "
             f"(number {place.run} in the ledger). The others: {others}."
         )
     for dataset in found.datasets:
-        lines += _dataset(dataset)
-    lines += verdict_text.checks(found.checks)
-    lines += verdict_text.section("Not established:", found.not_established)
-    return "\n".join(lines)
+        yield from _dataset(dataset)
+    yield from verdict_text.checks(found.checks)
+    yield from verdict_text.section("Not established:", found.not_established)
 
 
 def headline(found: History) -> str:
@@ -50,7 +49,8 @@ def _dataset(dataset: DatasetHistory) -> Iterator[str]:
     yield f"  runs: {_outcomes(dataset.runs)}"
     yield f"  key releases: {dataset.releases}, {limit}; key held by the {dataset.key_holder}"
     if dataset.runs:
-        yield "\n" + text.table(_HEADS, [_row(run) for run in dataset.runs])
+        yield ""
+        yield from text.table_lines(_HEADS, lambda: map(_row, dataset.runs))
     yield from verdict_text.section("Notes:", dataset.notes)
 
 

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import click
@@ -18,9 +19,22 @@ def print_json(value: dict[str, Any]) -> None:
 
 
 def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [["-" if c is None else printable(str(c), 80) for c in row] for row in (heads, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(table_lines(heads, lambda: rows))
+
+
+def table_lines(
+    heads: Sequence[str], rows: Callable[[], Iterable[Sequence[object]]]
+) -> Iterator[str]:
+    """The rows are gone through twice, so that a long table is never held."""
+
+    def cells() -> Iterator[list[str]]:
+        for row in chain([heads], rows()):
+            yield ["-" if c is None else printable(str(c), 80) for c in row]
+
+    widths = [0] * len(heads)
+    for row in cells():
+        widths = [max(width, len(cell)) for width, cell in zip(widths, row, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells())
 
 
 def metrics(values: dict[str, float]) -> list[str]:

@@ -78,5 +78,5 @@ def audit_command(
         sys.stdout.writelines(found.json_pieces())
         click.echo()
     else:
-        click.echo(history_text.whole(found))
+        sys.stdout.writelines(f"{line}\n" for line in history_text.lines(found))
     return 0 if found.verified else 4
