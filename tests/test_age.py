@@ -172,7 +172,7 @@ def mistyped(text):
 )
 def test_bad_recipients(recipient):
     with pytest.raises(ValueError, match="age recipient"):
-        age.check_recipient(recipient)
+        age.encrypt(recipient, b"")
 
 
 @pytest.mark.parametrize(

@@ -54,11 +54,6 @@ def recipient_of(identity: str) -> str:
     return _bech32(_RECIPIENT_PREFIX, _private_key(identity).public_key().public_bytes_raw())
 
 
-def check_recipient(recipient: str) -> None:
-    """Raise ValueError unless `recipient` is a key that we can encrypt to."""
-    _share_secret(recipient)
-
-
 def encrypted_size(plain_size: int) -> int:
     """The exact number of bytes that an Encryptor writes for `plain_size` bytes."""
     chunks = max(1, -(-plain_size // CHUNK))
