@@ -8,6 +8,7 @@ import subprocess
 import tracemalloc
 import warnings
 import zipfile
+from importlib import resources
 
 import pytest
 import tomli_w
@@ -283,3 +284,13 @@ def test_a_large_file_is_streamed(desk, plan):
     finally:
         tracemalloc.stop()
     assert (plan.parent / "got/inputs/data/large").stat().st_size == 48 << 20
+
+
+def test_a_plan_for_the_built_in_harness_can_be_moved_and_read_again(tmp_path):
+    template = resources.files("heldout_cli").joinpath("plan-template.toml").read_text()
+    for text in (template, template.partition("[metrics.accuracy]")[0]):
+        (tmp_path / "plan.toml").write_text(text)
+        typed = planfile.read(tmp_path / "plan.toml")
+        assert typed.paths() == ["data.sealed", "model.sif"]
+        (tmp_path / "again.toml").write_text(planfile.dumps(typed.relocated(str)))
+        assert planfile.read(tmp_path / "again.toml") == typed

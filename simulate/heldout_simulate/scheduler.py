@@ -6,6 +6,7 @@ A job is a folder named by its nonce. Its node holds a lock there for as long as
 import fcntl
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Collection
@@ -25,8 +26,11 @@ def unsquashfs_paths() -> list[str]:
     program = tools.program("unsquashfs", "squashfs-tools").resolve()
     if any(map(program.is_relative_to, runtime.lent_paths())):
         return [str(program)]
-    root = tools.debian(["squashfs-tools"])
-    return [str(program), str(program.parent), str(root)]
+    if shutil.which("unsquashfs"):  # such as conda's, whose libraries lie beside it
+        root = program.parents[1] / "lib"
+    else:
+        root = tools.debian(["squashfs-tools"])
+    return [str(program), str(program.parent), *[str(root)] * root.is_dir()]
 
 
 class Simulator:

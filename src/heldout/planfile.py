@@ -219,7 +219,7 @@ class PlanFile(Format):
         model, builtin = self.model, self.harness.builtin
         if builtin is None or model is None:
             return None
-        chosen = [name for name in self.metrics if not name.endswith(("_low", "_high"))]
+        chosen = self._chosen_metrics()
         return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
 
     @model_validator(mode="after")
@@ -252,7 +252,14 @@ class PlanFile(Format):
 
     def as_typed(self) -> dict[str, Any]:
         """The keys that were given, as TOML would hold them."""
-        return self.model_dump(exclude_unset=True, exclude_none=True)
+        plan = self.model_dump(exclude_unset=True, exclude_none=True)
+        if self.harness.builtin and "metrics" in plan:
+            plan["metrics"] = {name: plan["metrics"][name] for name in self._chosen_metrics()}
+        return plan
+
+    def _chosen_metrics(self) -> list[str]:
+        """Without the ends of intervals, which the built-in harness adds."""
+        return [name for name in self.metrics if not name.endswith(("_low", "_high"))]
 
 
 def dumps(plan: PlanFile) -> str:

@@ -27,7 +27,7 @@ class Keeper:
         custody.follow(self._home)
         for statement in broker.undelivered():
             with self._surviving("an earlier answer"):
-                self._tell("an earlier run", statement)
+                self._tell("delivering an answer", statement)
                 broker.deliver(plane, statement)
         for case in plane.key_cases():
             if broker.answers_for(case.broker):
