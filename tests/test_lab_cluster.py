@@ -174,6 +174,7 @@ def test_a_job_runs_an_image_as_a_subordinate_uid_of_the_runner(cluster, tmp_pat
     cluster.path("/run/lab/runner.sh").write_text("""set -e
         id -un; cd /tmp; cat >image.sif; mkdir -m 777 out
         echo part:x:7:7::/tmp:/bin/sh >passwd; echo part:x:7: >group
+        echo root:x:0:0::/:/bin/sh >>passwd; echo root:x:0: >>group
         unshare --map-auto --map-root-user --mount --net sh -ec '
             mount --bind passwd /etc/passwd; mount --bind group /etc/group
             setpriv --reuid 7 --regid 7 --clear-groups env -i /usr/bin/apptainer --quiet \\
