@@ -124,7 +124,7 @@ def main(name):
             step()
         said = heldout("verify", "succeeded.zip", "--trust=home/trust.toml", "--json")
         Path("verdict.json").write_text(said)
-        subprocess.run(["tar", "--create", "--xz", f"--file={output}", "."], check=True)
+        shutil.make_archive(str(output).removesuffix(".tar.xz"), "xztar")
 
 
 if __name__ == "__main__":
