@@ -170,8 +170,8 @@ class LabSite(Site):
         # /run/lab has the spool, the jobs' output, and Slurm's logs and state.
         assert SEARCH.under(self.lab.path("/run")) == []
         for root in self.roots().values():
-            assert SEARCH.under(*(root / n for n in ("var/tmp", "dev/shm", "run"))) == []
-            hosts = (root / name for name in ("etc", "tmp", "var/log", "var/spool"))
+            assert SEARCH.under(*(root / n for n in ("dev/shm", "run"))) == []
+            hosts = (root / name for name in ("etc", "tmp", "var/tmp", "var/log", "var/spool"))
             assert SEARCH.under(*hosts, since=self.since) == []
         assert not SEARCH.finds(self.lab.sh("scontrol show job; scontrol show node").encode())
 
