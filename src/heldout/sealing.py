@@ -48,7 +48,7 @@ def seal(path: Path | None, output: IO[bytes], progress: Progress = lambda *_: N
         digest.update(batch)
         done += output.write(batch)
         if done - flushed >= _FLUSH_EVERY:
-            _start_flush(output, flushed)
+            _start_flush(output)
             flushed = done
         progress(done, size)
 
@@ -59,11 +59,11 @@ def seal(path: Path | None, output: IO[bytes], progress: Progress = lambda *_: N
     return Sealed(key, digest.hexdigest(), Extent(size=done, files=len(entries)))
 
 
-def _start_flush(file: IO[bytes], offset: int) -> None:
-    """On Linux this advice sets the disk to work now, which leaves little for the caller's sync."""
+def _start_flush(file: IO[bytes]) -> None:
+    """On Linux this advice sets the disk to work now, and frees the pages that it has written."""
     if sys.platform == "linux":
         with suppress(OSError):  # not a file on a disk
-            os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def open_results(identity: str, sealed: IO[bytes], digest: str, folder: Path) -> None:
