@@ -85,6 +85,7 @@ def _of_own_name(claims: Any) -> Any:
     return {n: {"metric": n} | c if isinstance(c, dict) else c for n, c in claims.items()}
 
 
+Seed = Annotated[int, Field(ge=0, lt=2**32)]  # the range of PYTHONHASHSEED
 FilePath = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
@@ -168,7 +169,7 @@ class Validation(Format):
 class PlanFile(Format):
     version: Version = 1
     name: Label
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0  # the range of PYTHONHASHSEED
+    seed: Seed = 0
     address_randomisation: bool = True
     dataset: Dataset | None = None
     model: Model | None = None

@@ -1,5 +1,6 @@
 """Reads a SIF's table of 585-byte descriptors. The file may be hostile, so nothing is mounted."""
 
+import hashlib
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,11 @@ _PARTITION, _SQUASHFS, _PRIMARY = 0x4004, 1, 2
 def is_sif(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(64)[_MAGIC] == b"SIF_MAGIC"
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def root_offset(path: Path) -> int | None:

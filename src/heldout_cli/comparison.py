@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Part, Plan
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
+from heldout.relations import exact
 from heldout.verdict import chain
 from heldout.verdicts import Verdict
 from heldout_cli import auditor
@@ -132,8 +132,8 @@ def _score(name: str, a: Verdict, b: Verdict, plans: list[Plan]) -> Score:
     first, second = a.metrics.get(name), b.metrics.get(name)
     if first is None or second is None:
         return Score(name, first, second, tolerance, agrees=False)
-    gap = abs(Decimal(repr(first)) - Decimal(repr(second)))  # in binary, 0.4 - 0.3 exceeds 0.1
-    return Score(name, first, second, tolerance, agrees=gap <= Decimal(repr(tolerance)))
+    gap = abs(exact(first) - exact(second))  # in binary, 0.4 - 0.3 exceeds 0.1
+    return Score(name, first, second, tolerance, agrees=gap <= exact(tolerance))
 
 
 def _layers(verdict: Verdict, e: chain.Evidence) -> Layers:

@@ -3,12 +3,11 @@
 Images and inputs go to the spool unencrypted, and the model reads its own.
 """
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from heldout import files
+from heldout import files, sif
 from heldout.errors import InputError
 
 
@@ -18,19 +17,14 @@ def remember(home: Path, ciphertext: str, source: Path, sealed: Path) -> None:
     files.write(home / "sources" / f"{ciphertext}.json", json.dumps(note).encode(), 0o600)
 
 
-def remember_image(home: Path, image: Path, contents: Iterable[Path]) -> None:
+def remember_image(home: Path, image: Path, digest: str, contents: Iterable[Path]) -> None:
     """A file that was built into an image may be sealed only later."""
     folder = home / "sources" / "images"
     for made in (folder.parent, folder):
         made.mkdir(mode=0o700, exist_ok=True)
     note = {"version": 1, "files": sorted(map(str, contents))}
-    name = f"{image.stat().st_size}-{_digest(image)}.json"
+    name = f"{image.stat().st_size}-{digest}.json"
     files.write(folder / name, json.dumps(note).encode(), 0o600)
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sources(home: Path, *, gone_too: bool = False) -> Iterator[tuple[Path, Path]]:
@@ -46,7 +40,7 @@ def _built_in(home: Path, image: Path) -> Path | None:
         names = json.loads(note.read_text())["files"]
         for source, _ in _sources(home, gone_too=True):
             inside = any(f"{name}/".startswith(f"{source}/") for name in names)
-            if inside and note.stem.endswith(_digest(image)):
+            if inside and note.stem.endswith(sif.digest_of(image)):
                 return source
     return None
 

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from heldout import layout
 from heldout.errors import ReasonError
@@ -17,13 +17,15 @@ from heldout.formats.node import Counts
 from heldout.formats.observed import Probe
 from heldout.formats.plan import Model, Plan
 from heldout.verdict.conditions import CONTROL_PROBE
-from heldout_node.proxy import Proxy
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.network import Network
 from heldout_node.runner.results import log_limit
 from heldout_node.runner.sandbox import Runtime, Sandbox
 from heldout_node.runner.watch import Watch
+
+if TYPE_CHECKING:
+    from heldout_node.proxy import Proxy
 
 _OWN_SECONDS = 60  # for a container of ours to start or to answer
 _PROBE_KINDS = {"address": "tcp", "resolver": "dns", "name": "name", CONTROL_PROBE: "tcp"}
@@ -85,7 +87,9 @@ class Parts:
         plan = self._plan
         env = {"HELDOUT_METRICS": json.dumps(list(plan.metrics))}
         if plan.harness.allow:
-            self.proxy = Proxy(self.closed["harness"].call(_listener), plan.harness.allow)
+            from heldout_node import proxy  # http.client is slow to load, and few runs need it
+
+            self.proxy = proxy.Proxy(self.closed["harness"].call(_listener), plan.harness.allow)
             env |= self.proxy.variables()
         if plan.model:
             self._start_three(plan.model, env)

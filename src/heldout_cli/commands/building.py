@@ -38,11 +38,10 @@ def build_command(
 
     Exit status 3: the recipe's set-up failed.
     """
-    from heldout_cli.freezing import build, store
+    from heldout_cli.freezing import build
 
     if what.is_dir() or not (what.is_file() or what.suffix == ".toml"):
-        _build_folder(what, output, requirements)
-        facts = {"digest": store.digest_of(output), "cached": False} if as_json else {}
+        facts = {"digest": _build_folder(what, output, requirements), "cached": False}
         line = f"Built {output}"
     elif requirements:
         raise InputError("--requirements is for a folder. Run pip in the recipe's set-up script.")
@@ -64,7 +63,7 @@ def build_command(
     return 0
 
 
-def _build_folder(folder: Path, output: Path, requirements: Path | None) -> None:
+def _build_folder(folder: Path, output: Path, requirements: Path | None) -> str:
     home = default_path()
     if (folder / "recipe.toml").is_file() and not (folder / "run").exists():
         raise InputError(f"{folder} has no `run`. For its recipe, name {folder}/recipe.toml.")
@@ -76,8 +75,10 @@ def _build_folder(folder: Path, output: Path, requirements: Path | None) -> None
     with progress.shown() as report:
         report(f"building {output.name}", None)
         images.build(folder, output, requirements=requirements)
+    digest = sif.digest_of(output)
     if home.is_dir():
-        plaintext.remember_image(home, output, folder.resolve().rglob("*"))
+        plaintext.remember_image(home, output, digest, folder.resolve().rglob("*"))
+    return digest
 
 
 def _show_failure(result: "Failed", as_json: bool) -> None:

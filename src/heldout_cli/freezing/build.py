@@ -13,7 +13,7 @@ from heldout import files, sif, typed_files
 from heldout.errors import InputError
 from heldout_cli import destinations, making, plaintext, progress
 from heldout_cli.freezing import bases, inventory, mirrors, recipe, root, sandbox, source
-from heldout_cli.freezing.store import Failure, Store, digest_of
+from heldout_cli.freezing.store import Failure, Store
 from heldout_control import images, tools
 
 
@@ -63,7 +63,7 @@ def build(
         "recipe": typed.model_dump(exclude={"source", "setup"}),
         "script": script,
         "source": state._asdict() | {"files": _digest({n: m[:2] for n, m in members.items()})},
-        "base": digest_of(trunk),
+        "base": sif.digest_of(trunk),
         "architecture": platform.machine(),
         "allowed": access.allowed,
         "tools": _digest([env, {n: hashlib.sha256(c).hexdigest() for n, c in kit.items()}]),
@@ -99,7 +99,7 @@ def build(
             notes["network.json"] = ended.network
             attached = {name: json.dumps(note).encode() for name, note in notes.items()}
             image = store.add(key, images.freeze(tree, attached))
-    plaintext.remember_image(home, image, (folder / name for name in members))
+    plaintext.remember_image(home, image, image.stem, (folder / name for name in members))
     with image.open("rb") as stored, files.replacing(output) as copy:
         shutil.copyfileobj(stored, copy)
     return Built(key, image.stem, image, cached=found is not None)

@@ -16,6 +16,7 @@ from typing import Any
 from heldout import files
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Digest, Format, Version
+from heldout.sif import digest_of
 from heldout_cli.freezing import root
 
 
@@ -32,11 +33,6 @@ class Failure(Format):
     output: str
     recipe: dict[str, Any]
     network: dict[str, Any]
-
-
-def digest_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 class Store:

@@ -16,9 +16,10 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Count, Digest, Format, Label, Version
 from heldout.formats.plan import MetricName, Plan
 from heldout.formats.trust import Trust
+from heldout.planfile import Seed
 from heldout_cli import comparison
 from heldout_cli.sweep import ranking
-from heldout_cli.sweep.grid import MOST_RUNS, Seed
+from heldout_cli.sweep.grid import MOST_RUNS
 
 LIST = "sweep.json"
 

@@ -11,6 +11,7 @@ from heldout import planfile, typed_files
 from heldout.errors import InputError
 from heldout.formats.base import Format, Version, Word
 from heldout.formats.plan import MetricName, Variable
+from heldout.planfile import Seed
 from heldout_cli.sweep.ranking import Better
 
 MOST_RUNS = 1000
@@ -31,7 +32,6 @@ def _distinct(values: list[Any]) -> list[Any]:
 
 _Value = Annotated[str, BeforeValidator(_text), Field(pattern=r"^[^\p{Cc}]*$")]
 _Values = Annotated[list[_Value], Field(min_length=1), AfterValidator(_distinct)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
 class SweepFile(Format):

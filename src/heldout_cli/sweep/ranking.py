@@ -4,8 +4,9 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Literal
+
+from heldout import relations
 
 Better = Literal["higher", "lower"]
 METHOD = "95% Student t interval of the mean over seeds"
@@ -64,7 +65,7 @@ def rank(scores: Mapping[str, Sequence[float | None]], better: Better) -> list[S
 
 def _standing(variant: str, scores: list[float | None]) -> Standing:
     # As decimals, so that 0.1 and 0.2 tie with 0.15 and 0.15.
-    exact = [Fraction(repr(score)) for score in scores if score is not None]
+    exact = [relations.exact(score) for score in scores if score is not None]
     mean = float(statistics.mean(exact)) if exact else None
     low = high = None
     if mean is not None and len(exact) > 1:
