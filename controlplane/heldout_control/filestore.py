@@ -44,14 +44,18 @@ class FileStore:
                 return Held(size=path.stat().st_size, whole=whole)
         return Held(size=0, whole=False)
 
+    def require_room(self, size: int) -> None:
+        """Raises OSError unless the disk has room for this many more bytes."""
+        if shutil.disk_usage(self._folder).free < _RESERVE + size:
+            raise OSError(errno.ENOSPC, "the control plane's disk is nearly full")
+
     def append(self, digest: str, offset: int, piece: bytes) -> None:
         held = self.held(digest)
         if held.whole:
             return
         if offset > held.size:
             raise InputError(f"{held.size} bytes have arrived. Go on from there.")
-        if shutil.disk_usage(self._folder).free < _RESERVE + len(piece):
-            raise OSError(errno.ENOSPC, "the control plane's disk is nearly full")
+        self.require_room(len(piece))
         with open(os.open(self._partial(digest), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.seek(offset)
             file.write(piece)

@@ -116,7 +116,10 @@ class ControlPlane:
     def claim(self, number: int, token: str) -> bool:
         db = self.ledger.db
         with db.transaction():
-            if not self.runs.get(number).stop and self.runs.note(number, "submitting"):
+            run = self.runs.get(number)
+            if not (run.stop or "submitting" in run):
+                self.recorder.reserve_room(number)
+            if not run.stop and self.runs.note(number, "submitting"):
                 db.rows("UPDATE runs SET claim = ? WHERE run = ?", token, number)
             return bool(db.one("SELECT claim = ? FROM runs WHERE run = ?", token, number))
 
@@ -141,6 +144,9 @@ class ControlPlane:
 
     def request_key(self, number: int, members: Mapping[str, bytes]) -> Answer | None:
         self.notice_rewind()
+        run = self.runs.get(number)
+        if not (run.stop or "requested" in run):
+            self.recorder.reserve_room(number)
         case = self.keys.case(self.keys.log_request(number, members))
         if self.broker.answers_for(case.broker):
             self.broker.deliver(self.keys, self.broker.decide(case))

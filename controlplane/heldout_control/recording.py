@@ -42,6 +42,10 @@ class Recorder:
             )
         return key
 
+    def reserve_room(self, number: int) -> None:
+        """Raises OSError if the run's results could not be stored."""
+        self._results.require_room(0)
+
     def close(
         self,
         number: int,
