@@ -11,7 +11,7 @@ from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.formats.plan import PUBLIC_INPUT
 from heldout.statements import Signed
-from heldout_cli import blobs, custody, plaintext, sealer
+from heldout_cli import blobs, custody, outbox, plaintext, sealer
 from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control import images
@@ -80,6 +80,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         validation=expected,
         claims=typed.claims,
     )
+    outbox.check_signable(plan)
     _check_fit(home, plan, sum(source.memory for source in pins.sources))
     return Resolved(plan, terms.body, pins.sources, items, releases)
 

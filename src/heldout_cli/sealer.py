@@ -59,12 +59,13 @@ def seal(
     if ours:
         custody.check_confirmed(home)
     kind = (home.trust.site(home.site.name) or home.site).kind
-    chosen = {
+    # Data sealed for a real centre does not go to a lab unless its owner says so.
+    kinds = site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))
+    chosen: dict[str, Any] = {
         "name": printable(output.stem, 200) or "dataset",
         # Below `centre`, the operator's account could read the data on the node.
         "min_level": min_level or ("centre" if ours else HIGHEST_LEVEL[kind]),
-        # Data sealed for a real centre does not go to a lab unless its owner says so.
-        "site_kinds": list(site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))),
+        "site_kinds": list(dict.fromkeys(kinds)),  # with no repeats, no terms are too large to read
         "max_runs": max_runs,
         "allow": sorted(set(allow)),
         "key_holder": key_holder,

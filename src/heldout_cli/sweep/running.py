@@ -58,6 +58,11 @@ class Sweep:
                 f"{output} holds another sweep: the variants, seeds, plan, files, home or relay "
                 "have changed since it began. Put them back, or name a new folder with -o."
             )
+        for index, cell in enumerate(cells):
+            try:
+                outbox.check_signable(self._named(index))
+            except InputError as error:
+                raise InputError(f"in the variant '{cell.variant}', {error}") from None
         lacking, begun = self._lacking(), self._begun()
         self.done = len(cells) - len(lacking)
         self.releases = sum(n not in begun or begun[n].state not in _PAST_THE_KEY for n in lacking)
@@ -84,10 +89,11 @@ class Sweep:
             return folder.runs(output, listed, self._trusts)
 
     def _submit(self, index: int, report: Reporter) -> int:
-        plan, sources = self._plans[index]
-        blobs.stage(self._home, sources, report)
-        named = plan.model_copy(update={"name": self.listed.plan_name(index)})
-        return outbox.admit(self._home, named)
+        blobs.stage(self._home, self._plans[index][1], report)
+        return outbox.admit(self._home, self._named(index))
+
+    def _named(self, index: int) -> Plan:
+        return self._plans[index][0].model_copy(update={"name": self.listed.plan_name(index)})
 
     def _lacking(self) -> list[int]:
         """The cells with no bundle. A wrong one is found now, before more is spent."""
