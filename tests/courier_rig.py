@@ -8,6 +8,7 @@ from heldout import spool
 from heldout.formats.record import Member
 from heldout_control.courier import Courier
 from heldout_control.courier.errand import GRACE_SECONDS
+from heldout_control.plane import ControlPlane
 from heldout_control.transport import Local
 from heldout_simulate.scheduler import Simulator
 from office import changed, keys_given
@@ -31,18 +32,18 @@ class Trip(Simulator):
     `ahead` moves the control plane's clock. Each step is a minute later by the courier's own.
     """
 
-    def __init__(self, office, plan=None):
+    def __init__(self, office, plan=None, signer=None):
         self.office, self.home, self.plane = office, office.home, copy.copy(office.plane)
         super().__init__(self.home.path / "simulator", Path(self.home.link.spool))
         office.stage()
         self.plan = office.fresh(plan)
-        self.number = office.admit(self.plan)
+        self.number = office.admit(self.plan, signer)
         self.mailbox = Path(spool.mailbox(self.home.link.spool, self.plan.nonce))
         self.job = self.home.path / "simulator/jobs" / self.plan.nonce
         self.before = self.after = lambda: None
         self.transport, self.submissions, self.ahead, self.ticks = Local(), 0, 0, 0
         self.plane.work = lambda only=None: changed(
-            office.plane.work(only), now=int(time.time()) + self.ahead
+            ControlPlane.work(self.plane, only), now=int(time.time()) + self.ahead
         )
         self._keys = keys_given(self.home, self.plan.terms)
         self.current = None
@@ -83,9 +84,26 @@ class Trip(Simulator):
         until(lambda: words in self.step(), 30)
 
     def outlast_grace(self):
-        self.step()
-        self.ahead += GRACE_SECONDS + 1
-        return self.step()
+        return self.watch(GRACE_SECONDS + 1)
+
+    def watch(self, seconds):
+        """The courier stays at work while this much time passes, on both clocks."""
+        words = self.step()
+        for left in range(seconds, 0, -60):
+            self.ahead += min(left, 60)
+            words = self.step()
+        return words
+
+    def sleep(self, seconds):
+        """The courier's machine sleeps, and its monotonic clock stands still. Then it steps."""
+        self.ahead += seconds
+        return self.step(0)
+
+    def clear_up(self):
+        """End every open run, since each counts towards the site's `max_jobs`."""
+        for run in self.office.plane.runs.open():
+            self.home.desk.cancel(run.number)
+        self.home.link.courier(self.office.plane).follow(lambda words: None)
 
     def await_request(self):
         self.reach("started")

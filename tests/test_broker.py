@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from heldout import age, statements
+from heldout import age, bundle, statements
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.node import Denial, Release
 from heldout.formats.record import Member, Stop
 from heldout.keys import PrivateKey
 from heldout_cli.home import Home
+from heldout_control import keydesk
 from heldout_control.interface import Logged
 from heldout_control.ledger import Ledger
 from office import Asker, Office, changed, denial, keys_given
@@ -199,6 +200,52 @@ def test_a_release_counted_just_before_a_crash_reaches_the_record(office):
     office.plane.close(asker.number, {}, asker.job)
     assert keys_given(office.home, asker.plan.terms) == (1, 1)
     assert office.ending(asker.number) == ("failed", "no-receipt")
+
+
+def signed_but_undelivered(office):
+    asker = Asker(office, office.dataset())
+    request = asker.request()
+    office.plane.keys.log_request(asker.number, request)
+    return asker, asker.ask_broker(request)
+
+
+def test_a_revocation_first_logs_the_release_that_a_crash_held_back(office):
+    asker, _ = signed_but_undelivered(office)
+    assert office.home.desk.revoke(asker.plan.ciphertext).releases == 1
+    query = "SELECT kind FROM events WHERE terms = ? ORDER BY position"
+    kinds = [kind for (kind,) in office.plane.ledger.db.rows(query, asker.plan.terms)]
+    assert kinds[-3:] == ["released", "revoked", "stopping"]
+    assert office.plane.keys.answer(asker.number) is None
+    assert keys_given(office.home, asker.plan.terms) == (1, 1)
+
+
+@pytest.mark.parametrize("given", ["before", "after"])
+def test_a_key_that_is_on_its_way_goes_no_further_after_a_revocation(office, given):
+    (asker, release), keys = signed_but_undelivered(office), office.plane.keys
+    assert keys.log_answer(release, 0)
+    if given == "before":
+        keys.give_key(release, "AAAA")
+    office.home.desk.revoke(asker.plan.ciphertext)
+    assert keys.log_answer(release, 0) is None
+    if given == "after":
+        keys.give_key(release, "AAAA")
+    assert keys.answer(asker.number) is None
+
+
+def test_a_broker_gets_large_cases_a_few_at_a_time(office, monkeypatch):
+    for _ in range(2):
+        signed_but_undelivered(office)
+    waiting = office.plane.keys.key_cases()
+    monkeypatch.setattr(keydesk, "_MOST_CASE_BYTES", 1)
+    assert (len(waiting) >= 2, len(office.plane.keys.key_cases())) == (True, 1)
+
+
+def test_the_ledger_takes_no_document_that_a_bundle_could_not_hold(office):
+    number, job = office.admit(office.fresh()), office.plane.runs.get(1).job
+    config = bytes(bundle.MAX_MEMBER_BYTES)
+    with pytest.raises(InputError, match="Nothing was logged"):
+        office.plane.note(number, "started", {Member.SCHEDULER_CONFIG: config + b"x"}, job=job)
+    assert office.plane.note(number, "started", {Member.SCHEDULER_CONFIG: config}, job=job)
 
 
 def test_a_cancelled_run_gets_no_key(office):

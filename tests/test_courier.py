@@ -149,8 +149,8 @@ def test_a_job_past_its_time_limit_is_ended_and_wiped(trip):
     trip.reach("started")
     until((trip.mailbox / Member.PROLOG).exists)
     trip.observe = raising(OSError("the controller is down"))
-    trip.ahead = job_seconds(trip.plan) + 700
-    assert "the controller is down" in trip.outlast_grace()
+    trip.plane.request_key = lambda number, members: None
+    assert "the controller is down" in trip.watch(job_seconds(trip.plan) + 700)
     del trip.observe
     assert trip.finish() == ("failed", "job-timeout", 0)
     assert trip.record.summary.wipe.clean
@@ -162,7 +162,7 @@ def test_a_site_that_never_answers_gets_a_record_at_the_deadline(trip, claimed):
         trip.before = raising(TimeoutError("no answer"))
         trip.step()
     trip.observe = raising(TimeoutError("no answer"))
-    assert "no answer" in trip.step()
+    assert "no answer" in trip.outlast_grace()
     trip.ahead = trip.plane.site.queue_seconds - 60
     trip.step()
     assert (trip.run.stop, "submitting" in trip.run) == (None, claimed)

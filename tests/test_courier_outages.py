@@ -27,10 +27,9 @@ def office(tmp_path_factory):
 
 @pytest.fixture
 def trip(office):
-    yield Trip(office)
-    for run in office.plane.runs.open():
-        office.home.desk.cancel(run.number)
-    office.home.link.courier(office.plane).follow(lambda words: None)
+    trip = Trip(office)
+    yield trip
+    trip.clear_up()
 
 
 def calls(holder, name):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import tomllib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -22,7 +23,7 @@ from heldout_cli import api, custody, joining, main
 from heldout_cli.home import Home
 from heldout_cli.keeper import Keeper
 from heldout_control.desk import Desk as LocalDesk
-from heldout_control.interface import KeyCase, Report
+from heldout_control.interface import Deferred, KeyCase, Report
 from heldout_control.remote import RemoteDesk
 from office import changed
 from rig import Desk, predicate, until
@@ -366,6 +367,42 @@ def test_the_broker_goes_on_past_a_bad_case(eve, monkeypatch):
     keeper.step()
     keeper.step()
     assert [line.partition(":")[0] for line in said] == ["run 1", "run 3"]
+
+
+def test_the_broker_does_not_believe_a_list_from_before_it_slept(eve, monkeypatch):
+    home, said, real = Home(eve.home), [], time.time
+    case = {"terms": "0" * 64, "members": {}, "job": None, "releases": 0, "broker": home.broker.id}
+    monkeypatch.setattr(RemoteDesk, "key_cases", lambda _: [KeyCase(run=n, **case) for n in (1, 2)])
+
+    def sleep(line):
+        said.append(line)
+        monkeypatch.setattr(time, "time", lambda: real() + 600)
+
+    Keeper(home, sleep).step()
+    assert [line.partition(":")[0] for line in said] == ["run 1"]
+
+
+def test_a_remote_courier_is_told_to_wait_for_the_broker(world, eve):
+    number = eve.json("submit", eve.plan(sealed=eve.seal(*HELD)))["run"]
+    with pytest.raises(Deferred, match=f"`heldout wait {number}`"):
+        world.served.party("waiting-courier", "courier").courier.claim(number, "token")
+
+
+def test_a_revocation_after_a_lost_answer_leaves_a_history_that_audits(world, eve, monkeypatch):
+    sealed, operator = eve.seal(*HELD), Home(world.operator.home)
+    number = eve.json("submit", eve.plan(sealed=sealed))["run"]
+    courier, keeper = operator.courier(number), Keeper(Home(eve.home), lambda line: None)
+    keeper.step()
+    until(lambda: "evaluator's key broker" in courier.step())
+    lose_reply(monkeypatch, RemoteDesk, "log_answer", arrives=False)
+    keeper.step()
+    eve.says(0, "revoke", sealed, "--yes")
+    assert list(operator.plane.runs.get(number).events)[-2:] == ["released", "stopping"]
+    courier.follow(lambda words: None)
+    assert eve.json("wait", number, status=3)["reason"] == "dataset-revoked"
+    assert predicate(eve.folder / f"run-{number}.zip", "run.json")["release"] is None
+    eve.says(0, "ledger", "-o", "ledger.jsonl")
+    assert eve.json("audit", "ledger.jsonl", "--trust", eve.trust)["datasets"][0]["releases"] == 1
 
 
 def test_revoke_and_wait_with_the_service_down(world, eve):

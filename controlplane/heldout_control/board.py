@@ -1,7 +1,12 @@
-"""What couriers last said of the open runs. None of it is evidence, so losing it costs nothing."""
+"""What couriers last said of the open runs, and when each evaluator's broker was last seen.
 
+None of it is evidence, so losing it costs nothing.
+"""
+
+import sqlite3
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from heldout.encoding import read_json
@@ -11,6 +16,14 @@ from heldout_control.interface import Report
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS reports (run INTEGER PRIMARY KEY, report BLOB NOT NULL, time INTEGER);
 """
+# Made on first use, because older boards of the same version lack it.
+_BROKERS = "CREATE TABLE IF NOT EXISTS brokers (owner TEXT PRIMARY KEY, time INTEGER NOT NULL)"
+_BROKER_SECONDS = 150  # `heldout broker` asks at least every 120
+
+
+def seconds_since(moment: int) -> int:
+    """The distance from now. After the clock was set back, old news must not pass for new."""
+    return abs(int(time.time()) - moment)
 
 
 class Board:
@@ -28,8 +41,24 @@ class Board:
         for report, posted in self._db.rows(
             "SELECT report, time FROM reports WHERE run = ?", number
         ):
-            return Report.parse(read_json(report)), max(0, int(time.time()) - posted)
+            return Report.parse(read_json(report)), seconds_since(posted)
         return None, None
 
     def drop(self, number: int) -> None:
         self._db.rows("DELETE FROM reports WHERE run = ?", number)
+
+    def expect_broker(self, owner: str) -> None:
+        """Count this evaluator's broker as away until it is seen."""
+        self._db.rows(_BROKERS)
+        self._db.rows("INSERT OR IGNORE INTO brokers VALUES (?, 0)", owner)
+
+    def see_broker(self, owner: str) -> None:
+        with suppress(sqlite3.OperationalError):  # jobs that wait must get their keys all the same
+            self._db.rows(_BROKERS)
+            self._db.rows("REPLACE INTO brokers VALUES (?, ?)", owner, int(time.time()))
+
+    def broker_is_away(self, owner: str) -> bool:
+        """False for a broker that was never expected: an older service notes no broker at all."""
+        self._db.rows(_BROKERS)
+        seen = self._db.one("SELECT time FROM brokers WHERE owner = ?", owner)
+        return seen is not None and seconds_since(seen) > _BROKER_SECONDS

@@ -6,7 +6,7 @@ It trusts no control plane. It keeps its own count of releases, and the last che
 import base64
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -229,11 +229,16 @@ class Broker:
             return release, base64.b64encode(wrapped).decode()
         return Denial(request=request, plan=plan, reason=reason, detail=printable(detail)), None
 
-    def undelivered(self) -> list[bytes]:
+    def undelivered(self, terms: str | None = None) -> list[bytes]:
         """Answers that a crash, or a lost connection, kept from the ledger or from their job."""
-        return [
-            row[0] for row in self._db.rows("SELECT statement FROM answers WHERE NOT delivered")
-        ]
+        query = "SELECT statement FROM answers WHERE NOT delivered AND terms = coalesce(?, terms)"
+        return [row[0] for row in self._db.rows(query, terms)]
+
+    def settle(self, plane: BrokerPlane, terms: str | None = None) -> None:
+        """Deliver the undelivered answers, of one dataset or of all. A refused one is kept."""
+        for statement in self.undelivered(terms):
+            with suppress(EvidenceError):
+                self.deliver(plane, statement)
 
     def deliver(self, plane: BrokerPlane, statement: bytes) -> None:
         """Have an answer logged. A key goes out only once the ledger proves that it holds it."""

@@ -5,10 +5,11 @@ from heldout.encoding import sha256
 from heldout.errors import InputError, ReasonError
 from heldout.formats.ledger import RESUMPTION
 from heldout.formats.plan import Resumption, Terms
-from heldout.formats.record import Member
+from heldout.formats.record import Member, Stop
 from heldout_control.broker import Broker
 from heldout_control.interface import DatasetView, Unknown
 from heldout_control.ledger import Ledger
+from heldout_control.runs import Runs
 from heldout_control.site import CurrentTrust
 
 
@@ -69,17 +70,27 @@ class Datasets:
             raise Unknown("that dataset is not registered here. Seal it first.")
         return found[0]
 
+    def owner(self, terms: str) -> str:
+        return str(self._db.one("SELECT owner FROM datasets WHERE terms = ?", terms))
+
     def count(self, terms: str, releases: int) -> None:
         query = "UPDATE datasets SET releases = max(releases, ?) WHERE terms = ?"
         self._db.rows(query, releases, terms)
 
     def revoke(self, terms: str) -> None:
-        """The key goes first, so that no ledger says `revoked` while it lives."""
+        """Destroy the key, log that, and stop the open runs, which then collect no key.
+
+        The key goes first, so that no ledger says `revoked` while it lives.
+        """
         self._broker.destroy(terms)
         with self._db.transaction():
             if self.by_terms(terms).standing != "revoked":
                 self._stand(terms, "revoked")
                 self._ledger.append("revoked", terms, None)
+            query = """UPDATE runs SET wrapped_key = NULL
+                WHERE terms = ? AND outcome IS NULL RETURNING run"""
+            for (number,) in sorted(self._db.rows(query, terms)):
+                Runs(self._ledger).note(number, "stopping", stop=Stop(reason="dataset-revoked"))
 
     def freeze_all(self) -> None:
         with self._db.transaction():
@@ -90,7 +101,7 @@ class Datasets:
 
     def resume(self, terms: str, envelope: bytes) -> None:
         """The owner says how many releases there truly were. That can only raise the count."""
-        owner = self._db.one("SELECT owner FROM datasets WHERE terms = ?", terms)
+        owner = self.owner(terms)
         keys = [key for key in self._trust().live().keys_of("evaluator") if key.id == owner]
         said = statements.verified(Resumption, envelope, keys).body
         if said.terms != terms:

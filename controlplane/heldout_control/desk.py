@@ -19,7 +19,7 @@ class Desk(KeyDesk):
     def __init__(
         self, plane: ControlPlane, owner: str | None, blobs: Receiver | None = None
     ) -> None:
-        super().__init__(plane.ledger, plane.datasets, plane.trust, owner)
+        super().__init__(plane.ledger, plane.datasets, plane.trust, plane.board, owner)
         self._plane = plane
         self.blobs = blobs or plane.blobs.for_sender(owner or "")
 
@@ -51,10 +51,10 @@ class Desk(KeyDesk):
 
     def revoke(self, ciphertext: str) -> DatasetView:
         terms = self.dataset(ciphertext).terms
+        # What the broker has signed is logged before the revocation, with no key left to pass on.
+        self._plane.broker.destroy(terms)
+        self._plane.broker.settle(self, terms)
         self._datasets.revoke(terms)
-        for run in self._runs.open(self._owner):
-            if run.terms == terms:
-                self._runs.note(run.number, "stopping", stop=Stop(reason="dataset-revoked"))
         return self.dataset(ciphertext)
 
     def resume(self, ciphertext: str, envelope: bytes) -> DatasetView:

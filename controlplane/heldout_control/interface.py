@@ -35,6 +35,8 @@ from heldout_control.state import Run, State
 
 REPORT_SECONDS = 15  # the longest that a working courier says nothing of a run
 SILENT_SECONDS = 4 * REPORT_SECONDS
+# In a report, these words say that the job still waits. Couriers of every release use them.
+AWAITS_BROKER = "waiting for the evaluator's key broker"
 
 Bytes = Annotated[
     bytes,
@@ -47,6 +49,14 @@ CourierEvent = Literal["submitted", "started", "stopping"]
 
 class Unknown(InputError):
     """There is no such run, dataset or file, or it is somebody else's."""
+
+
+class Deferred(InputError):
+    """The run may not be submitted yet. The message says what it waits for."""
+
+
+def waiting_its_turn(site: Site) -> str:
+    return f"waiting its turn: the site takes {site.max_jobs} jobs at once"
 
 
 class SiteView(Format):
@@ -151,7 +161,8 @@ class Receiver(Protocol):
 class BrokerPlane(Protocol):
     def consistency(self, since: int) -> Consistency: ...
 
-    def key_cases(self) -> list[KeyCase]: ...
+    def key_cases(self) -> list[KeyCase]:
+        """The requests of jobs that still wait. Asking shows that the caller's broker is there."""
 
     def log_answer(self, statement: bytes, since: int) -> Logged | None:
         """None unless it is a release whose run can still take the key."""
@@ -204,7 +215,10 @@ class CourierPlane(Protocol):
     def results(self) -> Receiver: ...
 
     def work(self, only: int | None = None) -> Work:
-        """The runs that have no record yet, oldest first."""
+        """The runs that have no record yet, oldest first.
+
+        With `only` it is that run, and any that keep it from its turn while nobody carries them.
+        """
 
     def plan(self, number: int) -> bytes: ...
 
@@ -212,7 +226,10 @@ class CourierPlane(Protocol):
         """Raises Unknown if the evaluator did not upload it."""
 
     def claim(self, number: int, token: str) -> bool:
-        """Log `submitting`. True for the first token alone, whose holder may submit, once."""
+        """Log `submitting`. True for the first token alone, whose holder may submit, once.
+
+        Raises Deferred while the site has `max_jobs` jobs, or the run's broker is away.
+        """
 
     def note(
         self,

@@ -12,12 +12,16 @@ from heldout.formats.ledger import EventKind
 from heldout.formats.node import Answer, Denial, Release
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member
+from heldout_control.board import Board, seconds_since
 from heldout_control.datasets import Datasets, check_standing
-from heldout_control.interface import Consistency, KeyCase, Logged
+from heldout_control.interface import AWAITS_BROKER, REPORT_SECONDS, Consistency, KeyCase, Logged
 from heldout_control.ledger import Ledger
 from heldout_control.runs import Runs
 from heldout_control.site import CurrentTrust
 from heldout_control.state import Run
+
+LATELY_SECONDS = REPORT_SECONDS + 5  # a courier that is at work was heard within this time
+_MOST_CASE_BYTES = 32 << 20  # in one reply, of which a broker reads 64 MiB in base64
 
 
 def read_answer(statement: bytes) -> Release | Denial:
@@ -29,10 +33,15 @@ def read_answer(statement: bytes) -> Release | Denial:
 
 class KeyDesk:
     def __init__(
-        self, ledger: Ledger, datasets: Datasets, trust: CurrentTrust, owner: str | None = None
+        self,
+        ledger: Ledger,
+        datasets: Datasets,
+        trust: CurrentTrust,
+        board: Board,
+        owner: str | None = None,
     ) -> None:
         self._ledger, self._db, self._runs = ledger, ledger.db, Runs(ledger)
-        self._datasets, self._trust, self._owner = datasets, trust, owner
+        self._datasets, self._trust, self._board, self._owner = datasets, trust, board, owner
 
     def log_request(self, number: int, members: Mapping[str, bytes]) -> Run:
         """A run asks once. Any other request, or a stop, raises ReasonError."""
@@ -71,7 +80,30 @@ class KeyDesk:
         )
 
     def key_cases(self) -> list[KeyCase]:
-        return [self.case(r) for r in self._runs.open(self._owner) if r.state == "awaiting-key"]
+        if self._owner:
+            self._board.see_broker(self._owner)
+        cases, size = [], 0
+        for run in filter(self._job_waits, self._runs.open(self._owner)):
+            cases.append(self.case(run))
+            size += sum(map(len, cases[-1].members.values()))
+            if size > _MOST_CASE_BYTES:
+                break
+        return cases
+
+    def _job_waits(self, run: Run) -> bool:
+        """Whether a courier has just seen the job waiting for its key.
+
+        A release counts once it is signed. Without a courier the job may have given up long ago,
+        and nobody would carry the key to it anyway.
+        """
+        if run.state != "awaiting-key":
+            return False
+        report, age = self._board.read(run.number)
+        if report and report.wiping:
+            return False
+        if seconds_since(run.events["requested"].time) <= LATELY_SECONDS:
+            return True
+        return bool(report and AWAITS_BROKER in report.doing and (age or 0) <= LATELY_SECONDS)
 
     def consistency(self, since: int) -> Consistency:
         checkpoint, path = self._ledger.consistency(since)
@@ -88,8 +120,8 @@ class KeyDesk:
                 # The broker has counted it, so the ledger must hold it even if the run is over.
                 kind: EventKind = "lapsed" if "recorded" in run else "released"
                 self._ledger.append(kind, run.terms, run.number, {Member.RELEASE: statement})
-        if "recorded" in run or run.stop:
-            return None
+            if not self._takes_key(run):
+                return None
         size = self._ledger.size()
         checkpoint, path = self._ledger.consistency(since, size)
         proof = self._ledger.prove(run.number, ("released",), size)[1]
@@ -100,9 +132,14 @@ class KeyDesk:
             run, _ = self._checked(release)
             if "released" not in run:
                 raise InputError("the ledger does not hold this release. Log it first.")
-            query = """UPDATE runs SET wrapped_key = ?
-                WHERE run = ? AND wrapped_key IS NULL AND outcome IS NULL"""
-            self._db.rows(query, wrapped_key, run.number)
+            if self._takes_key(run):
+                query = "UPDATE runs SET wrapped_key = ? WHERE run = ? AND wrapped_key IS NULL"
+                self._db.rows(query, wrapped_key, run.number)
+
+    @staticmethod
+    def _takes_key(run: Run) -> bool:
+        """A revocation stops the dataset's runs in the transaction that logs it."""
+        return "recorded" not in run and not run.stop
 
     def _checked(self, statement: bytes) -> tuple[Run, Release | Denial]:
         """Whatever is logged here goes into a bundle, which must verify."""

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from heldout import merkle, note
+from heldout import bundle, merkle, note
 from heldout.encoding import read_json, sha256
+from heldout.errors import InputError
 from heldout.formats.ledger import Entry, Event, EventKind, Proof, ProvenEntry
 from heldout.formats.record import Job, Stop
 from heldout.keys import PrivateKey
@@ -74,7 +75,14 @@ class Ledger:
         """A run has at most one event of each kind. Returns False if it has this one already.
 
         With `minutes_after`, the event's time shows only the whole minutes since that time.
+        Raises InputError for a document that no bundle could hold, since nothing can be taken back.
         """
+        for name, data in documents.items():
+            if len(data) > bundle.MAX_MEMBER_BYTES:
+                raise InputError(
+                    f"{name} has {len(data)} bytes, and a bundle's member may have "
+                    f"{bundle.MAX_MEMBER_BYTES}. Nothing was logged. Make it smaller."
+                )
         now = int(time.time())
         if minutes_after is not None:
             now -= (now - minutes_after) % 60

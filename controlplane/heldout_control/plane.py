@@ -2,27 +2,27 @@
 
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from heldout import statements
 from heldout.encoding import sha256
-from heldout.errors import EvidenceError, InputError, ReasonError
+from heldout.errors import InputError, ReasonError
 from heldout.formats.node import Answer
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Member, Stop, Summary
 from heldout_control import gate
-from heldout_control.board import Board
+from heldout_control.board import Board, seconds_since
 from heldout_control.broker import Broker, LedgerRewound
 from heldout_control.cosignatures import Cosignatures
 from heldout_control.datasets import Datasets, check_standing
 from heldout_control.filestore import FileStore
-from heldout_control.interface import CourierEvent, Report, Work
-from heldout_control.keydesk import KeyDesk
+from heldout_control.interface import CourierEvent, Deferred, Report, Work, waiting_its_turn
+from heldout_control.keydesk import LATELY_SECONDS, KeyDesk
 from heldout_control.ledger import Ledger
 from heldout_control.recording import Recorder
 from heldout_control.runs import Runs, stop_for
 from heldout_control.site import CurrentKey, CurrentTrust, Site
+from heldout_control.state import Run
 
 
 class ControlPlane:
@@ -47,14 +47,17 @@ class ControlPlane:
         self.blobs, self.results, self.board = blobs, results, board
         self.datasets = Datasets(ledger, broker, trust)
         self.runs = Runs(ledger)
-        self.keys = KeyDesk(ledger, self.datasets, trust)
+        self.keys = KeyDesk(ledger, self.datasets, trust, board)
         self.cosignatures = Cosignatures(ledger, trust)
         self.recorder = Recorder(ledger, operator, trust, results, self.cosignatures, policy_digest)
 
     def admit(self, envelope: bytes, owner: str | None = None) -> int:
         """Number the run, and log that it was admitted or refused. A refusal ends it at once."""
         claimed, db = statements.unverified(Plan, envelope), self.ledger.db
-        terms = self.datasets.by_terms(claimed.terms, owner).envelope
+        dataset = self.datasets.by_terms(claimed.terms, owner)
+        if dataset.key_holder == "evaluator":
+            self.board.expect_broker(self.datasets.owner(dataset.terms))
+        terms = dataset.envelope
         documents = {Member.PLAN: envelope, Member.TERMS: terms}
         self.notice_rewind()
         with db.transaction():
@@ -105,7 +108,21 @@ class ControlPlane:
 
     def work(self, only: int | None = None) -> Work:
         runs = [self.runs.get(only)] if only else self.runs.open()
+        if only and not ("submitting" in runs[0] or "recorded" in runs[0]):
+            runs = [*self._deserted(), *runs]
         return Work(now=int(time.time()), runs=[run for run in runs if "recorded" not in run])
+
+    def _deserted(self) -> list[Run]:
+        """At a full site, the runs that hold a place although no courier carries them."""
+        claimed, deserted = self.runs.claimed(), []
+        if len(claimed) >= self.site.max_jobs:
+            for number in claimed:
+                age = self.board.read(number)[1]
+                if age is None:
+                    age = seconds_since(self.runs.get(number).events["submitting"].time)
+                if age > LATELY_SECONDS:
+                    deserted.append(self.runs.get(number))
+        return deserted
 
     def plan(self, number: int) -> bytes:
         return self.ledger.document(self.runs.get(number).documents[Member.PLAN])
@@ -118,10 +135,22 @@ class ControlPlane:
         with db.transaction():
             run = self.runs.get(number)
             if not (run.stop or "submitting" in run):
+                self._check_turn(run)
                 self.recorder.reserve_room(number)
             if not run.stop and self.runs.note(number, "submitting"):
                 db.rows("UPDATE runs SET claim = ? WHERE run = ?", token, number)
             return bool(db.one("SELECT claim = ? FROM runs WHERE run = ?", token, number))
+
+    def _check_turn(self, run: Run) -> None:
+        """Raises Deferred. Within the claim's transaction, this holds for all couriers together."""
+        held_apart = self.datasets.by_terms(run.terms).key_holder == "evaluator"
+        if held_apart and self.board.broker_is_away(self.datasets.owner(run.terms)):
+            raise Deferred(
+                "not submitted: the evaluator's key broker has not been seen lately. The run goes "
+                f"on once `heldout broker` or `heldout wait {run.number}` runs in their home"
+            )
+        if len(self.runs.claimed()) >= self.site.max_jobs:
+            raise Deferred(waiting_its_turn(self.site))
 
     def note(
         self,
@@ -161,9 +190,7 @@ class ControlPlane:
         results: str | None = None,
     ) -> Summary:
         self.notice_rewind()
-        for statement in self.broker.undelivered():  # counted just before a crash
-            with suppress(EvidenceError):
-                self.broker.deliver(self.keys, statement)
+        self.broker.settle(self.keys)  # what it counted just before a crash
         summary = self.recorder.close(number, from_node, job, stop, results)
         self.board.drop(number)
         return summary

@@ -37,6 +37,12 @@ class Runs:
             WHERE outcome IS NULL AND owner = coalesce(?, owner) ORDER BY run"""
         return [self.get(number) for (number,) in self._db.rows(query, owner)]
 
+    def claimed(self) -> list[int]:
+        """The numbers of the open runs that may have a job."""
+        query = """SELECT run FROM runs INDEXED BY runs_by_outcome
+            WHERE outcome IS NULL AND claim IS NOT NULL ORDER BY run"""
+        return [number for (number,) in self._db.rows(query)]
+
     def newest(self, owner: str | None, before: int | None, limit: int) -> list[Run]:
         whose = "owner = ?" if owner else "? IS NULL"
         query = f"SELECT run FROM runs WHERE {whose} AND run < ? ORDER BY run DESC LIMIT ?"

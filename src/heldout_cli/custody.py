@@ -175,7 +175,7 @@ def revoke(home: Home, terms: Signed[Terms]) -> None:
         raise InputError(f"nothing was revoked: {error}. Mend that, and revoke again.") from None
     try:
         with suppress(Unknown):
-            home.desk.revoke(terms.body.ciphertext)
+            _revoke_at_plane(home, terms)
     except (OSError, InputError, EvidenceError) as error:
         left = "The operator still has a copy. " * (terms.body.key_holder == "operator")
         raise InputError(
@@ -183,6 +183,13 @@ def revoke(home: Home, terms: Signed[Terms]) -> None:
             f"{left}Run `heldout revoke {terms.body.ciphertext} --yes` again later."
         ) from None
     follow_or_warn(home)
+
+
+def _revoke_at_plane(home: Home, terms: Signed[Terms]) -> None:
+    """Have the answers that this home's broker signed logged, and then the revocation."""
+    with suppress(OSError, InputError):  # they can follow later, and the revocation must not wait
+        home.broker.settle(home.desk, terms.digest)
+    home.desk.revoke(terms.body.ciphertext)
 
 
 def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
@@ -214,7 +221,7 @@ def accept_ledger(home: Home) -> bool:
     for view in home.desk.datasets():
         terms = ours.get(view.ciphertext)
         if terms and view.standing != "revoked" and not home.broker.data_key(terms.digest):
-            home.desk.revoke(view.ciphertext)
+            _revoke_at_plane(home, terms)
     if was_rewound:
         home.broker.forget_checkpoint()
     follow(home)

@@ -1,5 +1,6 @@
 """Runs a joined home's own broker against its control plane, with outbound requests only."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,8 @@ from heldout_cli.home import Home
 from heldout_control.broker import LedgerRewound
 from heldout_control.keydesk import read_answer
 
+_FRESH_SECONDS = 10  # for which a list of cases is believed
+
 
 class Keeper:
     def __init__(self, home: Home, say: Callable[[str], None]) -> None:
@@ -29,7 +32,10 @@ class Keeper:
             with self._surviving("an earlier answer"):
                 self._tell("delivering an answer", statement)
                 broker.deliver(plane, statement)
-        for case in plane.key_cases():
+        cases, listed = plane.key_cases(), time.time()  # a monotonic clock would miss a sleep
+        for case in cases:
+            if time.time() > listed + _FRESH_SECONDS:
+                break  # the job may have given up since, so the next step asks again
             if broker.answers_for(case.broker):
                 with self._surviving(f"run {case.run}"):
                     statement = broker.decide(case)

@@ -11,6 +11,7 @@ from heldout.formats.record import Stop
 from heldout_control.courier.mailbox import Mailbox
 from heldout_control.courier.staging import Staging
 from heldout_control.courier.transfers import Lane
+from heldout_control.courier.trouble import TimeAwake
 from heldout_control.courier.watch import Watch
 from heldout_control.interface import CourierPlane, Report
 from heldout_control.site import Site
@@ -38,6 +39,7 @@ class Means:
     watch: Watch
     staging: Staging
     homeward: Lane
+    awake: TimeAwake
 
 
 class Case:
@@ -48,7 +50,7 @@ class Case:
         self.plan = statements.unverified(Plan, self.envelope)
         self.mailbox = Mailbox(means.transport, spool.mailbox(means.spool, self.plan.nonce))
         self.report = Report(doing="waiting its turn")
-        self._since: dict[str, int] = {}
+        self._since: dict[str, tuple[int, float]] = {}
 
     def say(self, doing: str, pending_reason: str | None = None) -> None:
         self.report = Report(doing=printable(doing), pending_reason=pending_reason)
@@ -58,8 +60,13 @@ class Case:
         self.means.plane.note(self.run.number, "stopping", stop=stop)
 
     def waited(self, cause: str, seconds: int) -> bool:
-        """Counted from when this courier first asked, so time spent away does not count."""
-        return self.now >= self._since.setdefault(cause, self.now) + seconds
+        """Whether this courier has watched for so long, since it first asked about this cause.
+
+        The control plane's clock and the courier's time awake must both say so.
+        """
+        awake = self.means.awake.seconds
+        then, awake_then = self._since.setdefault(cause, (self.now, awake))
+        return self.now >= then + seconds and awake >= awake_then + seconds
 
     def stop_waiting(self, cause: str) -> None:
         self._since.pop(cause, None)

@@ -13,7 +13,7 @@ from heldout_control.courier.keying import Keying
 from heldout_control.courier.staging import Missing
 from heldout_control.courier.submission import Submission
 from heldout_control.courier.trouble import Backoff, SiteTrouble
-from heldout_control.interface import Report
+from heldout_control.interface import AWAITS_BROKER, Deferred, Report
 from heldout_control.scheduler import Ending, Rejected, Status
 
 GRACE_SECONDS = 600  # for a job to end once it is overdue or cancelled, or a site to come back
@@ -26,8 +26,9 @@ class Errand:
         self._plane, self._watch = case.means.plane, case.means.watch
         self._submission, self._keying = Submission(case), Keying(case)
         self._status: Status | None = None
-        self._unseen_at: int | None = None
-        self._unseen_seconds = 0
+        self._site_gone = False  # its trouble has outlasted the grace
+        self._outstayed = False  # this courier itself has watched the job for longer than its limit
+        self._awaits_broker = False  # as seen in this step
         self._cancelled_at = -math.inf
         self._present: set[str] = set()
         self._ended: Job | None = None
@@ -49,9 +50,11 @@ class Errand:
         return not self._submission.over and (in_doubt or not self.claimed)
 
     @property
-    def wants_room(self) -> bool:
-        """Whether it is on its way into the scheduler's queue."""
-        return self._unsent and not self.case.run.stop and not self._backoff.waiting
+    def takes_room(self) -> bool:
+        """Whether it counts towards `max_jobs`: it is claimed, or on its way to that."""
+        if not self._unsent:
+            return not self.recorded
+        return not (self.case.run.stop or self._backoff.waiting or self._submission.deferred)
 
     @property
     def about_to_end(self) -> bool:
@@ -61,21 +64,25 @@ class Errand:
         case, unsent = self.case, self._unsent
         if not unsent:
             self._see()
-        if self._backoff.waiting:
+        # A deadline needs a step in which the scheduler was asked, which no pause may hide.
+        if self._backoff.waiting and not (self._site_gone and self._watch.asked):
             return
+        self._site_gone = self._awaits_broker = False
         try:
             if unsent:
                 self._submission.step(its_turn)
             else:
                 self._follow()
-        except Missing as error:
+        except (Missing, Deferred) as error:
             self.failed(str(error))
         except SiteTrouble as error:
-            case.say(f"waiting for the site: {error}")
+            also = f"{AWAITS_BROKER}, and " if self._awaits_broker else ""
+            case.say(f"{also}waiting for the site: {error}")
             if str(error) != self._watch.trouble:  # the watch has a pause of its own
                 self._backoff.failed()
             # A courier that comes back before the site does must not end every overdue run.
-            if case.waited("site", GRACE_SECONDS) and not unsent:
+            self._site_gone = case.waited("site", GRACE_SECONDS) and not unsent
+            if self._site_gone:
                 self._keep_deadlines()
         else:
             self._backoff.clear()
@@ -95,17 +102,16 @@ class Errand:
 
     def _see(self) -> None:
         """Only an answer that is newer than our view of the run says that its job is absent."""
-        run, now = self.case.run, self.case.now
+        case, run = self.case, self.case.run
+        if "started" in run:
+            self._outstayed = case.waited("job", job_seconds(case.plan) + GRACE_SECONDS)
         if self._watch.trouble:
-            self._unseen_at = None
+            case.stop_waiting("submit")
         if not self._watch.fresh:
             return
         self._status = self._watch.statuses.get(self.case.plan.nonce)
-        if not self._status:
-            self._unseen_seconds += max(0, now - (self._unseen_at or now))
-            self._unseen_at = now
-            if run.job:
-                self._lose_sight(run.job)
+        if not self._status and run.job:
+            self._lose_sight(run.job)
 
     def _lose_sight(self, job: Job) -> None:
         if not self._ended:
@@ -117,7 +123,7 @@ class Errand:
         if status and self._watch.fresh:
             self._act_on(status)
         if job := self._ended:
-            self.recorded = close(case, job, expect_evidence=bool(job.node) or not status)
+            self._close(job, expect_evidence=bool(job.node) or not status)
             return
         if "started" in case.run:
             self._attend()
@@ -130,6 +136,20 @@ class Errand:
             self._look_for_job()
         if self._watch.trouble:
             raise SiteTrouble(self._watch.trouble)
+
+    def _close(self, job: Job, *, expect_evidence: bool) -> None:
+        """A stopped run ends even if the control plane has no room for its sealed results."""
+        case = self.case
+        try:
+            self.recorded = close(case, job, expect_evidence=expect_evidence)
+        except OSError:
+            # Without a key, the results hold only the logs of the start.
+            patience = GRACE_SECONDS if "released" in case.run else 0
+            if not (case.run.stop and case.waited("room", patience)):
+                raise
+            messages = case.mailbox.read(set(Member.FROM_NODE) - {Member.RESULTS})
+            self._plane.close(case.run.number, messages, job)
+            self.recorded = True
 
     def _act_on(self, status: Status) -> None:
         run, finished = self.case.run, slurm.is_finished(status.state)
@@ -160,8 +180,10 @@ class Errand:
         """After a crash the job is looked for by its nonce, and never submitted again."""
         case, error = self.case, self._submission.error
         case.say("looking for the job")
-        overdue = self._unseen_seconds >= case.means.site.submit_seconds
-        if self._watch.fresh and (overdue or isinstance(error, Rejected) or self._restored):
+        if not self._watch.fresh:
+            return
+        overdue = case.waited("submit", case.means.site.submit_seconds)
+        if overdue or isinstance(error, Rejected) or self._restored:
             ran = Member.PROLOG in case.mailbox.sizes()
             self._cancel()
             case.stop("job-lost" if ran else "submit-failed", str(error or ""))
@@ -173,33 +195,60 @@ class Errand:
         stage = "evaluating" if "released" in run else "starting the containers"
         if Member.RUN in self._present or Member.RECEIPT in self._present:
             stage = "wiping"
-        elif run.stop or self._overdue:
+        elif run.stop:
             stage = "stopping"
         else:
             stage = self._keying.step(self._present) or stage
+        self._awaits_broker = stage == AWAITS_BROKER
         assert run.job
         traffic = self.case.mailbox.traffic() if spool.TRAFFIC in self._present else None
         doing = printable(f"job {run.job.id}: {stage}")
         self.case.report = Report(doing=doing, wiping=stage == "wiping", traffic=traffic)
 
-    @property
-    def _overdue(self) -> bool:
-        started, limit = self.case.run.events.get("started"), job_seconds(self.case.plan)
-        return bool(started and self.case.now > started.time + limit + GRACE_SECONDS)
-
     def _keep_deadlines(self) -> None:
-        case, run, status = self.case, self.case.run, self._status
+        """Act on a deadline that has passed, but only on what the site says in this very step."""
+        case, run = self.case, self.case.run
+        if not self._watch.asked:
+            return
         if run.stop:
             if case.waited("stop", GRACE_SECONDS):
                 job = self._ended or run.job
                 self.recorded = close(case, job, expect_evidence=False, last_try=True)
-        elif self._overdue and self._ended:
-            case.stop("spool-error", case.report.doing)
-        elif self._overdue and run.job and self.about_to_end and self._watch.trouble:
-            self._lose_sight(run.job)  # it ended while the scheduler was away
-        elif self._overdue:
-            case.stop("job-timeout")
-        elif case.past_queue_deadline and "started" not in run:
-            just_started = self._watch.fresh and status and status.state != "PENDING"
-            if not just_started or case.waited("start", GRACE_SECONDS):
-                case.stop("queue-timeout", case.report.doing)
+        elif started := run.events.get("started"):
+            if run.job and case.now > started.time + job_seconds(case.plan) + GRACE_SECONDS:
+                self._end_overdue(run.job)
+        elif case.past_queue_deadline:
+            self._end_unstarted()
+
+    def _end_overdue(self, job: Job) -> None:
+        """The scheduler keeps the time limit, so a late clock alone proves nothing of the job."""
+        case, status = self.case, self._status if self._watch.fresh else None
+        if self._ended:
+            if self._watch.fresh:
+                case.stop("spool-error", case.report.doing)
+        elif status and not slurm.is_finished(status.state):
+            if self._outstayed:
+                case.stop("job-timeout")
+        elif (present := self._look_at_spool()) is not None:
+            if Member.RECEIPT in present:
+                self._lose_sight(job)  # it ended while the scheduler was away
+            elif self._outstayed:
+                case.stop("job-timeout")
+
+    def _end_unstarted(self) -> None:
+        case = self.case
+        if self._watch.fresh and self._status:
+            just_started = self._status.state != "PENDING"
+        elif (present := self._look_at_spool()) is not None:
+            just_started = Member.PROLOG in present
+        else:
+            return
+        if not just_started or case.waited("start", GRACE_SECONDS):
+            case.stop("queue-timeout", case.report.doing)
+
+    def _look_at_spool(self) -> set[str] | None:
+        """The messages that are there now, or None if the spool does not answer."""
+        try:
+            return set(self.case.mailbox.sizes())
+        except SiteTrouble:
+            return None

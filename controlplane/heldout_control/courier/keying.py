@@ -7,6 +7,10 @@ from heldout.errors import ReasonError
 from heldout.formats.record import Member
 from heldout_control.courier.case import Case
 from heldout_control.courier.mailbox import lacking_for_key
+from heldout_control.interface import AWAITS_BROKER
+
+# A job waits 600 s. A release that is signed in the last moments would reach it too late.
+BROKER_SECONDS = 570
 
 
 class Keying:
@@ -32,7 +36,8 @@ class Keying:
             case.stop(error.code, error.detail)
             return None
         if not answer:
-            return "waiting for the evaluator's key broker"
+            too_late = case.waited("broker", BROKER_SECONDS)
+            return "the key broker did not answer in time" if too_late else AWAITS_BROKER
         case.mailbox.put(spool.ANSWER, answer.encode())
         self._answered = True
         return None

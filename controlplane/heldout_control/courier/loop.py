@@ -14,7 +14,7 @@ from heldout_control.courier.case import Case, Means
 from heldout_control.courier.errand import Errand
 from heldout_control.courier.staging import Staging
 from heldout_control.courier.transfers import Lane
-from heldout_control.courier.trouble import Backoff, Clock
+from heldout_control.courier.trouble import Backoff, Clock, TimeAwake
 from heldout_control.courier.watch import Watch
 from heldout_control.interface import REPORT_SECONDS, CourierPlane, Report, Work
 from heldout_control.scheduler import Scheduler
@@ -27,7 +27,10 @@ _PLANE_FAILURES = (OSError, sqlite3.OperationalError)
 
 
 class Courier:
-    """Carries every open run or, with `only`, the one that somebody is waiting for."""
+    """Carries every open run or, with `only`, the one that somebody is waiting for.
+
+    That one may be kept from its turn by runs that nobody carries. Then they are carried too.
+    """
 
     def __init__(
         self,
@@ -40,9 +43,11 @@ class Courier:
         clock: Clock = time.monotonic,
     ) -> None:
         self._plane, self._only, self._clock = plane, only, clock
-        self._watch = Watch(scheduler, site.max_jobs, clock)
+        self._watch = Watch(scheduler, clock)
         self._staging = Staging(plane, SpoolBlobs(transport, spool))
-        self._means = Means(plane, site, transport, spool, self._watch, self._staging, Lane())
+        self._means = Means(
+            plane, site, transport, spool, self._watch, self._staging, Lane(), TimeAwake(clock)
+        )
         self._tick = min(max(scheduler.poll_seconds, 0.1), 2)
         self._errands: dict[int, Errand] = {}
         self._posted: dict[int, Report] = {}
@@ -71,20 +76,31 @@ class Courier:
         if self._backoff.waiting:
             return self._trouble
         try:
-            self._take(self._plane.work(self._only))
+            work = self._work()
+            self._take(work)
         except _PLANE_FAILURES as error:
             self._backoff.failed()
             self._trouble = f"waiting for the control plane: {error}"
             logs.event("plane-unreachable", cause=str(error))
             return self._trouble
         self._backoff.clear()
-        if not self._errands:
+        if not self._errands or (self._only and self._only not in self._errands):
             return None
-        self._go_round()
+        self._means.awake.tick()
+        self._go_round(work.now)
         self._post()
         if self._only:
             return self._errands[self._only].case.report.doing
         return f"{len(self._errands)} open runs"
+
+    def _work(self) -> Work:
+        """A run that was taken up beside `only` is kept, though it is deserted no more."""
+        work = self._plane.work(self._only)
+        if not self._only:
+            return work
+        others = self._errands.keys() - {self._only, *(run.number for run in work.runs)}
+        kept = [run for number in others for run in self._plane.work(number).runs]
+        return Work(now=work.now, runs=[*work.runs, *kept])
 
     def _take(self, work: Work) -> None:
         for number in self._errands.keys() - {run.number for run in work.runs}:
@@ -101,24 +117,24 @@ class Courier:
             if known := self._errands.get(run.number):
                 known.case.run, known.case.now = run, work.now
 
-    def _go_round(self) -> None:
+    def _go_round(self, now: int) -> None:
         errands = self._errands
         hurry = bool(self._only and errands[self._only].about_to_end)
-        self._watch.look({e.case.plan.nonce for e in errands.values() if e.claimed}, hurry)
-        preparing = 0
+        self._watch.look({e.case.plan.nonce for e in errands.values() if e.claimed}, hurry, now)
+        taken = 0  # of the site's places
         # Jobs that may want a key come before new submissions.
         for number, errand in sorted(errands.items(), key=lambda e: (not e[1].claimed, e[0])):
             try:
-                errand.step(its_turn=preparing < self._watch.room)
+                errand.step(its_turn=taken < self._means.site.max_jobs)
             except _PLANE_FAILURES as error:
                 errand.failed(f"waiting for the control plane: {error}")
             except Exception as error:  # one run's trouble must not stop the others
-                if self._only:
+                if number == self._only:
                     raise
                 logs.event("fault", run=number, **logs.fault(error))
                 known = isinstance(error, HeldoutError)
                 errand.failed(f"trying again: {error if known else 'the courier met a bug'}")
-            preparing += errand.wants_room
+            taken += errand.takes_room
 
     def _post(self) -> None:
         reports = {n: e.case.report for n, e in self._errands.items() if not e.recorded}

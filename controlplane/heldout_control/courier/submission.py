@@ -6,6 +6,7 @@ from heldout.formats.record import Member
 from heldout_control.courier.case import Case, job_seconds
 from heldout_control.courier.mailbox import JOB_LOG
 from heldout_control.courier.trouble import SiteTrouble
+from heldout_control.interface import Deferred, waiting_its_turn
 from heldout_control.scheduler import JobRequest, Rejected
 
 
@@ -15,6 +16,7 @@ class Submission:
         self._token = secrets.token_hex(16)
         self._staged = False
         self.in_doubt = False  # we claimed the run, and the reply was lost
+        self.deferred = False  # the control plane said "not yet" to our last claim
         self.over = False
         self.error: Rejected | SiteTrouble | None = None  # the job may exist all the same
 
@@ -30,7 +32,7 @@ class Submission:
         elif watch.trouble:
             raise SiteTrouble(watch.trouble)
         elif not its_turn:
-            case.say(f"waiting its turn: the site takes {case.means.site.max_jobs} jobs at once")
+            case.say(waiting_its_turn(case.means.site))
         elif watch.may_submit or not self._staged:
             copying = case.means.staging.under_way(case.plan)
             self._staged = not copying
@@ -39,8 +41,12 @@ class Submission:
                 self._submit()
 
     def _claim(self) -> bool:
-        self.in_doubt = True
-        return self._case.means.plane.claim(self._case.run.number, self._token)
+        self.in_doubt, self.deferred = True, False
+        try:
+            return self._case.means.plane.claim(self._case.run.number, self._token)
+        except Deferred:
+            self.in_doubt, self.deferred = False, True
+            raise
 
     def _submit(self) -> None:
         case, plan = self._case, self._case.plan

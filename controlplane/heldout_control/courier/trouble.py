@@ -1,10 +1,12 @@
-"""Tells the site's failures from the control plane's, and spaces out the tries after either."""
+"""Tells the site's failures from the control plane's, spaces out tries, and times the waiting."""
 
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Clock = Callable[[], float]  # for pauses only: deadlines go by the control plane's time
+Clock = Callable[[], float]  # monotonic
+
+_LONGEST_GAP = 60  # between two steps; in a longer one the courier was away
 
 
 class SiteTrouble(Exception):
@@ -17,6 +19,18 @@ def at_site() -> Iterator[None]:
         yield
     except OSError as error:
         raise SiteTrouble(str(error)) from error
+
+
+class TimeAwake:
+    """Counts the seconds that a courier has been at work, without sleep and clock steps."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock, self._last = clock, clock()
+        self.seconds = 0.0
+
+    def tick(self) -> None:
+        last, self._last = self._last, self._clock()
+        self.seconds += min(self._last - last, _LONGEST_GAP)
 
 
 class Backoff:

@@ -8,7 +8,6 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from heldout import slurm
 from heldout.formats.record import Job
 from heldout_control.courier.trouble import Backoff, Clock, SiteTrouble, at_site
 from heldout_control.scheduler import Ending, JobRequest, Scheduler, Status
@@ -18,23 +17,27 @@ _HURRY = 5  # times the site's rate
 
 
 class Watch:
-    def __init__(self, scheduler: Scheduler, max_jobs: int, clock: Clock) -> None:
-        self._scheduler, self._max_jobs, self._clock = scheduler, max_jobs, clock
+    def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
+        self._scheduler, self._clock = scheduler, clock
         poll = scheduler.poll_seconds
-        self._backoff, self._asked = Backoff(clock, 2 * poll, 16 * poll), -math.inf
+        self._backoff = Backoff(clock, 2 * poll, 16 * poll)
+        self._asked_at, self._asked_at_plane = -math.inf, 0
         self._configuration: bytes | None = None
-        self._submissions = self._jobs = 0
+        self._submissions = 0
         self.statuses: dict[str, Status] = {}
-        self.fresh = False  # the scheduler has answered in this step
+        self.asked = False  # the scheduler was asked in this step
+        self.fresh = False  # and it has answered
         self.trouble: str | None = None
 
-    def look(self, nonces: Collection[str], hurry: bool) -> None:
-        """Start a round, if one is due."""
-        self.fresh = False
+    def look(self, nonces: Collection[str], hurry: bool, now: int) -> None:
+        """Start a round, if one is due. `now` is the control plane's time."""
+        self.asked = self.fresh = False
         pause = self._scheduler.poll_seconds / (_HURRY if hurry else 1)
-        if self._backoff.waiting or self._clock() < self._asked + pause:
+        # Our own clock stands still while the machine sleeps. The other counts whole seconds.
+        due = self._clock() >= self._asked_at + pause or now > self._asked_at_plane + pause + 1
+        if self._backoff.waiting or not due:
             return
-        self._asked = self._clock()
+        self.asked, self._asked_at, self._asked_at_plane = True, self._clock(), now
         try:
             self.statuses = self._scheduler.observe(nonces)
         except OSError as error:
@@ -42,20 +45,13 @@ class Watch:
             return
         self._backoff.clear()
         self.fresh, self.trouble, self._configuration, self._submissions = True, None, None, 0
-        self._jobs = sum(not slurm.is_finished(s.state) for s in self.statuses.values())
-
-    @property
-    def room(self) -> int:
-        """How many more of our jobs the scheduler may be given."""
-        return self._max_jobs - self._jobs
 
     @property
     def may_submit(self) -> bool:
-        return self.fresh and self.room > 0 and self._submissions < _SUBMISSIONS
+        return self.fresh and self._submissions < _SUBMISSIONS
 
     def submit(self, request: JobRequest) -> None:
         self._submissions += 1
-        self._jobs += 1
         with self._asking(fatal=OSError):  # the next run must not spend its one try on this
             self._scheduler.submit(request)
 

@@ -21,7 +21,7 @@ from heldout.formats.base import (
 from heldout.formats.node import Answer
 from heldout.formats.record import Job, Stop
 from heldout.keys import PrivateKey, PublicKey
-from heldout_control.interface import Bytes, CourierEvent, Logged, Report, Unknown
+from heldout_control.interface import Bytes, CourierEvent, Deferred, Logged, Report, Unknown
 
 Role = Literal["operator", "evaluator", "courier", "auditor"]
 Members = Annotated[dict[Word, Bytes], Field(max_length=16)]
@@ -53,6 +53,8 @@ class Problem(Format):
         message = printable(str(error))
         if isinstance(error, Denied):
             return 401, cls(error="denied", message=message)
+        if isinstance(error, Deferred):
+            return 409, cls(error="unavailable", message=message)
         if isinstance(error, Unknown):
             return 404, cls(error="unknown", message=message)
         if isinstance(error, EvidenceError):
@@ -62,7 +64,12 @@ class Problem(Format):
     def raised(self) -> HeldoutError:
         if self.reason:
             return ReasonError(self.reason, self.message)
-        kinds = {"denied": Denied, "unknown": Unknown, "evidence": EvidenceError}
+        kinds = {
+            "denied": Denied,
+            "unknown": Unknown,
+            "evidence": EvidenceError,
+            "unavailable": Deferred,
+        }
         return kinds.get(self.error, InputError)(self.message)
 
 
