@@ -7,12 +7,16 @@ of dotted paths and new values, in which a function stands for what it makes of 
 
 import copy
 import io
+import tarfile
 import tempfile
+import time
 import tomllib
 import warnings
 import zipfile
 from collections import defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import tomli_w
@@ -27,6 +31,8 @@ from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey, PublicKey
 from heldout.verdict import chain
 from heldout.verdict.summary import summarise
+from heldout_control import export
+from heldout_control.cosignatures import Cosignatures
 from heldout_control.ledger import Ledger
 from rig import ECHO_MODEL, Desk
 
@@ -57,8 +63,8 @@ _SOUND_NODE = {
 
 @dataclass(frozen=True)
 class RealRun:
-    desk: Desk
-    bundle: Path
+    desk: Desk | None  # None for the frozen run
+    bundle: Path | None
     members: dict[str, bytes]
 
     def says(self, member):
@@ -75,6 +81,15 @@ def real_run(tmp_path_factory, lab=None):
     return _MADE[lab]
 
 
+@cache
+def frozen_run():
+    """The lab's run of the digits in the frozen sample, which takes no cluster to get."""
+    with tarfile.open(Path(__file__).with_name("frozen") / "v1.tar.xz") as sample:
+        data = sample.extractfile("./lab.zip").read()
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return RealRun(None, None, {name: archive.read(name) for name in archive.namelist()})
+
+
 def _run(desk):
     ran = desk.run(desk.plan("print('loading', flush=True)\n" + ECHO_MODEL))
     assert ran.ending == (0, "succeeded", None), ran.stderr
@@ -88,6 +103,34 @@ def zipped(pairs, compression=zipfile.ZIP_STORED):
         for name, data in pairs:
             out.writestr(name, data)
     return file.getvalue()
+
+
+def lacking(*members):
+    return {"without": (Member.DENIAL, *members)}
+
+
+def seen(changes):
+    """A change in what the runner observed."""
+    return {"request": {"observed": lambda observed: changed(observed, changes)}}
+
+
+def harness_on_node(observed):
+    del observed["networks"]["harness"]
+    for view in observed["processes"]["harness"]:
+        view["namespaces"]["net"] = observed["runner_namespaces"]["net"]
+
+
+def with_input(role, **blob):
+    """The plan gives the role an input named `w`, and the runner saw it in place."""
+
+    def observe(observed):
+        observed["copies"][role]["inputs"] = {"w": OTHER}
+        mount = {"origin": "node-memory", "type": "tmpfs", "writable": False}
+        for view in observed["processes"][role]:
+            view["mounts"].append(mount | {"source": f"/{role}/inputs", "target": "/inputs"})
+
+    pinned = {"kind": "folder", "digest": OTHER, "size": 10240, "files": 1} | blob
+    return {"plan": {f"{role}.inputs": {"w": pinned}}, **seen(observe)}
 
 
 def changed(value, hook):
@@ -142,7 +185,7 @@ class Forged:
 
     def _trust(self):
         site = self._real.says(Member.PLAN)["site"]
-        kind = "lab" if self._real.desk.lab else "simulator"
+        kind = "simulator" if self._real.says(Member.PROLOG)["level"] == "simulated" else "lab"
         # Trusted in their roles, but not named by the terms.
         spare = {"other-evaluator": "evaluator", "other-broker": "broker"}
         roles = {role: role for role in ("operator", "evaluator", "broker", "ledger")} | spare
@@ -174,13 +217,14 @@ class Forged:
         policy = self._hooked("policy", tomllib.loads(self.members[Member.POLICY].decode()))
         text = self._hooks.pop("policy_text", tomli_w.dumps(policy).encode())
         self.members[Member.POLICY] = text
+        now = int(time.time())
         terms = sign("terms", signers=[evaluator.id], broker=broker.id, allow=[])
         plan = sign("plan", terms=terms)
         certificate = sign("certificate", key=KEYS["node"].public.text)
-        links = {"certificate": certificate, "policy": sha256(text)}
+        links = {"certificate": certificate, "policy": sha256(text), "time": now}
         prolog = sign("prolog", job_key=KEYS["job"].public.text, **links, **_SOUND_NODE)
         request = sign("request", plan=plan, prolog=prolog)
-        release = sign("release", request=request, plan=plan, terms=terms)
+        release = sign("release", request=request, plan=plan, terms=terms, time=now)
         sign("denial", request=request, plan=plan, reason="node-swap", detail="")
         run = sign("run", prolog=prolog, plan=plan, request=request, release=release)
         sign("receipt", prolog=prolog, run=run)
@@ -203,6 +247,33 @@ class Forged:
             members=digests,
         )
 
+    def export(self):
+        """The lines of a ledger that holds this run alone, with all of its events."""
+        terms, members = sha256(self.members[Member.TERMS]), self.members
+        recorded = [
+            n for n in members if n not in (Member.RESULTS, Member.CHECKPOINT, Member.PROOF)
+        ]
+        steps = {
+            "registered": [Member.TERMS],
+            "admitted": [Member.PLAN],
+            "requested": [Member.REQUEST],
+            "released": [Member.RELEASE],
+            "recorded": recorded,
+        }
+        with self._ledger() as ledger, ledger.db.transaction():
+            for kind, names in steps.items():
+                run, documents = None if kind == "registered" else 1, {n: members[n] for n in names}
+                ledger.append(kind, terms, run, documents, ciphertext=self._ciphertext)
+            pieces = export.pieces(ledger, Cosignatures(ledger, lambda: self.trust), [terms])
+            return b"".join(pieces).splitlines(keepends=True)
+
+    @contextmanager
+    def _ledger(self):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Ledger(
+                Path(folder, "ledger"), ORIGIN, KEYS[self._signers.get("ledger", "ledger")]
+            )
+
     def _log(self):
         terms = sha256(self.members.get(Member.TERMS, b""))
 
@@ -215,9 +286,7 @@ class Forged:
         if Member.RELEASE in self.members:
             events.append(event("released", Member.RELEASE))
         events.append(event("recorded", Member.RECORD))
-        with tempfile.TemporaryDirectory() as folder:
-            key = KEYS[self._signers.get("ledger", "ledger")]
-            ledger = Ledger(Path(folder, "ledger"), ORIGIN, key)
+        with self._ledger() as ledger:
             with ledger.db.transaction():
                 ledger.append("registered", terms, None, ciphertext=OTHER)
                 for fields in self._hooked("events", events):

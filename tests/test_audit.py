@@ -434,7 +434,7 @@ def test_a_release_that_came_after_the_record_counts(own, tmp_path):
 
 
 def test_a_restore_is_stated_with_what_it_lost(own, tmp_path):
-    plan = own.dataset(max_runs=None)
+    plan = own.dataset(name="unlimited", max_runs=None)
     restored = copied(own, tmp_path / "restored")
     close(released(own, plan))
     lost = bundle_of(own, 10, tmp_path)
@@ -561,3 +561,53 @@ def test_only_the_owner_can_excuse_a_gap(office, books, forgery):
     )
     faults = {"event-order", "release-numbers", "sequence-numbers"}
     assert set(failures(books.audit())) == (set() if forgery == "none" else faults)
+
+
+def revoke_before(books, kind, run):
+    books.put("revoked", before=(kind, run))
+    books.edit("revoked", time=books.row(kind, run).event.time)
+
+
+@pytest.mark.parametrize("kind", ["released", "lapsed"])
+def test_an_answer_that_was_on_its_way_at_a_revocation_is_stated(own, tmp_path, kind):
+    plan = own.dataset(name="revoked-late")
+    asker = Asker(own, plan)
+    request = own.plane.keys.log_request(asker.number, asker.request())
+    answer = own.plane.broker.decide(own.plane.keys.case(request))
+    own.plane.ledger.append("revoked", plan.terms, None)
+    if kind == "lapsed":
+        own.plane.recorder.close(asker.number, {}, asker.job)
+    own.plane.ledger.append(kind, plan.terms, asker.number, {Member.RELEASE: answer})
+    own.plane.recorder.close(asker.number, {}, asker.job)
+    found = audited(own, tmp_path)
+    assert failures(found) == {}
+    dataset = found.datasets[-1]
+    assert (dataset.standing, dataset.releases) == ("revoked", 1)
+    assert "asked for the key before the revocation" in dataset.notes[0]
+    assert ("late-release" in [c.id for c in dataset.runs[0].cautions]) == (kind == "lapsed")
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [
+        ("released", "run 1 got the key after the revocation"),
+        ("requested", "(released, of run 1) follows the revocation"),
+    ],
+)
+def test_no_job_may_get_the_key_or_ask_for_it_after_a_revocation(books, kind, words):
+    revoke_before(books, kind, 1)
+    assert words in failures(books.audit())["revoked-datasets"]
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_two_datasets_of_one_name_are_pointed_out(own, tmp_path, alone):
+    name = own.resolved.terms.name
+    again = own.dataset(name=f" {name.upper()}")
+    close(released(own, again))
+    asked = {"dataset": again.ciphertext} if alone else {}
+    found = audited(own, tmp_path, bundles=[bundle_of(own, 10, tmp_path)], **asked)
+    assert failures(found) == {}
+    assert [dataset.namesakes for dataset in found.datasets] == ([1] if alone else [1, 0, 1])
+    assert own.plan.ciphertext in found.datasets[-1].notes[-1]
+    assert "is run 1 of 1" in printed(found)
+    assert "Another dataset has the same name" in printed(found)

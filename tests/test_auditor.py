@@ -34,13 +34,14 @@ def failed(done):
 
 
 def test_files_and_digests_that_match_pass(desk):
-    digest = desk.verify(desk.first)[1]["digests"]["harness"]
+    digests = desk.verify(desk.first)[1]["digests"]
+    digest = digests["harness"]
     done = verify(
         desk,
         *(desk.second, "--level", "simulated", "--site", "simulator", "--site-kind", "simulator"),
         *("--model", desk.model, "--harness", f"sha256:{digest.upper()}", "--max-releases", 2),
         *("--dataset", desk.sealed, "--model-input", "w=weights.bin"),
-        *("--policy", desk.home / "simulator/policy.toml"),
+        *("--policy", desk.home / "simulator/policy.toml", "--relay", digests["relay"]),
     )
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("ok   required-") == len(vars(Demands()))

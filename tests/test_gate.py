@@ -41,6 +41,8 @@ def test_terms_that_the_site_or_signer_cannot_meet(office, terms, reason):
     ("change", "reason"),
     [
         (lambda p: {"harness": changed(p.harness, network="node")}, "network-not-allowed"),
+        (lambda p: {"relay": changed(p.relay, command=["cat", "/table"])}, "site-policy"),
+        (lambda p: {"ambient": p.ambient | {"LD_PRELOAD": "/inputs/w/x.so"}}, "site-policy"),
         (lambda p: {"site": "elsewhere"}, "site-not-allowed"),
         (lambda p: {"ciphertext": "0" * 64}, "terms-mismatch"),
         (lambda p: {"data": changed(p.data, files=p.data.files + 1)}, "terms-mismatch"),

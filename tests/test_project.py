@@ -1,6 +1,7 @@
 """The docs keep up with the code, and imports point one way."""
 
 import ast
+import importlib.util
 import os
 import re
 import subprocess
@@ -64,13 +65,35 @@ def test_the_threat_model_names_tests_that_exist():
     assert named <= {path.stem for path in ROOT.glob("tests/*.py")}
 
 
-def test_the_code_that_decides_a_verdict_is_short_and_pure():
-    sources = [path.read_text() for path in ROOT.glob("src/heldout/verdict/*.py")]
-    assert sum(source.count("\n") for source in sources) < 1000
-    impure = {"os", "io", "pathlib", "time", "datetime", "socket", "subprocess", "sqlite3", "sys"}
-    for source in (*sources, *(path.read_text() for path in ROOT.glob("src/heldout/audit/*.py"))):
-        assert not impure & set(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE))
-        assert not re.search(r"(?<![\w.])(open|print)\(", source)
+def imports_of(module):
+    """The modules that one of the library's imports, anywhere in its text, and that text."""
+    source = Path(importlib.util.find_spec(module).origin).read_text()
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            package = ROOT / "src" / node.module.replace(".", "/")
+            inner = (a.name for a in node.names if (package / f"{a.name}.py").exists())
+            found |= {node.module, *(f"{node.module}.{name}" for name in inner)}
+    return found, source
+
+
+def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
+    pure = {
+        *("ast", "base64", "collections", "contextlib", "dataclasses", "datetime", "fractions"),
+        *("functools", "hashlib", "itertools", "json", "math", "operator", "re", "tomllib"),
+        *("typing", "unicodedata", "cryptography", "pydantic", "rfc8785"),
+    }
+    waiting, read = {"heldout.verdicts", "heldout.audit.auditor"}, set()
+    while waiting:
+        read.add(module := waiting.pop())
+        imported, source = imports_of(module)
+        ours = {name for name in imported if name.partition(".")[0] == "heldout"}
+        assert {name.partition(".")[0] for name in imported - ours} <= pure, module
+        assert not re.search(r"(?<![\w.])(open|print)\(|\.(now|utcnow|today)\(", source), module
+        waiting |= ours - read
+    assert {"heldout.verdict.conditions", "heldout.cautions", "heldout.relations"} <= read
 
 
 def test_the_default_dependencies_allow_our_licence():

@@ -6,7 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from forge import KEYS, ORIGIN, OTHER, STATEMENTS, Forged, changed, real_run
+from forge import (
+    KEYS,
+    ORIGIN,
+    OTHER,
+    STATEMENTS,
+    Forged,
+    changed,
+    harness_on_node,
+    lacking,
+    real_run,
+    seen,
+    with_input,
+)
 from heldout import note
 from heldout.encoding import canonical
 from heldout.errors import EvidenceError
@@ -27,15 +39,6 @@ def centre(tmp_path_factory, lab):
 @pytest.fixture
 def simulator(tmp_path_factory):
     return real_run(tmp_path_factory)
-
-
-def lacking(*members):
-    return {"without": (M.DENIAL, *members)}
-
-
-def seen(changes):
-    """A change in what the runner observed."""
-    return {"request": {"observed": lambda observed: changed(observed, changes)}}
 
 
 def process(role="model", **changes):
@@ -61,12 +64,6 @@ def joins(role, kind, other=None):
 def interface(name, **state):
     added = {"name": name, "up": False, "has_address": False, "has_route": False} | state
     return seen({"networks.model.interfaces": lambda links: [*links, added]})
-
-
-def harness_on_node(observed):
-    del observed["networks"]["harness"]
-    for view in observed["processes"]["harness"]:
-        view["namespaces"]["net"] = observed["runner_namespaces"]["net"]
 
 
 def replaced(member, data, when="after"):
@@ -255,6 +252,20 @@ BAD = {
         ("network 'node'", NODE_NETWORK),
         ("max-runs 2", {"terms": {"max_runs": 2}, "release": {"number": 3}}),
         ("the scheduler's report", {"job": None, **lacking(M.SCHEDULER_CONFIG)}),
+    ],
+    "plan-rules": [
+        ("relay's command", {"plan": {"relay.command": ["python3", "-c", "answer_from_a_table"]}}),
+        ("relay's env", {"plan": {"relay.env": {"LD_PRELOAD": "/tmp/x.so"}}}),
+        ("relay's inputs", with_input("relay")),
+        ("ambient.LD_PRELOAD", {"plan": {"ambient.LD_PRELOAD": "/inputs/w/x.so"}}),
+        ("control character", {"plan": {"ambient.TZ": "UTC\nLD_PRELOAD=x"}}),
+        ("HOME for the model", {"plan": {"model.env": {"HOME": "/inputs/w"}}}),
+        ("HELDOUT_BUILTIN for the model", {"plan": {"model.env": {"HELDOUT_BUILTIN": "{}"}}}),
+        (
+            "HELDOUT_MODEL_URL for the harness",
+            {"plan": {"harness.env": {"HELDOUT_MODEL_URL": "x"}}},
+        ),
+        ("input w as an image", with_input("model", kind="sif")),
     ],
     "exclusive": [
         ("the scheduler says", {"job": {"exclusive": False}}),

@@ -30,6 +30,7 @@ def check(
         raise ReasonError(
             "site-not-allowed", f"{plan.site} is not this control plane's trusted site"
         )
+    conditions.check_plan(plan)
     conditions.check_terms(terms, plan, trusted.kind, HIGHEST_LEVEL[trusted.kind], releases + 1)
     partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION
     operators = [key.id for key in trust.live().keys_of("operator")]

@@ -1,5 +1,6 @@
 """The variables that would otherwise make a result depend on the machine, or on the hour."""
 
+import re
 from collections.abc import Mapping
 
 _THREADS = ("OMP", "MKL", "OPENBLAS", "BLIS", "NUMEXPR", "RAYON")
@@ -22,3 +23,10 @@ def pinned(seed: int, cpus: int | None, changes: Mapping[str, str | bool]) -> di
 
 
 NAMES = tuple(pinned(0, None, {}))
+
+
+def changed(given: Mapping[str, str], cpus: int | None) -> dict[str, str]:
+    """The variables of a signed plan that have other values than its seed and cores give."""
+    seed = given.get("HELDOUT_SEED") or given.get("PYTHONHASHSEED") or ""
+    usual = pinned(int(seed) if re.fullmatch("[0-9]{1,10}", seed) else 0, cpus, {})
+    return {name: value for name, value in given.items() if usual.get(name) != value}

@@ -38,7 +38,10 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
     if e.site and e.site.unconfirmed:
         yield "That the site's key is the site's: the trust file has it from the operator."
     if e.terms and e.terms.body.key_holder == "evaluator":
-        yield "That the evaluator, who held the data key, used it only as the ledger shows."
+        yield (
+            "That the evaluator, who held the data key, used it only as the ledger shows, or that "
+            "nobody else held it: that is what their terms say."
+        )
     if e.terms and not e.terms.body.data.files:
         yield "That this was the only attempt: anybody can run on public data, in any home."
     else:
@@ -50,11 +53,20 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
     if e.receipt and e.receipt.body.run and not e.run:
         yield "How the run ended: the node saw a run statement that this bundle lacks."
     if e.release and e.plan:
+        yield _relay(e.plan.body)
         yield from _on_public_data() if e.plan.body.public else _ways_out(e)
         yield (
             "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
             "the host's, and reproduced does not mean correct."
         )
+
+
+def _relay(plan: Plan) -> str:
+    did = "passed each call to the model and ran the probes" if plan.model else "ran the probes"
+    return (
+        f"That the relay {did} honestly: its image was the evaluator's choice. Check that image, "
+        "and require it with `heldout verify --relay`."
+    )
 
 
 def _on_public_data() -> Iterator[str]:

@@ -74,10 +74,15 @@ def cosignature(opened: bytes, name: str, key: PrivateKey, time: int) -> bytes:
 
 
 def is_cosigned(opened: bytes, name: str, key: PublicKey) -> bool:
+    return bool(cosigned_at(opened, name, key))
+
+
+def cosigned_at(opened: bytes, name: str, key: PublicKey) -> list[int]:
+    """The time of each of one witness's cosignatures. Raises EvidenceError for a false one."""
     body, theirs = _signatures(opened.decode(), name, _key_id(name, key, _COSIGNATURE))
     if not all(key.verifies(s[8:], _cosigned(body, int.from_bytes(s[:8]))) for s in theirs):
         raise EvidenceError(f"the cosignature of {name} does not match the checkpoint")
-    return bool(theirs)
+    return [int.from_bytes(signature[:8]) for signature in theirs]
 
 
 def _cosigned(body: str, time: int) -> bytes:

@@ -31,6 +31,7 @@ from heldout.formats.plan import (
     Variable,
     check_evaluation,
 )
+from heldout.verdict.plan_rules import is_reserved
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
 _SIZES = ("memory", "body_bytes", "out_bytes", "log_bytes")
@@ -108,7 +109,7 @@ class Part(Format):
     @field_validator("env")
     @classmethod
     def _not_ours(cls, env: dict[str, str]) -> dict[str, str]:
-        taken = {name for name in env if name == "HOME" or name.startswith("HELDOUT_")}
+        taken = set(filter(is_reserved, env))
         if taken:
             raise ValueError(f"{min(taken)} is a name that heldout keeps for itself; remove it")
         return env

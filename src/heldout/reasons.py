@@ -8,7 +8,7 @@ REFUSALS = {
     "level-too-low": "the site's level is below the minimum in the dataset's terms",
     "network-not-allowed": "the terms do not allow harness network 'node'",
     "allow-list-not-allowed": "the terms do not allow the harness an allow-list",
-    "site-policy": "the plan asks for more than the site's policy allows",
+    "site-policy": "the plan asks for more than the site allows",
     "max-runs-reached": "the dataset has used all the key releases that its terms allow",
     "dataset-revoked": "the dataset was revoked, and its key destroyed",
     "dataset-frozen": "a backup was restored, so the dataset waits for `heldout resume`",

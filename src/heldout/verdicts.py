@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from heldout import gaps, layers
+from heldout import cautions, gaps, layers, plan_settings
+from heldout.cautions import Caution
 from heldout.claims import Finding, judge
 from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
@@ -26,7 +27,7 @@ class Site:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """Unless `verified` is true, only `checks` says anything."""
+    """Unless `verified` is true, only `checks` and `missing_keys` say anything."""
 
     verified: bool
     run: int | None = None
@@ -43,12 +44,22 @@ class Verdict:
     digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
+    unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
+    cautions: list[Caution] = field(default_factory=list)
+    settings: dict[str, str] = field(default_factory=dict)  # the plan's, beside its digests
     claims: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     calls: dict[str, int] | None = None  # the relay's counts
     checks: list[Check]
+    missing_keys: list[str] = field(default_factory=list)  # the checks that failed for want of one
     not_established: list[str] = field(default_factory=list)
     operators_word: list[str] = field(default_factory=list)  # part of `not_established`
+
+    @property
+    def lacks_only_keys(self) -> bool:
+        """Whether it is unverified, and each failed check wanted a key in the trust file."""
+        failed = [check.id for check in self.checks if check.status == "failed"]
+        return bool(failed) and failed == self.missing_keys
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -67,7 +78,7 @@ def verify(
     e = Findings(trust, content, digests)
     checks = examine(e, demands)
     if any(check.status == "failed" for check in checks):
-        return Verdict(verified=False, checks=checks)
+        return Verdict(verified=False, checks=checks, missing_keys=e.missing_keys)
     assert e.record and e.terms and e.log
     record, terms = e.record.body, e.terms.body
     summary = record.summary
@@ -94,6 +105,9 @@ def verify(
         digests=pinned,
         witnesses=e.log.witnesses,
         metrics=summary.metrics,
+        unconfirmed_metrics=cautions.unconfirmed_metrics(e, summary),
+        cautions=cautions.of(e, summary, e.log),
+        settings=plan_settings.of(plan) if plan else {},
         claims=judge(plan.claims, summary.metrics) if plan else [],
         layers=layers.of(plan) if plan and e.release else [],
         calls=summary.counts.model_dump() if summary.counts else None,

@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from heldout.cautions import Caution
 from heldout.claims import Finding
 from heldout.errors import EvidenceError, HeldoutError, InputError
 from heldout.formats.base import Level, SiteKind
@@ -27,6 +28,7 @@ from heldout_cli.progress import silent as _silent
 from heldout_cli.sealer import Dataset
 
 __all__ = [
+    "Caution",
     "Check",
     "Dataset",
     "Demands",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout import statements
+from heldout.cautions import Caution
 from heldout.claims import Finding
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Part, Plan
@@ -50,6 +51,7 @@ class Comparison:
     outcomes: list[str | None]
     metrics: list[Score]
     claims: list[list[Finding]]  # each run's own, which do not decide `agree`
+    cautions: list[list[Caution]]  # likewise
     differences: dict[str, list[str]]  # by layer
     trusted: list[str]  # each run's level and trust file
 
@@ -107,6 +109,7 @@ def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Compariso
         outcomes=[a.outcome, b.outcome],
         metrics=scores,
         claims=[a.claims, b.claims],
+        cautions=[a.cautions, b.cautions],
         differences=differences(runs[:1], runs[1:]),
         trusted=[run.trusted for run in runs],
     )

@@ -13,12 +13,14 @@ _HEADS = ("#", "RUN", "NAME", "MODEL", "OUTCOME", "LEVEL", "SITE", "RELEASE", "R
 def lines(found: History) -> Iterator[str]:
     yield headline(found)
     for place in found.bundles:
-        runs = next(d.runs for d in found.datasets if d.terms == place.terms)
-        others = _outcomes(run for run in runs if run.run != place.run)
+        dataset = next(d for d in found.datasets if d.terms == place.terms)
+        others = _outcomes(run for run in dataset.runs if run.run != place.run)
         yield (
             f"{printable(place.bundle)} is run {place.position} of {place.of} on this dataset "
             f"(number {place.run} in the ledger). The others: {others}."
         )
+        if dataset.namesakes:
+            yield "  Another dataset has the same name, and its runs are not in that count."
     for dataset in found.datasets:
         yield from _dataset(dataset)
     yield from verdict_text.checks(found.checks)
@@ -35,6 +37,8 @@ def headline(found: History) -> str:
         return f"NOT VERIFIED: the runs below are true, but see {', '.join(failed)}."
     cosigned = f", cosigned by {', '.join(found.witnesses)}" if found.witnesses else ""
     noted = " Read the notes." if any(dataset.notes for dataset in found.datasets) else ""
+    if any(run.cautions for dataset in found.datasets for run in dataset.runs):
+        noted += " Read the cautions."
     return printable(f"VERIFIED: ledger {found.origin}, at {found.size} events{cosigned}.{noted}")
 
 
@@ -50,7 +54,11 @@ def _dataset(dataset: DatasetHistory) -> Iterator[str]:
     yield f"  key releases: {dataset.releases}, {limit}; key held by the {dataset.key_holder}"
     if dataset.runs:
         yield ""
-        yield from text.table_lines(_HEADS, lambda: map(_row, dataset.runs))
+        table = text.table_lines(_HEADS, lambda: map(_row, dataset.runs))
+        yield next(table)
+        for line, run in zip(table, dataset.runs, strict=True):
+            yield f"{line}  [{text.caution_labels(run.cautions)}]" if run.cautions else line
+    yield from verdict_text.section("Cautions, by the number under RUN:", dataset.cautions())
     yield from verdict_text.section("Notes:", dataset.notes)
 
 

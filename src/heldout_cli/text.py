@@ -1,6 +1,7 @@
 """Results as text. The JSON comes from the same objects."""
 
 import json
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -8,6 +9,7 @@ from typing import Any
 
 import click
 
+from heldout.cautions import Caution
 from heldout.claims import Finding
 from heldout.formats.base import printable
 
@@ -39,6 +41,19 @@ def table_lines(
 
 def metrics(values: dict[str, float]) -> list[str]:
     return [f"  {printable(name, 200)} = {value:.15g}" for name, value in values.items()]
+
+
+def cautions(found: Sequence[Caution]) -> list[str]:
+    return [wrapped(f"CAUTION: {caution.detail}", "  ") for caution in found]
+
+
+def caution_labels(found: Iterable[Caution]) -> str:
+    return "; ".join(dict.fromkeys(caution.label for caution in found))
+
+
+def wrapped(sentence: str, start: str) -> str:
+    """Lines that fit a terminal, the later ones indented."""
+    return textwrap.fill(sentence, 96, initial_indent=start, subsequent_indent="    ")
 
 
 def claims(findings: Sequence[Finding]) -> list[str]:

@@ -1,6 +1,5 @@
 """A verdict as text and as an exit status. The JSON comes from the same object."""
 
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,17 +28,16 @@ def brief(found: Verdict) -> str:
     where = f" at {found.site.name} (kind {found.site.kind})" if found.site else ""
     said = found.reason or ", ".join(line.strip() for line in text.metrics(found.metrics))
     said += "".join(f"; claim {printable(c.name)} {c.status}" for c in found.claims)
+    said += f"; CAUTION: {text.caution_labels(found.cautions)}" if found.cautions else ""
     public = ", on public data" if found.public else ""
     return f"{headline(found)}, level {found.level or 'none'}{where}{public}: {said}"
 
 
 def whole(found: Verdict, *, with_checks: bool = True) -> str:
     if not found.verified:
-        unmet = all(c.id.startswith("required-") for c in found.checks if c.status == "failed")
-        why = "it is not what you required" if unmet else "do not rely on anything in this bundle"
-        return "\n".join([f"{headline(found)}: {why}.", *checks(found.checks)])
-    lines = [headline(found), *text.metrics(found.metrics), *text.claims(found.claims)]
-    lines += text.calls(found.calls)
+        return "\n".join([f"{headline(found)}: {_why_not(found)}.", *checks(found.checks)])
+    lines = [headline(found), *text.metrics(found.metrics), *text.cautions(found.cautions)]
+    lines += [*text.claims(found.claims), *text.calls(found.calls)]
     if found.reason:
         lines.append(f"  reason: {found.reason}: {found.message}")
     lines.append(f"  level: {found.level or 'none (no site evidence)'}")
@@ -52,6 +50,9 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
         lines.append(f"  layers controlled: {controlled or 'none'}")
     if with_checks:
         lines += [f"    not {x.name}: {x.detail}" for x in found.layers if not x.controlled]
+        names = f"plan {found.name or 'not admitted'}, dataset {found.dataset}"
+        lines.append(f"  names: {printable(names)}")
+        lines += [text.wrapped(f"{name}: {value}", "  ") for name, value in found.settings.items()]
         lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
         lines += checks(found.checks)
     else:
@@ -62,15 +63,21 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
     return "\n".join(lines)
 
 
+def _why_not(found: Verdict) -> str:
+    if found.lacks_only_keys:
+        return "the trust file lacks a key, so this bundle cannot be checked. See FAIL below"
+    if all(c.id.startswith("required-") for c in found.checks if c.status == "failed"):
+        return "it is not what you required"
+    return "do not rely on anything in this bundle"
+
+
 def checks(made: Sequence[Check]) -> list[str]:
     width = max(len(check.id) for check in made)
     return ["", "Checks:", *(f"  {_MARKS[c.status]} {c.id:<{width}}  {c.detail}" for c in made)]
 
 
 def section(title: str, sentences: list[str]) -> list[str]:
-    wrapped = (
-        textwrap.fill(s, 96, initial_indent="  - ", subsequent_indent="    ") for s in sentences
-    )
+    wrapped = (text.wrapped(sentence, "  - ") for sentence in sentences)
     return ["", title, *wrapped] if sentences else []
 
 

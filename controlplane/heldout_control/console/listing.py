@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from heldout import statements
+from heldout import cautions, statements
 from heldout.encoding import read_json
 from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.ledger import Entry, Event
-from heldout.formats.plan import Terms
+from heldout.formats.plan import Plan, Terms
 from heldout_control.desk import Desk
 from heldout_control.interface import DatasetView, RunStatus
 from heldout_control.plane import ControlPlane
@@ -43,6 +43,7 @@ class Listed:
     ciphertext: str
     site: str  # the one that this control plane served when it numbered the run
     site_kind: SiteKind
+    cautions: list[str]  # the labels of those that its plan gives, if it has a score
 
     @property
     def simulated(self) -> bool:
@@ -86,7 +87,11 @@ class Listing:
         status = self.desk.status(number)  # refuses somebody else's
         query = """SELECT ciphertext, site, site_kind
             FROM runs JOIN datasets USING (terms) WHERE run = ?"""
-        return Listed(status, *self._db.rows(query, number)[0])
+        ciphertext, site, kind = self._db.rows(query, number)[0]
+        found = []
+        if status.metrics:
+            found = cautions.of_plan(statements.unverified(Plan, self._plane.plan(number)))
+        return Listed(status, ciphertext, site, kind, [caution.label for caution in found])
 
     def runs(
         self,

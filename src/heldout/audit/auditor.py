@@ -106,13 +106,13 @@ def _log(signed: bytes, trust: Trust, tally: Tally) -> logged.Log | None:
     except EvidenceError as error:
         tally.fail("checkpoint", str(error))
         return None
-    names = []
+    log = logged.Log(tree, [], ())
     try:
-        names = logged.witnesses(signed, trust)
-        logged.check_witnessed(names, trust)
+        log = logged.under(tree, signed, trust, ())
+        logged.check_witnessed(log.witnesses, trust)
     except EvidenceError as error:
         tally.fail("witnesses", str(error))
-    return logged.Log(tree, names, ())
+    return log
 
 
 def _places(
@@ -163,8 +163,21 @@ def _not_established(
     used = {run.site for d in datasets for run in d.runs if run.site}
     for name in sorted(used & {site.name for site in trust.sites if site.unconfirmed}):
         yield f"That the key of site {name} is the site's: the trust file has it from the operator."
-    if any(run.level == "simulated" for d in datasets for run in d.runs):
+    levels = {run.level for d in datasets for run in d.runs}
+    if "simulated" in levels:
         yield "Any result at level `simulated`: whoever ran it could read the data and sign it."
+    if "operator" in levels:
+        yield (
+            "Any result at level `operator`: the submitting account holds the site's key, could "
+            "read the data, and could have signed any result."
+        )
+    if any(run.site_kind == "lab" for d in datasets for run in d.runs):
+        yield "That a site of kind `lab` is a centre: it is a throw-away cluster on one host."
+    if any(run.release for d in datasets for run in d.runs):
+        yield (
+            "That a run's relay passed its calls to the model: the relay's image was the "
+            "evaluator's choice. Check a run's bundle with `heldout verify --relay`."
+        )
     yield (
         "More of any one run than its bundle does (see `heldout verify`). The sealed results are "
         "not in an export, and its times are the operator's word."

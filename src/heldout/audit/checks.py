@@ -23,7 +23,7 @@ PASSED = {
     "release-signatures": "the terms' broker signed each release, for its run's request",
     "release-numbers": "no release number is repeated, or is missing without a note",
     "release-limit": "the releases are within the terms' limit",
-    "revoked-datasets": "nothing was admitted, released or resumed after a revocation",
+    "revoked-datasets": "nothing was admitted or resumed after a revocation, and no key went out",
     "restores": "nothing was admitted between a restore and its resumption",
     "records": "each record passes every check of `heldout verify`",
     "unrecorded-releases": "each run that got the key has a record",

@@ -7,6 +7,8 @@ from heldout.audit.checks import Tally
 from heldout.audit.history import AuditedRun, DatasetHistory, Standing
 from heldout.audit.numbering import Releases, Sequences
 from heldout.audit.run import FIRST, Run
+from heldout.cautions import LATE_RELEASE
+from heldout.clocks import SKEW_SECONDS
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import RESUMPTION, Entry
 from heldout.formats.node import Release
@@ -17,9 +19,10 @@ from heldout.keys import PublicKey
 from heldout.statements import S, Signed, Verifier
 from heldout.verdict.chain import require
 from heldout.verdict.logged import Log
+from heldout.verdict.missing_keys import signed_by
 
 _OF_NO_RUN = ("registered", "revoked", "restored", "resumed")
-_Names = tuple[str, str | None, str]
+_Names = tuple[str, str | None, str, str]
 
 
 class Dataset:
@@ -37,12 +40,16 @@ class Dataset:
         self._releases = Releases(signed.body.name, tally)
         self._sequences = Sequences(signed.body.name, tally)
         self._standing: Standing = "open"
+        self._revoked_at = 0
+        self._in_flight: set[int] = set()  # the runs that awaited an answer at the revocation
         self._runs: dict[int, Run] = {}
         self._notes: list[str] = []
         self._names: dict[_Names, _Names] = {}  # one copy for all the runs that share them
 
     def _signed(self, kind: type[S], data: bytes, keys: list[PublicKey], at: Entry) -> Signed[S]:
-        signed = self._verified(kind, data, keys)
+        role = "broker" if kind is Release else "evaluator"
+        among = self._terms.signers if kind is Plan else None
+        signed = signed_by(role, kind, data, keys, self._trust, self._verified, among)
         unrevoked = self._trust.counts(signed.signer.id, self._log.tree.origin, at.index)
         require(unrevoked, f"it is signed by {signed.signer.id}, which had been revoked")
         return signed
@@ -51,8 +58,9 @@ class Dataset:
         kind, number = entry.event.kind, entry.event.run
         what = f"event {entry.index} ({kind}, of {f'run {number}' if number else self._terms.name})"
         if kind in ("admitted", "released", "lapsed", "resumed"):
-            revoked = self._standing == "revoked"
-            self._tally.require("revoked-datasets", not revoked, f"{what} follows the revocation")
+            awaited = kind in ("released", "lapsed") and number in self._in_flight
+            allowed = self._standing != "revoked" or awaited
+            self._tally.require("revoked-datasets", allowed, f"{what} follows the revocation")
         if kind == "admitted":
             frozen = self._standing == "frozen"
             self._tally.require("restores", not frozen, f"{what} follows a restore, unresumed")
@@ -69,6 +77,9 @@ class Dataset:
         kind = entry.event.kind
         require(kind != "registered", "is repeated")
         if kind == "revoked":
+            if self._standing != "revoked":
+                self._revoked_at = entry.event.time
+                self._in_flight = {n for n, run in self._runs.items() if run.awaits_answer}
             self._standing = "revoked"
             return
         if self._standing != "revoked":
@@ -113,6 +124,9 @@ class Dataset:
                 self._release(run, entry, documents.get(Member.RELEASE, b""))
             elif kind == "recorded":
                 run.judge(documents, self._trust, self._log, self._verified)
+                too_late = run.used_key and run.shown.run in self._in_flight
+                fault = f"run {run.shown.run} got the key after the revocation"
+                self._tally.require("revoked-datasets", not too_late, fault)
         except EvidenceError as error:
             if kind != "refused":  # the gate may have refused the plan for its very signature
                 check = {"admitted": "plans", "recorded": "records"}.get(kind, "release-signatures")
@@ -123,10 +137,11 @@ class Dataset:
         plan, admitted = signed.body, entry.event.kind == "admitted"
         require(plan.terms == self._digest, "the plan names other terms")
         self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
-        said = plan.name, plan.model.image.digest if plan.model else None, plan.harness.image.digest
-        name, model, harness = self._names.setdefault(said, said)
+        model = plan.model.image.digest if plan.model else None
+        said = plan.name, model, plan.harness.image.digest, plan.relay.image.digest
+        name, model, harness, relay = self._names.setdefault(said, said)
         run.shown = replace(
-            run.shown, name=name, sequence=plan.sequence, model=model, harness=harness
+            run.shown, name=name, sequence=plan.sequence, model=model, harness=harness, relay=relay
         )
 
     def _release(self, run: Run, entry: Entry, data: bytes) -> None:
@@ -135,11 +150,24 @@ class Dataset:
         require((release.terms, release.plan, release.request) == ours, "it is another run's")
         self._releases.add(release.number, run.shown.run, run.spent)
         run.shown = replace(run.shown, release=release.number)
+        if run.shown.run in self._in_flight:
+            self._note_release_in_flight(run, entry, release)
         if entry.event.kind == "lapsed":
+            run.shown = replace(run.shown, cautions=[*run.shown.cautions, LATE_RELEASE])
             self._notes.append(
                 f"Release {release.number} was logged after run {run.shown.run} had ended. It "
                 "counts as spent."
             )
+
+    def _note_release_in_flight(self, run: Run, entry: Entry, release: Release) -> None:
+        """An answer can be lost on its way, and be logged only after the revocation."""
+        what = f"event {entry.index} ({entry.event.kind}, of run {run.shown.run})"
+        in_time = release.time <= self._revoked_at + SKEW_SECONDS
+        self._tally.require("revoked-datasets", in_time, f"{what} was signed after the revocation")
+        self._notes.append(
+            f"Run {run.shown.run} asked for the key before the revocation, and release "
+            f"{release.number} was logged after it. That release counts as spent."
+        )
 
     def close(self) -> DatasetHistory:
         terms, count = self._terms, self._releases.count

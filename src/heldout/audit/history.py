@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
+from heldout.cautions import Caution
 from heldout.formats.base import Level, Outcome, SiteKind
 from heldout.formats.plan import KeyHolder
 from heldout.verdict.verifier import Check
@@ -27,7 +28,10 @@ class AuditedRun:
     release: int | None = None
     model: str | None = None
     harness: str | None = None
+    relay: str | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
+    cautions: list[Caution] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,18 @@ class DatasetHistory:
     standing: Standing
     notes: list[str]
     runs: list[AuditedRun]
+    namesakes: int = 0  # the export's other datasets of this name
+
+    def cautions(self) -> list[str]:
+        """Each caution in full, once for all the runs that share it."""
+        runs: dict[str, list[str]] = {}
+        for run in self.runs:
+            for caution in run.cautions:
+                runs.setdefault(caution.detail, []).append(str(run.run))
+        return [
+            f"{'Runs' if numbers[1:] else 'Run'} {', '.join(numbers)}: {detail}"
+            for detail, numbers in runs.items()
+        ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from heldout import cautions
 from heldout.audit.history import AuditedRun
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry, EventKind
@@ -27,8 +28,14 @@ class Run:
     request: str | None = None
     denial: str | None = None
     spent: int = 0  # the releases that had been declared spent when it asked for the key
+    used_key: bool = False  # by the job's own statement
     kinds: list[EventKind] = field(default_factory=list)
     _proven: list[Entry] = field(default_factory=list)
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether it has asked for the key, and the ledger holds no answer yet."""
+        return "requested" in self.kinds and not any(kind in self.kinds for kind in _ANSWERS)
 
     def add(self, entry: Entry) -> None:
         """Raises EvidenceError for an event that is out of order."""
@@ -54,15 +61,15 @@ class Run:
         with suppress(EvidenceError, KeyError):
             record = verified(Record, documents[Member.RECORD], trust.keys_of("operator")).body
             digests.setdefault(Member.RESULTS, record.members[Member.RESULTS])
-        e = Findings(
-            trust, documents, digests, verified=verified, log=replace(log, entries=entries)
-        )
+        log = replace(log, entries=entries)
+        e = Findings(trust, documents, digests, verified=verified, log=log)
         if failed := first_failed(examine(e, Demands())):
             raise EvidenceError(f"{failed.id}: {failed.detail}")
         require(digests.get(Member.DENIAL) == self.denial, "it differs from the ledger on a denial")
         if "released" in self.kinds:  # no other answer can follow, which alone would need them
             self.plan = self.request = None
         found = need(e.record, "the record").body.summary
+        self.used_key = bool(e.run and e.run.body.release)
         self.shown = replace(
             self.shown,
             outcome=found.outcome,
@@ -71,4 +78,6 @@ class Run:
             site=e.site.name if e.site else None,
             site_kind=e.site.kind if e.site else None,
             metrics=found.metrics,
+            unconfirmed_metrics=cautions.unconfirmed_metrics(e, found),
+            cautions=cautions.of(e, found, log),
         )

@@ -1,7 +1,10 @@
 """Hands each leaf of an export to its dataset, and checks what lies between datasets."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from heldout import statements
 from heldout.audit.checks import Tally
@@ -17,6 +20,8 @@ from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict.logged import Log
 
+_NAMED = 3  # of a dataset's namesakes
+
 
 class Walk:
     def __init__(
@@ -29,6 +34,7 @@ class Walk:
         self._datasets: dict[str, Dataset | None] = {}
         self._verified = Remembering()
         self._ciphertexts: dict[str, str] = {}
+        self._by_name: dict[str, set[str]] = defaultdict(set)  # ciphertexts, audited or not
         self._index = self._last_run = 0
         self._unseen = 0  # leaves since the last run began, each of which may begin another
 
@@ -57,7 +63,10 @@ class Walk:
     def _begin(self, entry: Entry, envelope: bytes) -> Dataset | None:
         terms = entry.event.terms
         with suppress(EvidenceError):  # `Dataset` says what is wrong with them
-            ciphertext = statements.unverified(Terms, envelope).ciphertext
+            said = statements.unverified(Terms, envelope)
+            ciphertext = said.ciphertext
+            if said.data.files:  # each home has an empty dataset named `public`
+                self._by_name[_as_read(said.name)].add(ciphertext)
             if self._only not in (None, ciphertext):
                 return None
             self._tally.require(
@@ -84,4 +93,20 @@ class Walk:
         for terms in self._listed:
             fault = f"dataset {terms[:16]} is listed, but has no event"
             self._tally.require("terms", terms in self._datasets, fault)
-        return [dataset.close() for dataset in self._datasets.values() if dataset]
+        return [self._with_namesakes(d.close()) for d in self._datasets.values() if d]
+
+    def _with_namesakes(self, dataset: DatasetHistory) -> DatasetHistory:
+        others = sorted(self._by_name[_as_read(dataset.name)] - {dataset.ciphertext})
+        if dataset.public or not others:
+            return dataset
+        note = (
+            f"This export has {len(others) + 1} datasets of this name. Sealing the same data "
+            "again starts a new count of runs and releases, so these may not be all of its runs. "
+            f"See also sha256 {', '.join(others[:_NAMED])}{', ...' if others[_NAMED:] else '.'}"
+        )
+        return replace(dataset, namesakes=len(others), notes=[*dataset.notes, note])
+
+
+def _as_read(name: str) -> str:
+    """A name without the case, spaces and marks that a reader would overlook."""
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold())) or name

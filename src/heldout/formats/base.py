@@ -42,7 +42,8 @@ def _version(number: int) -> int:
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Nonce = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-KeyId = Annotated[str, Field(pattern=r"^SHA256:[A-Za-z0-9+/]{43}$")]
+KEY_ID = r"^SHA256:[A-Za-z0-9+/]{43}$"
+KeyId = Annotated[str, Field(pattern=KEY_ID)]
 KeyText = Annotated[str, AfterValidator(_key)]
 Recipient = Annotated[str, Field(pattern=r"^age1[a-z0-9]{58}$")]
 Reason = Annotated[str, AfterValidator(_reason)]

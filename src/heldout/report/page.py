@@ -3,7 +3,6 @@
 import base64
 import hashlib
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
@@ -11,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from heldout.audit import History
+from heldout.clocks import utc
 from heldout.verdicts import Verdict
 
 START = b"<!DOCTYPE html><!-- heldout report -->"
@@ -39,6 +39,7 @@ def render(found: Verdict | History, source: Source) -> bytes:
     kind = "bundle" if isinstance(found, Verdict) else "history"
     page = templates.get_template(f"{kind if found.verified else 'unverified'}.html").render(
         found=found,
+        lacks_only_keys=isinstance(found, Verdict) and found.lacks_only_keys,
         source=source,
         command="verify" if kind == "bundle" else "audit",
         version=version("heldout"),
@@ -46,13 +47,6 @@ def render(found: Verdict | History, source: Source) -> bytes:
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
     )
     return START + b"\n" + page.encode()
-
-
-def utc(seconds: int) -> str:
-    try:
-        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
-    except (OverflowError, OSError, ValueError):  # the operator can log any time
-        return str(seconds)
 
 
 def _shown(value: Any) -> Any:

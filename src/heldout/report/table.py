@@ -6,16 +6,17 @@ import re
 from typing import Any
 
 from heldout.audit import History
+from heldout.clocks import utc
 from heldout.formats.base import printable
-from heldout.report.page import utc
 from heldout.verdicts import Verdict
 
 _FIRST = (
     *("dataset", "run", "position", "of", "time_utc", "name", "sequence", "outcome", "reason"),
     *("level", "site", "site_kind", "key_holder", "release", "terms", "model", "harness"),
 )
-COLUMNS = (*_FIRST, "public", "releases", "notes")
+COLUMNS = (*_FIRST, "public", "releases", "notes", "relay", "cautions")
 _FAULT_COLUMNS = ("verdict", "check", "detail")
+_CELL = 32_000  # characters; Excel's cells hold few more
 _ENCODING = "utf-8-sig"  # without the mark, Excel misreads UTF-8
 STARTS = [",".join(heads).encode(_ENCODING) for heads in (_FIRST, _FAULT_COLUMNS)]
 # Where a cell could begin: in many locales a spreadsheet splits at semicolons, whatever the quotes.
@@ -30,7 +31,7 @@ def render(found: Verdict | History) -> bytes:
 
 
 def _cell(value: object) -> object:
-    return _FORMULA.sub(r"\1'", printable(value)) if isinstance(value, str) else value
+    return _FORMULA.sub(r"\1'", printable(value, _CELL)) if isinstance(value, str) else value
 
 
 def _rows(found: Verdict | History) -> list[list[Any]]:
@@ -38,10 +39,18 @@ def _rows(found: Verdict | History) -> list[list[Any]]:
         failed = [["NOT VERIFIED", c.id, c.detail] for c in found.checks if c.status == "failed"]
         return [[*_FAULT_COLUMNS], *failed]
     runs = [_bundled(found)] if isinstance(found, Verdict) else _audited(found)
-    metrics = sorted({name for run in runs for name in run["metrics"]})
-    # The prefix keeps a metric named "level" from passing for that column.
-    heads = [*COLUMNS, *(f"metric:{name}" for name in metrics)]
-    return [heads, *([*map(r.get, COLUMNS), *map(r["metrics"].get, metrics)] for r in runs)]
+    # The prefixes keep a metric named "level" from passing for that column.
+    scores = [
+        (field, name, f"{prefix}:{name}")
+        for field, prefix in (("metrics", "metric"), ("unconfirmed_metrics", "unconfirmed"))
+        for name in sorted({name for run in runs for name in run.get(field, ())})
+    ]
+    rows: list[list[Any]] = [[*COLUMNS, *(head for _, _, head in scores)]]
+    for run in runs:
+        cells = run | {"cautions": " | ".join(c["detail"] for c in run.get("cautions", ()))}
+        values = [run.get(field, {}).get(name) for field, name, _ in scores]
+        rows.append([*map(cells.get, COLUMNS), *values])
+    return rows
 
 
 def _bundled(found: Verdict) -> dict[str, Any]:
@@ -60,5 +69,5 @@ def _audited(found: History) -> list[dict[str, Any]]:
             for run in dataset["runs"]
         ]
         if dataset["notes"] and not dataset["runs"]:  # a restore may have lost every run
-            rows.append(shared | {"metrics": {}})
+            rows.append(shared)
     return rows

@@ -5,7 +5,7 @@ its link has passed, so later code never sees an unchecked one.
 """
 
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -27,9 +27,14 @@ from heldout.formats.policy import Policy
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust, TrustedSite
 from heldout.keys import PublicKey
-from heldout.statements import Signed, Verifier, verified
+from heldout.statements import S, Signed, Verifier, verified
+from heldout.verdict.missing_keys import MissingKey, signed_by
 
 T = TypeVar("T")
+
+
+class Unsupported(EvidenceError):
+    """A check cannot be made, since something that it rests on is missing or did not verify."""
 
 
 @dataclass
@@ -51,6 +56,17 @@ class Evidence:
     has_results: bool = False
     receipt: Signed[Receipt] | None = None
     record: Signed[Record] | None = None
+
+    def signed_by(
+        self,
+        role: str,
+        kind: type[S],
+        data: bytes,
+        keys: Iterable[PublicKey],
+        among: Collection[str] | None = None,
+    ) -> Signed[S]:
+        """Open a statement whose signer the trust file must list. Raises EvidenceError."""
+        return signed_by(role, kind, data, keys, self.trust, self.verified, among)
 
     @property
     def signers(self) -> dict[str, str]:
@@ -87,8 +103,14 @@ def require(holds: object, fault: str) -> None:
 
 def need(value: T | None, what: str) -> T:
     if value is None:
-        raise EvidenceError(f"it rests on {what}, which is missing or did not verify")
+        raise Unsupported(f"it rests on {what}, which is missing or did not verify")
     return value
+
+
+def about(member: str, error: EvidenceError) -> EvidenceError:
+    """The same error, with the member's name before its message."""
+    error.args = (f"{member}: {error}",)
+    return error
 
 
 def check_unrevoked(e: Evidence, origin: str = "", places: Mapping[str, int] = {}) -> None:
@@ -99,14 +121,14 @@ def check_unrevoked(e: Evidence, origin: str = "", places: Mapping[str, int] = {
 
 
 def _terms(e: Evidence, data: bytes) -> str:
-    e.terms = e.verified(Terms, data, e.trust.keys_of("evaluator"))
+    e.terms = e.signed_by("evaluator", Terms, data, e.trust.keys_of("evaluator"))
     return f"a trusted evaluator signed the terms of dataset {e.terms.body.name}"
 
 
 def _plan(e: Evidence, data: bytes) -> str:
     terms = need(e.terms, "the terms")
     signers = [key for key in e.trust.keys_of("evaluator") if key.id in terms.body.signers]
-    plan = e.verified(Plan, data, signers)
+    plan = e.signed_by("evaluator", Plan, data, signers, among=terms.body.signers)
     require(plan.body.terms == terms.digest, "the plan names other terms")
     require(plan.body.ciphertext == terms.body.ciphertext, "the plan names another ciphertext")
     require(plan.body.data == terms.body.data, "the plan gives the data another size")
@@ -116,9 +138,10 @@ def _plan(e: Evidence, data: bytes) -> str:
 
 def _certificate(e: Evidence, data: bytes) -> str:
     name = need(e.plan, "the plan").body.site
-    need(e.trust.site(name), f"the trust file's entry for site {name}")
+    if e.trust.site(name) is None:
+        raise MissingKey(f"the trust file has no entry for site {name}", "site")
     entries = {site.public: site for site in e.trust.sites if site.name == name}
-    certificate = e.verified(Certificate, data, entries)
+    certificate = e.signed_by("site", Certificate, data, entries)
     site = entries[certificate.signer]
     require(certificate.body.site == name, "the certificate is for another site")
     e.site, e.certificate = site, certificate
@@ -170,7 +193,7 @@ def _brokers(e: Evidence) -> list[PublicKey]:
 
 def _release(e: Evidence, data: bytes) -> str:
     request = need(e.request, "the key request")
-    release = e.verified(Release, data, _brokers(e))
+    release = e.signed_by("broker", Release, data, _brokers(e))
     require(release.body.request == request.digest, "it answers another request")
     require(release.body.plan == request.body.plan, "it names another plan")
     require(release.body.terms == need(e.terms, "the terms").digest, "it names other terms")
@@ -179,7 +202,7 @@ def _release(e: Evidence, data: bytes) -> str:
 
 
 def _denial(e: Evidence, data: bytes) -> str:
-    denial = e.verified(Denial, data, _brokers(e))
+    denial = e.signed_by("broker", Denial, data, _brokers(e))
     require(Member.RELEASE not in e.digests, "the key was both released and refused")
     require(denial.body.plan == need(e.plan, "the plan").digest, "it names another plan")
     e.denial = denial
@@ -240,7 +263,7 @@ class Link:
         try:
             return self._open(evidence, evidence.content.get(self.member, b""))
         except EvidenceError as error:
-            raise EvidenceError(f"{self.member}: {error}") from None
+            raise about(self.member, error) from None
 
 
 LINKS = (

@@ -10,7 +10,7 @@ from heldout.formats.observed import Copies, Network, Observed
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job
-from heldout.verdict import containment
+from heldout.verdict import containment, plan_rules
 from heldout.verdict.chain import Evidence, need
 
 CONTROL_PROBE = "control"
@@ -62,6 +62,12 @@ def _unless(holds: object, code: str, detail: str = "") -> None:
         raise ReasonError(code, detail)
 
 
+def check_plan(plan: Plan) -> None:
+    """Raises ReasonError if the plan asks for something that no plan may."""
+    if fault := next(plan_rules.faults(plan), None):
+        raise ReasonError("site-policy", fault)
+
+
 def check_terms(terms: Terms, plan: Plan, kind: SiteKind, level: Level, number: int) -> None:
     _unless(
         LEVELS.index(level) >= LEVELS.index(terms.min_level),
@@ -102,6 +108,11 @@ def check_copies(plan: Plan, ciphertext: str | None, copies: dict[Role, Copies])
 
 def probe_targets(policy: Policy) -> dict[str, str]:
     return policy.probes.model_dump()
+
+
+def _plan_rules(c: Case) -> str:
+    check_plan(c.plan)
+    return "the plan gives the relay only an image, and sets no variable that it may not"
 
 
 def _within_terms(c: Case) -> str:
@@ -165,7 +176,9 @@ def _images(c: Case) -> str:
 
 
 def _network(c: Case) -> str:
-    closed = ["model"] * bool(c.plan.model) + ["harness"] * (c.plan.harness.network == "none")
+    closed = ["model"] if c.plan.model else []
+    if c.plan.harness.network == "none":
+        closed.append("harness")
     _unless(set(c.observed.networks) == set(closed), "network-not-isolated", "not observed")
     for network in c.observed.networks.values():
         check_network(network)
@@ -197,6 +210,7 @@ def _containers(c: Case) -> str:
 
 CONDITIONS: dict[str, Callable[[Case], str]] = {
     "within-terms": _within_terms,
+    "plan-rules": _plan_rules,
     "exclusive": _exclusive,
     "within-policy": _within_policy,
     "unexpired": _unexpired,

@@ -19,6 +19,7 @@ class Demands:
     model: str | None = None
     model_inputs: Mapping[str, str] = field(default_factory=dict)
     harness: str | None = None
+    relay: str | None = None
     dataset: str | None = None
     max_releases: int | None = None
 
@@ -71,6 +72,7 @@ _CHECKS: dict[str, Callable[..., str]] = {
     "model": partial(_image, "model"),
     "model_inputs": _inputs,
     "harness": partial(_image, "harness"),
+    "relay": partial(_image, "relay"),
     "dataset": _dataset,
     "max_releases": _releases,
 }

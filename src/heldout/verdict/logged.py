@@ -8,6 +8,7 @@ from heldout.encoding import read_json
 from heldout.formats.ledger import Entry, Proof
 from heldout.formats.trust import Trust
 from heldout.verdict.chain import require
+from heldout.verdict.missing_keys import MissingKey
 
 
 @dataclass(frozen=True)
@@ -17,19 +18,34 @@ class Log:
     tree: note.Checkpoint
     witnesses: list[str]
     entries: Sequence[Entry]
+    cosigned_at: int | None = None  # the earliest time that one of those witnesses signed
 
 
 def trusted_checkpoint(signed: bytes, trust: Trust) -> note.Checkpoint:
     origin = signed.partition(b"\n")[0].decode(errors="replace")
     keys = [k.public for k in trust.live().keys if (k.role, k.name) == ("ledger", origin)]
-    require(keys, f"the checkpoint is of ledger {origin[:80]!r}, which is not trusted")
+    fault = f"the checkpoint is of ledger {origin[:80]!r}, which is not trusted"
+    if not any((k.role, k.name) == ("ledger", origin) for k in trust.keys):
+        raise MissingKey(fault, "ledger")
+    require(keys, fault)
     return note.open_checkpoint(signed, origin, keys[0])
 
 
 def witnesses(signed: bytes, trust: Trust) -> list[str]:
     """The trusted witnesses who cosigned a checkpoint that `trusted_checkpoint` has opened."""
+    return sorted({name for name, _ in _cosignatures(signed, trust)})
+
+
+def under(tree: note.Checkpoint, signed: bytes, trust: Trust, entries: Sequence[Entry]) -> Log:
+    """The log of these entries, with the witnesses of the checkpoint `signed`."""
+    found = _cosignatures(signed, trust)
+    earliest = min((time for _, time in found), default=None)
+    return Log(tree, sorted({name for name, _ in found}), entries, earliest)
+
+
+def _cosignatures(signed: bytes, trust: Trust) -> list[tuple[str, int]]:
     listed = (k for k in trust.live().keys if k.role == "witness")
-    return sorted({k.name for k in listed if note.is_cosigned(signed, k.name, k.public)})
+    return [(k.name, time) for k in listed for time in note.cosigned_at(signed, k.name, k.public)]
 
 
 def check_witnessed(names: list[str], trust: Trust) -> str:
@@ -50,4 +66,4 @@ def proven(checkpoint: bytes, proof: bytes, trust: Trust) -> Log:
         require(included, f"the {entry.event.kind} event is not under the checkpoint")
         require(entry.index > previous, f"the {entry.event.kind} event is out of order")
         previous = entry.index
-    return Log(tree, witnesses(checkpoint, trust), parsed.entries)
+    return under(tree, checkpoint, trust, parsed.entries)

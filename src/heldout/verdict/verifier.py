@@ -1,7 +1,7 @@
 """Decides whether a bundle is a true record. No option skips a check."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -11,10 +11,23 @@ from heldout.formats.base import printable
 from heldout.formats.record import Member, Record
 from heldout.reasons import REFUSALS, explain
 from heldout.verdict import logged
-from heldout.verdict.chain import LINKS, Evidence, Link, check_unrevoked, need, require
+from heldout.verdict.chain import (
+    LINKS,
+    Evidence,
+    Link,
+    Unsupported,
+    about,
+    check_unrevoked,
+    need,
+    require,
+)
 from heldout.verdict.conditions import CONDITIONS, Case
 from heldout.verdict.demands import Demands
+from heldout.verdict.missing_keys import MissingKey
 from heldout.verdict.summary import summarise
+
+_LINK_CHECKS = frozenset(link.check for link in LINKS)
+_OPENING = _LINK_CHECKS | {"ledger"}
 
 
 @dataclass(frozen=True)
@@ -31,37 +44,67 @@ def first_failed(checks: Iterable[Check]) -> Check | None:
 @dataclass
 class Findings(Evidence):
     log: logged.Log | None = None  # an audit gives it; a bundle proves its own
+    failed: list[str] = field(default_factory=list)  # the checks that have, so far
+    missing_keys: list[str] = field(default_factory=list)  # those of them that lacked a key
+
+    @property
+    def unopened(self) -> list[str]:
+        """The failed checks that later ones rest on."""
+        return [name for name in self.failed if name in _OPENING]
 
 
 def examine(e: Findings, demands: Demands) -> list[Check]:
     """The bundle is a true record, and meets the demands, if none of these has failed."""
-    first = _attempt("record", partial(_record, e))
+    first = _attempt(e, "record", partial(_record, e))
     if e.record is None:
         return [first]
-    own = [_attempt(name, partial(check, e, e.record.body)) for name, check in CHECKS.items()]
-    return [first, *own, *(_attempt(n, partial(check, e)) for n, check in demands.checks().items())]
+    own = [_attempt(e, name, partial(check, e, e.record.body)) for name, check in CHECKS.items()]
+    asked = [_attempt(e, name, partial(check, e)) for name, check in demands.checks().items()]
+    return [first, *own, *asked]
 
 
 def _record(e: Findings) -> str:
     try:
         require(Member.RECORD in e.content, "it is missing")
-        e.record = e.verified(Record, e.content[Member.RECORD], e.trust.keys_of("operator"))
+        operators = e.trust.keys_of("operator")
+        e.record = e.signed_by("operator", Record, e.content[Member.RECORD], operators)
     except EvidenceError as error:
-        raise EvidenceError(f"{Member.RECORD}: {error}") from None
+        raise about(Member.RECORD, error) from None
     return f"a trusted operator signed the record of run {e.record.body.run}"
 
 
-def _attempt(name: str, check: Callable[[], str | None]) -> Check:
+def _attempt(e: Findings, name: str, check: Callable[[], str | None]) -> Check:
     try:
         detail = check()
+    except Unsupported as error:
+        if not e.unopened:
+            return _failure(e, name, str(error))
+        detail = None  # the bundle has failed already, and is not blamed again for that
+    except MissingKey as error:
+        e.missing_keys.append(name)
+        return _failure(e, name, str(error))
     except EvidenceError as error:
-        return Check(name, "failed", printable(str(error)))
+        return _failure(e, name, str(error))
     except ReasonError as error:
-        fault = f"the key was released although {explain(error.code, error.detail)}"
-        return Check(name, "failed", printable(fault))
-    if detail is None:
-        return Check(name, "not-checked", "the run ended before this step")
-    return Check(name, "passed", printable(detail))
+        return _failure(
+            e, name, f"the key was released although {explain(error.code, error.detail)}"
+        )
+    if detail is not None:
+        return Check(name, "passed", printable(detail))
+    if e.unopened:
+        return Check(name, "not-checked", f"it cannot be checked until `{e.unopened[-1]}` passes")
+    return Check(name, "not-checked", "the run ended before this step")
+
+
+def _failure(e: Findings, name: str, fault: str) -> Check:
+    e.failed.append(name)
+    return Check(name, "failed", printable(fault))
+
+
+def _require_links(e: Findings) -> None:
+    """For a check that reads every statement, and would misjudge a run that lacks some."""
+    if not _LINK_CHECKS.isdisjoint(e.failed):
+        raise Unsupported("it rests on a statement that did not verify")
 
 
 def _members(e: Findings, record: Record) -> str:
@@ -109,6 +152,7 @@ def _tag(e: Findings, _: Record) -> str:
 
 
 def _revocation(e: Findings, _: Record) -> str:
+    _require_links(e)
     log = need(e.log, "the ledger's proof")
     index = {entry.event.kind: entry.index for entry in log.entries}
     # Each signature is no later than the first event that binds it, through digests.
@@ -167,6 +211,7 @@ def _outcome(e: Findings, record: Record) -> str:
     if not record.admitted:
         refused = record.stop and record.stop.reason in REFUSALS and not record.job
         require(refused, "the gate refused the run, but the record says otherwise")
+    _require_links(e)
     require(not e.prolog or e.prolog.body.policy == record.policy, "the record misstates: policy")
     derived, stated = summarise(e, record.job, record.stop), record.summary
     for name in type(derived).model_fields:

@@ -35,6 +35,7 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
     help="Require these inputs of the model, such as weights, and no others. May be repeated.",
 )
 @click.option("--harness", metavar="FILE|DIGEST", help="Require this image of the harness.")
+@click.option("--relay", metavar="FILE|DIGEST", help="Require this image of the relay.")
 @click.option("--dataset", metavar="FILE|DIGEST", help="Require this sealed dataset.")
 @click.option(
     "--max-releases",
@@ -50,7 +51,7 @@ def verify_command(
 ) -> int:
     """Check bundles offline. The exit status is that of the worst."""
     trusted, worst = auditor.read_trust(trust), 0
-    for name in ("policy", "model", "harness", "dataset"):
+    for name in ("policy", "model", "harness", "relay", "dataset"):
         if asked[name] is not None:
             asked[name] = auditor.digest_of(asked[name])
     demands = Demands(model_inputs=_inputs(inputs), **asked)

@@ -106,6 +106,9 @@ def _lines(found: comparison.Comparison) -> Iterator[str]:
         words = "within" if score.agrees else f"outside, on {cpu}"
         words = "missing" if None in (score.first, score.second) else words
         yield f"  {printable(score.name)}: {values}, tolerance {score.tolerance:g}: {words}"
+    for run, cautions in zip(found.runs, found.cautions, strict=True):
+        if cautions:
+            yield from (f"The cautions for run {run}:", *text.cautions(cautions))
     for run, claims in zip(found.runs, found.claims, strict=True):
         if claims:
             yield from (f"The claims that run {run} signed:", *text.claims(claims))

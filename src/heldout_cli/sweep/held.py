@@ -8,7 +8,7 @@ from typing import Any
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.formats.trust import Trust
-from heldout_cli import comparison
+from heldout_cli import comparison, text
 from heldout_cli.sweep import folder, report
 from heldout_cli.sweep.grid import chosen_metric
 from heldout_cli.sweep.ranking import METHOD, Better, Standing
@@ -26,6 +26,7 @@ class Held:
     moved: list[str]  # or that lack a place in either
     differences: dict[str, dict[str, list[str]]]  # by variant and layer
     trusted: list[list[str]]  # for each side, its levels and trust files
+    cautions: dict[str, str]  # by variant, the labels of its runs' cautions
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -91,7 +92,12 @@ def _held(first: Groups, second: Groups, metric: str | None, better: Better) -> 
         moved=moved,
         differences={name: comparison.differences(first[name], second[name]) for name in first},
         trusted=[sorted({run.trusted for run in side}) for side in sides],
+        cautions={name: said for name in first if (said := _cautions(first[name] + second[name]))},
     )
+
+
+def _cautions(runs: Sequence[comparison.Run]) -> str:
+    return text.caution_labels(caution for run in runs for caution in run.verdict.cautions)
 
 
 def lines(found: Held) -> Iterator[str]:
@@ -102,6 +108,8 @@ def lines(found: Held) -> Iterator[str]:
     for n, side in enumerate(("First", "Second")):
         yield f"{side}, {'; '.join(found.trusted[n])}:"
         yield report.table(found.rankings[n])
+    for name, said in found.cautions.items():
+        yield f"CAUTION for {printable(name)}: {said}."
     standings = [s for ranking in found.rankings for s in ranking]
     if any(s.overlaps for s in standings):
         yield "Where intervals overlap, they do not settle the order."

@@ -24,6 +24,7 @@ class Row:
     public: bool
     bundle: str
     metrics: dict[str, float]
+    cautions: str  # their labels
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def result(listed: folder.Listing, runs: Sequence[comparison.Run]) -> Result:
                 v.public,
                 run.path.name,
                 v.metrics,
+                text.caution_labels(v.cautions),
             )
         )
     ranking = folder.standings(folder.by_variant(listed, runs), listed.metric, listed.better)
@@ -69,8 +71,11 @@ def write(found: Result, output: Path) -> None:
     fixed = ("variant", "seed", "run", "outcome", "reason", "level", "public", "bundle")
     _csv(
         output / "runs.csv",
-        [*fixed, *(f"metric {name}" for name in names)],
-        ([*(getattr(r, name) for name in fixed), *map(r.metrics.get, names)] for r in found.runs),
+        [*fixed, *(f"metric {name}" for name in names), "cautions"],
+        (
+            [*(getattr(r, name) for name in fixed), *map(r.metrics.get, names), r.cautions]
+            for r in found.runs
+        ),
     )
     _csv(
         output / "ranking.csv",
@@ -118,6 +123,8 @@ def lines(found: Result) -> Iterator[str]:
         yield f"  {text.PUBLIC}"
     yield f"Ranked by {found.metric}; {found.better} is better."
     yield table(found.ranking)
+    for variant, said in dict.fromkeys((r.variant, r.cautions) for r in found.runs if r.cautions):
+        yield f"CAUTION for {variant}: {said}."
     for row in found.failed:
         yield f"{row.variant}, seed {row.seed}: {row.outcome} ({row.reason}); see {row.bundle}."
     if found.failed:

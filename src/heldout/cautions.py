@@ -1,0 +1,165 @@
+"""What a reader must know beside a run's score, or beside its lack of one.
+
+A caution never changes a verdict's status. Every report that shows the run shows its cautions.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from heldout import ambient, clocks
+from heldout.formats.base import printable
+from heldout.formats.plan import Plan
+from heldout.formats.record import Summary
+from heldout.verdict.chain import Evidence
+from heldout.verdict.logged import Log
+from heldout.verdict.plan_rules import BUILTIN_SETTINGS
+
+_FEW_DECIMALS = 2  # with fewer, rounding can move a share by five points or more
+_QUOTED = 400  # characters of a plan's own text in one caution
+
+
+@dataclass(frozen=True, slots=True)
+class Caution:
+    """`id` is stable, `label` fits in a table's cell, and `detail` says it in full."""
+
+    id: str
+    label: str
+    detail: str
+
+
+LATE_RELEASE = Caution(
+    "late-release",
+    "release logged after the record",
+    "the broker released the key, and the operator logged that only after the record. That the "
+    "job never got the key, and so has no score, is the operator's word.",
+)
+_ACCOUNTS_WORD = Caution(
+    "level-operator",
+    "on the submitting account's word",
+    "at level `operator` the centre vouches for nothing. The submitting account holds the site's "
+    "key, could read the data, and could have signed any result.",
+)
+
+
+def of(e: Evidence, summary: Summary, log: Log) -> list[Caution]:
+    """The cautions for a run whose record has passed every check."""
+    found = [_ACCOUNTS_WORD] if summary.level == "operator" else []
+    if summary.outcome != "succeeded":
+        found += _lost_score(e, summary)
+    if e.plan and e.release:
+        found += of_plan(e.plan.body)
+    if said := clocks.disagreement(e, log):
+        found.append(Caution("times-disagree", "signed times disagree", said))
+    elif said := clocks.long_wait(e, log):
+        found.append(Caution("long-wait", "started long after its admission", said))
+    return found
+
+
+def of_plan(plan: Plan) -> list[Caution]:
+    """The cautions that follow from a plan alone."""
+    return [*_programs(plan), *_scoring(plan)]
+
+
+def unconfirmed_metrics(e: Evidence, summary: Summary) -> dict[str, float]:
+    """The score that the node signed for a run that failed afterwards."""
+    if summary.outcome == "succeeded" or e.run is None or e.run.body.reason:
+        return {}
+    return e.run.body.metrics
+
+
+def _lost_score(e: Evidence, summary: Summary) -> Iterator[Caution]:
+    """Several parties can make a run fail once they know that its score is bad."""
+    if metrics := unconfirmed_metrics(e, summary):
+        score = ", ".join(f"{printable(name)} = {value:.15g}" for name, value in metrics.items())
+        yield Caution(
+            "unconfirmed-score",
+            f"unconfirmed score signed by the node: {score}",
+            f"the node signed the score {score}, which is unconfirmed because the run failed "
+            "afterwards. The operator could have caused that failure after seeing the score, by "
+            "leaving out evidence, stopping the run or misreporting the job.",
+        )
+    elif e.run is None and _may_have_scored(e):
+        yield Caution(
+            "run-statement-missing",
+            "a score may be withheld",
+            "the job may have signed a score, but the record lacks its run statement. The "
+            "operator could have caused this failure, by leaving the statement out.",
+        )
+    elif e.plan and summary.reason in ("metrics-out-of-range", "validation-failed"):
+        plan = e.plan.body
+        ranges = [f"{name} from {m.min:.15g} to {m.max:.15g}" for name, m in plan.metrics.items()]
+        checks = [*ranges, *plan.validation.relations, *plan.validation.files]
+        yield Caution(
+            "score-rejected",
+            "the plan's checks rejected the result",
+            "the plan's own checks rejected the result, so this failure may stand for a score "
+            f"that the evaluator did not want. They cover: {_quoted('; '.join(checks))}.",
+        )
+    elif e.release:
+        yield Caution(
+            "no-score",
+            "key released, but no score",
+            "the key was released, and the run gave no score. The harness, the model or the "
+            "operator could have caused the failure, to end a run that was going badly.",
+        )
+
+
+def _may_have_scored(e: Evidence) -> bool:
+    if e.receipt:  # it names the run statement, if the job signed one
+        return e.receipt.body.run is not None
+    return e.prolog is not None and e.denial is None
+
+
+def _programs(plan: Plan) -> Iterator[Caution]:
+    """An image's digest does not say what was started in it."""
+    for role, part in plan.parts().items():
+        if part.command:
+            yield Caution(
+                f"{role}-command",
+                f"{role}'s command replaced",
+                f"the plan replaced the {role}'s command, so its image's own program may not "
+                f"have run. The command was: {_quoted(' '.join(part.command))}",
+            )
+        if env := {name: value for name, value in part.env.items() if name != BUILTIN_SETTINGS}:
+            yield Caution(
+                f"{role}-env",
+                f"{role}'s environment changed",
+                f"the plan changed the {role}'s environment, which can change what its image "
+                f"does. It set: {_variables(env)}",
+            )
+    if changed := ambient.changed(plan.ambient, plan.resources.cpus):
+        yield Caution(
+            "ambient",
+            "pinned environment changed",
+            f"the plan changed pinned variables of the environment. It set: {_variables(changed)}",
+        )
+
+
+def _scoring(plan: Plan) -> Iterator[Caution]:
+    if coarse := [name for name, m in plan.metrics.items() if m.decimals < _FEW_DECIMALS]:
+        listed = ", ".join(f"{name} to {plan.metrics[name].decimals} decimals" for name in coarse)
+        yield Caution("coarse-rounding", "coarsely rounded", f"the plan rounded {_quoted(listed)}.")
+    if plan.harness.network == "node" or plan.harness.allow:
+        yield Caution(
+            "harness-network",
+            "harness had a network",
+            "the harness had a network, so its answers or its code may have come from elsewhere.",
+        )
+    if plan.model is None and not plan.public:
+        yield Caution(
+            "no-model",
+            "scored itself",
+            "the plan has no model, so the program under test read the held-out data and scored "
+            "itself.",
+        )
+
+
+def _variables(env: Mapping[str, str]) -> str:
+    return _quoted(", ".join(f"{name}={value}" for name, value in env.items()))
+
+
+def _quoted(text: str) -> str:
+    """Text from a plan, safe to print. A cut is marked, so that padding cannot hide the rest."""
+    if len(text) <= _QUOTED:
+        return printable(text)
+    return f"{printable(text[:_QUOTED])} [cut here; `heldout show` prints the rest]"

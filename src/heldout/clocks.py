@@ -1,0 +1,55 @@
+"""Compares the times that different parties signed for one run."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import combinations
+
+from heldout.verdict.chain import Evidence
+from heldout.verdict.logged import Log
+
+SKEW_SECONDS = 600  # by which honest clocks may differ
+_LONG_WAIT_SECONDS = 86400  # from admission to start; a busy queue can take longer
+
+
+def utc(seconds: int) -> str:
+    """A Unix time as a date and a time of day in UTC."""
+    try:
+        return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
+    except (OverflowError, OSError, ValueError):  # a party can sign any time
+        return str(seconds)
+
+
+def disagreement(e: Evidence, log: Log) -> str | None:
+    """The first two times that are out of order by more than clocks differ, in words."""
+    for (first, earlier), (second, later) in combinations(_in_order(e, log), 2):
+        if earlier > later + SKEW_SECONDS:
+            return (
+                f"{first} {utc(earlier)} UTC, but afterwards {second} {utc(later)} UTC. A clock "
+                "was wrong or a time is false, so do not rely on when this run took place."
+            )
+    return None
+
+
+def long_wait(e: Evidence, log: Log) -> str | None:
+    """In words, if the ledger's date for the run is much earlier than the node's."""
+    admitted = log.entries[0].event.time
+    if e.prolog is None or e.prolog.body.time <= admitted + _LONG_WAIT_SECONDS:
+        return None
+    return (
+        f"the ledger dates the admission {utc(admitted)} UTC, and the node dates the job's start "
+        f"{utc(e.prolog.body.time)} UTC. The run waited that long, or its admission was backdated."
+    )
+
+
+def _in_order(e: Evidence, log: Log) -> Iterator[tuple[str, int]]:
+    """Each signed time, in the order in which the steps must have happened."""
+    first, *later = (entry.event for entry in log.entries)
+    yield "the ledger dates the gate's decision", first.time
+    if e.prolog:
+        yield "the node dates the job's start", e.prolog.body.time
+    if e.release:
+        yield "the broker dates the key's release", e.release.body.time
+    for event in later:
+        yield f"the ledger dates its `{event.kind}` event", event.time
+    if log.cosigned_at is not None:
+        yield "a witness dates its cosignature", log.cosigned_at

@@ -1,0 +1,34 @@
+"""The settings of a plan that shape its score, beyond what it pins by digest, in words."""
+
+from heldout.formats.base import Format, printable
+from heldout.formats.plan import Plan
+from heldout.verdict.plan_rules import BUILTIN_SETTINGS
+
+_LONGEST = 1 << 20  # no plan is larger, so nothing is cut
+
+
+def of(plan: Plan) -> dict[str, str]:
+    """Each setting by its name in a verdict. The text is safe to print."""
+    found = {}
+    if model := plan.model:
+        found["model routes"] = ", ".join(model.routes)
+        found["model start"] = (
+            f"port {model.port}, within {model.startup_seconds} s, "
+            f"asked for {', '.join(model.ready or ()) or 'no path'} until ready"
+        )
+    if BUILTIN_SETTINGS in plan.harness.env:
+        found["built-in harness"] = plan.harness.env[BUILTIN_SETTINGS]
+    found["metric ranges"] = "; ".join(
+        f"{name} from {m.min:.15g} to {m.max:.15g}, {m.decimals} decimals"
+        for name, m in plan.metrics.items()
+    )
+    if checked := [*plan.validation.relations, *plan.validation.files]:
+        found["validated"] = "; ".join(checked)
+    found["seed"] = plan.ambient.get("HELDOUT_SEED", "none")
+    found["limits"] = _listed(plan.limits)
+    found["resources"] = _listed(plan.resources)
+    return {name: printable(text, _LONGEST) for name, text in found.items()}
+
+
+def _listed(table: Format) -> str:
+    return ", ".join(f"{name} {value}" for name, value in table if value is not None)
