@@ -16,6 +16,7 @@ from .tally import Entry, Tally
 # Content-Length, which simple servers need. Larger bodies are streamed.
 HELD_BYTES = 64 * 1024
 _REFUSAL_SECONDS = 5.0
+_STREAM_END_SECONDS = 0.25
 
 
 class Call:
@@ -45,7 +46,7 @@ class Call:
         except Fault as fault:
             self._account_for(fault)
             # Inside a reply, closing early is the only way left to say that it is incomplete.
-            return not self._replying and self._refuse(fault)
+            return not self._replying and not fault.hung_up and self._refuse(fault)
         return self._keep_alive
 
     def _admit(self, request: Request) -> None:
@@ -68,6 +69,8 @@ class Call:
 
     def _forward(self, request: Request, start: bytes) -> None:
         entry = self._entry
+        if not self._link.connected:  # It may have given up while it waited for a slot.
+            self._harness.require_present()
         if not self._tally.begin(entry):
             raise Fault("harness", "budget")
         model = self._link.take(self._deadline)
@@ -116,7 +119,24 @@ class Call:
             self._harness.send(head + framed, self._deadline)
             if body.done:
                 return
-            head, content = b"", model.read_body(body, self._deadline)
+            head, content = b"", self._read_reply_piece(body, model)
+
+    def _read_reply_piece(self, body: Body, model: Peer) -> bytes:
+        try:
+            return model.read_body(body, self._deadline)
+        except Fault as fault:
+            if not fault.hung_up:
+                raise
+            # A client may leave at a stream's last event, just before the body's end. That call
+            # was answered.
+            self._keep_alive = False
+            model.watch(None)
+            deadline = min(self._deadline, monotonic() + _STREAM_END_SECONDS)
+            with contextlib.suppress(Fault):
+                while not model.read_body(body, deadline):
+                    if body.done:
+                        return b""
+            raise
 
     def _read_reply_start(self, reply: Reply, body: Body, model: Peer) -> bytes:
         """All of a small reply of known length; of any other, what came with its head."""

@@ -12,15 +12,19 @@ IDLE_SECONDS = 1.0
 
 
 class ModelLink:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, harness: Peer) -> None:
+        self._port, self._harness = port, harness
         self._peer: Peer | None = None
         self._reusable_until = 0.0
+
+    @property
+    def connected(self) -> bool:
+        return self._peer is not None
 
     def take(self, deadline: float) -> Peer:
         if self._peer is None or monotonic() >= self._reusable_until or self._peer.has_input(0):
             self.drop()
-            self._peer = connect_to_model(self._port, deadline)
+            self._peer = connect_to_model(self._port, deadline, self._harness)
         return self._peer
 
     def keep(self) -> None:

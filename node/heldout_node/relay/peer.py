@@ -1,6 +1,7 @@
 """One connection, to the harness or to the model, on which every wait has a deadline."""
 
 import contextlib
+import errno
 import select
 import socket
 import struct
@@ -26,6 +27,7 @@ class Fault(Exception):
 
     def __init__(self, side: Side, cause: Cause, detail: str = "") -> None:
         self.side, self.cause, self.detail = side, cause, detail
+        self.hung_up = (side, cause) == ("harness", "closed")
 
 
 class Peer:
@@ -42,6 +44,47 @@ class Peer:
         self._readable, self._writable = select.poll(), select.poll()
         self._readable.register(connection, select.POLLIN)
         self._writable.register(connection, select.POLLOUT)
+        self._descriptor = connection.fileno()
+        self._caller: Peer | None = None
+        # POLLHUP needs no asking. Over TCP a hang-up first shows only as the end of input.
+        self._hang_up_events = select.POLLRDHUP if self._tcp else 0
+
+    def watch(self, caller: "Peer | None") -> None:
+        """End every wait on this connection, with the caller's fault, if the caller hangs up."""
+        for poller in (self._readable, self._writable):
+            if self._caller:
+                poller.unregister(self._caller._descriptor)
+            if caller:
+                poller.register(caller._descriptor, caller._hang_up_events)
+        self._caller = caller
+
+    def require_present(self) -> None:
+        """Raise a Fault if the other end has hung up. One that only ended its sending has not."""
+        poller = select.poll()
+        poller.register(self._descriptor, self._hang_up_events)
+        if self._hang_up_events and poller.poll(0):
+            # A closed socket answers any byte with a reset, and an open one reads past an urgent
+            # byte. It is sent only once, since a second would put the first into the stream.
+            with contextlib.suppress(OSError):
+                self._socket.send(b"\0", socket.MSG_OOB)
+            self._hang_up_events = 0
+            poller.modify(self._descriptor, 0)
+        if poller.poll(0):
+            raise Fault(self._side, "closed")
+
+    def connect(self, port: int, deadline: float) -> None:
+        """Connect to a port on loopback, or raise a Fault."""
+        address = "127.0.0.1", port
+        if (error := self._socket.connect_ex(address)) == errno.EINPROGRESS:
+            self._wait(self._writable, deadline)
+            error = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error:
+            raise Fault(self._side, "timeout" if error == errno.ETIMEDOUT else "closed")
+        if self._socket.getsockname() == address:
+            # With no listener yet, the kernel can pick the model's port for our own end and
+            # connect it to itself. A reset frees the port at once.
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            raise Fault(self._side, "closed")
 
     def has_input(self, seconds: float) -> bool:
         """Whether bytes, or the connection's end, are there or come within `seconds`."""
@@ -122,23 +165,22 @@ class Peer:
 
     def _wait(self, poller: "select.poll", deadline: float) -> None:
         while (seconds := deadline - monotonic()) > 0:
-            if poller.poll(min(seconds, _LONGEST_POLL_SECONDS) * 1000):
-                return
+            for descriptor, _ in poller.poll(min(seconds, _LONGEST_POLL_SECONDS) * 1000):
+                if descriptor == self._descriptor:
+                    return
+                assert self._caller
+                self._caller.require_present()
+                self.watch(self._caller)  # for the events that still tell something
         raise Fault(self._side, "timeout")
 
 
-def connect_to_model(port: int, deadline: float) -> Peer:
-    """Open the only kind of connection that the relay ever starts."""
-    connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+def connect_to_model(port: int, deadline: float, caller: Peer | None = None) -> Peer:
+    """Open the only kind of connection that the relay ever starts, and have it watch `caller`."""
+    model = Peer(socket.socket(socket.AF_INET, socket.SOCK_STREAM), "model")
+    model.watch(caller)
     try:
-        connection.settimeout(max(deadline - monotonic(), 0.001))
-        connection.connect(("127.0.0.1", port))
-        if connection.getsockname() == ("127.0.0.1", port):
-            # With no listener yet, the kernel can pick the model's port for our own end and
-            # connect it to itself. A reset frees the port at once.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            raise ConnectionRefusedError
-        return Peer(connection, "model")
-    except OSError as error:
-        connection.close()
-        raise Fault("model", "timeout" if isinstance(error, TimeoutError) else "closed") from None
+        model.connect(port, deadline)
+    except Fault:
+        model.close()
+        raise
+    return model

@@ -47,7 +47,7 @@ class Server:
             _in_background(self._serve, Peer(connection, "harness"))
 
     def _serve(self, harness: Peer) -> None:
-        link = ModelLink(self._settings.port)
+        link = ModelLink(self._settings.port, harness)
         while True:
             call = Call(self._settings, self._tally, self._notes, harness, link)
             if not self._await_request(harness, link):
