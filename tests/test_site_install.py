@@ -174,6 +174,8 @@ def test_uninstall_keeps_what_was_not_ours(tmp_path, image):
         ("mkdir -p usr/local; chmod g+w usr/local", "can be changed by another user"),
         ("mkdir -p usr/local; chown 1 usr", "can be changed by another user"),
         ("mkdir -m 1777 etc/sudoers.d", "can be changed by another user"),
+        ("mkdir -m 1777 tmp; ln -s tmp/later usr", "can be changed by another user"),
+        ("ln -s usr usr", "loop of links"),
         ("chmod o+w ..", "can be changed by another user"),
         ("chown 1 ../out/code/bin/node", "can be changed by another user"),
         ("ln -s /etc/hosts ../out/code/link", "is a link out of"),
@@ -196,6 +198,34 @@ def test_install_refuses_before_any_change(tmp_path, image, script, said):
     with pytest.raises(InputError, match=said):
         site("install", out, "--root", image)
     assert tree(tmp_path) == before
+
+
+def plant(folder, target):
+    """Another account's link, in a folder like /tmp."""
+    (shared := folder / "shared").mkdir()
+    shared.chmod(0o1777)
+    (shared / "link").symlink_to(target)
+    os.lchown(shared / "link", 1, 1)
+    return shared / "link"
+
+
+@pytest.mark.parametrize("name", ["rendered", "root"])
+def test_install_follows_no_link_of_another_account(tmp_path, image, name):
+    given = {"rendered": render(tmp_path), "root": image}
+    given[name] = plant(tmp_path, given[name])
+    with pytest.raises(InputError, match=r"link \(uid 1, .* can be changed by another user"):
+        changes.install(**given)
+
+
+def test_a_script_whose_target_anybody_could_supply_is_refused(tmp_path, image, monkeypatch):
+    target = changes.Target(image)
+    target.live = True
+    monkeypatch.setattr(changes, "Target", lambda root: target)
+    (tmp_path / "epilogs").mkdir()
+    (tmp_path / "epilogs/old").symlink_to(plant(tmp_path, "x").with_name("removed"))
+    out = render(tmp_path, ("epilogs = []", f'epilogs = ["{tmp_path}/epilogs/*"]'))
+    with pytest.raises(InputError, match=r"shared .* can be changed by another user"):
+        changes.install(out, image)
 
 
 @pytest.fixture
@@ -261,6 +291,16 @@ def test_a_bad_request_certifies_nothing(nodes, change, said):
     with pytest.raises(InputError, match=said):
         certify(nodes)
     assert tree(nodes) == before
+
+
+@pytest.mark.parametrize("name", ["node.key", "node-cert.json"])
+def test_enrol_follows_no_link_of_another_account(nodes, name):
+    (victim := nodes / "victim").write_text("root's own")
+    (nodes / "n1" / name).unlink(missing_ok=True)
+    (nodes / "n1" / name).symlink_to(plant(nodes, victim))
+    with pytest.raises(InputError, match="can be changed by another user"):
+        enrolment.enrol(nodes / "n1", "n1", True, None)
+    assert victim.read_text() == "root's own"
 
 
 def test_a_key_that_others_can_read_is_refused(nodes):

@@ -47,10 +47,10 @@ class Target:
     """A node's root folder, or an image's."""
 
     def __init__(self, root: Path) -> None:
-        self.root = root.resolve()
-        self.live = self.root == Path("/")
-        if not (self.root / "etc").is_dir():
+        if not (root / "etc").is_dir():
             raise InputError(f"{root} has no etc/, so it is not a node's root. Check --root.")
+        self.root = paths.resolved(root)
+        self.live = self.root == Path("/")
         self.record = self._read_record()
         if runs := sorted(self.at(STATE / "runs/any").parent.glob("*")):
             raise InputError(
@@ -123,9 +123,10 @@ class Target:
 
 def install(rendered: Path, root: Path) -> list[Step]:
     """The steps that make `root` what `rendered` describes: none if it already is."""
-    rendered, target = rendered.resolve(), Target(root)
+    target = Target(root)
     if not (rendered / CODE).is_dir() or not (rendered / OPTIONS).is_file():
         raise InputError(f"{rendered} holds no node code. Use `heldout site render --code`.")
+    rendered = paths.resolved(rendered)
     paths.require_roots_tree(rendered)
     options, old = _options(rendered), target.record
     for pattern in options["site_scripts"] if target.live else ():

@@ -32,6 +32,8 @@ def enrol(config: Path, name: str | None, new_key: bool, certificate: Path | Non
     """Take `certificate` if there is one, and otherwise make a request. Returns what to print."""
     if os.geteuid() != 0:
         raise InputError("only root may hold a node's key. Use sudo.")
+    for file in ("policy.toml", KEY, CERTIFICATE):
+        paths.require_roots(config.absolute() / file)
     if not (config / "policy.toml").exists():
         raise InputError(f"{config}/policy.toml is missing. Install heldout on this node first.")
     site = typed_files.load(Policy, config / "policy.toml", "policy").site
@@ -99,8 +101,7 @@ def read_key(path: Path) -> PrivateKey:
 
 def _place(config: Path, name: str) -> Path:
     """On a diskless node the name is a link into /run."""
-    place = (config / name).resolve()
-    paths.require_roots(place.parent)
+    place = paths.resolved(config / name)
     for folder in reversed(place.parents[:2]):
         if not folder.exists():
             folder.mkdir()

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from heldout.errors import InputError
 
+_MOST_LINKS = 40  # as in the kernel
+
 
 def inside(root: Path, path: Path | str) -> Path:
     """Where the node's `path` is. Its last part may be a link, which callers do not follow."""
@@ -19,16 +21,30 @@ def inside(root: Path, path: Path | str) -> Path:
     return folder / place.name
 
 
-def require_roots(path: Path) -> None:
-    """Check all that exists of the way to `path`, and of the way to where each link leads."""
+def resolved(path: Path) -> Path:
+    """Follow the links in `path`, once it is known that no other account could have made one."""
+    require_roots(path.absolute())
+    return path.resolve()
+
+
+def require_roots(path: Path, links: int = 0) -> None:
+    """Check all that exists of the way to `path`, and of the way to where each link leads.
+
+    That includes a link which leads nowhere yet, since somebody could supply its target.
+    """
+    if links > _MOST_LINKS:
+        raise InputError(f"{path} is in a loop of links. Remove it, or use another place.")
     for step in [*reversed(path.parents), path]:
         if not os.path.lexists(step):
             return
         # In a sticky folder such as /tmp, nobody can replace what root already owns.
         onward = step != path and os.path.lexists(step / path.relative_to(step).parts[0])
         _require_root(step, sticky_will_do=onward)
-        if step.is_symlink() and step.exists():
-            require_roots(step.parent / step.readlink())
+        if step.is_symlink():
+            # With the rest of the way, which decides whether a sticky folder will do.
+            target = Path(os.path.realpath(step.parent), step.readlink(), path.relative_to(step))
+            require_roots(target, links + 1)
+            return
 
 
 def require_roots_tree(top: Path) -> None:
