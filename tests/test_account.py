@@ -13,6 +13,7 @@ from heldout_control import images
 from heldout_node import relay
 from heldout_simulate.lab import layout
 from rig import CLIENT, Desk, Lab, predicate, until
+from spool_rig import HeldRun, is_cancelled_with_a_full_spool
 
 FOLDER = "/run/lab/home/operator"
 SLOW = CLIENT + "import time\ncall(b'x')\ntime.sleep(60)"
@@ -87,6 +88,16 @@ def test_it_is_refused_a_dataset_that_needs_a_centre(account):
     ran = account.run(account.plan(sealed=account.seal("--min-level", "centre")))
     assert ran.ending == (3, "refused", "level-too-low")
     assert "release.json" not in ran.members
+
+
+def test_a_job_delivers_its_statement_and_receipt_late_if_the_spool_is_full(account):
+    run = HeldRun(account, "tmp/state")
+    ran = is_cancelled_with_a_full_spool(
+        account, run, lambda: account.lab.sh("scancel --user operator")
+    )
+    assert ran.ending == (3, "failed", "cancelled"), ran.stderr
+    assert ran.record["summary"]["wipe"]["clean"]
+    assert "run.json" in ran.members
 
 
 def test_a_cancelled_job_still_wipes(account):

@@ -1,6 +1,7 @@
 """The centre's guide, followed on a lab with nothing installed. The tests run in order."""
 
 import shlex
+import subprocess
 import sysconfig
 from pathlib import Path
 
@@ -155,6 +156,22 @@ def test_a_live_run_is_spared_and_wiped_before_the_sites_epilog_fails(centre):
     centre.sh("rm /run/lab/fail-epi-b; scontrol update NodeName=n1 State=RESUME")
 
 
+def test_a_user_on_the_node_cannot_keep_node_memory_busy(centre):
+    job = centre.hold(OURS, "operator")
+    program = f"""import contextlib, os, sys
+with contextlib.suppress(PermissionError):
+    os.open("{STATE}/runs/{job}/memory", os.O_PATH)
+print(flush=True)
+sys.stdin.read()"""
+    # The user's own mount namespace has a copy of the mount, too.
+    user = ["/run/lab/bin/on", "n1", "sudo", "-n", "-u", "other", "unshare", "-r", "--mount"]
+    command = [*centre.enter, *user, "/run/lab/python/bin/python3", "-c", program]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"\n"
+        centre.release(job)
+    assert (centre.sh(f"ls {STATE}/runs", "n1"), centre.state()) == ("", "idle")
+
+
 def test_what_a_skipped_epilog_left_is_wiped_before_the_next_job(centre):
     centre.prepare_run(902)
     centre.hook("prolog", 903)
@@ -164,6 +181,20 @@ def test_what_a_skipped_epilog_left_is_wiped_before_the_next_job(centre):
     job = centre.submit()
     assert centre.finish(job)[0] == f"pro jobs/{job}"
     assert "heldout-902" not in centre.sh("cat /proc/mounts", "n1")
+
+
+@pytest.mark.parametrize("hook", ["prolog", "epilog"])
+def test_any_later_job_delivers_a_receipt_that_the_node_kept(centre, hook):
+    spool = f"{SHARED}/heldout/spool"
+    mailbox = f"{spool}/runs/{'0' * 32}"
+    centre.sh(f"mkdir -p {mailbox}", user="operator")
+    centre.prepare_run(910)
+    centre.sh(f"{CLAIM.format(910)}; mount -t tmpfs absent {spool}", "n1")
+    assert centre.hook("prolog", 911).returncode == 0  # which wipes after the skipped epilog
+    centre.sh(f"umount {spool}; test ! -e {STATE}/runs/910 -a ! -e {mailbox}/receipt.json", "n1")
+    assert centre.hook(hook, 911).returncode == 0
+    assert centre.sh(f"stat -c %U {mailbox}/receipt.json; rm -r {mailbox}") == "operator"
+    assert centre.sh(f"rm -f {STATE}/jobs/911; ls -A {STATE}/undelivered", "n1") == ""
 
 
 def test_only_an_old_marker_with_no_step_is_dropped(centre):

@@ -187,6 +187,17 @@ def test_a_held_mount_is_reported_until_it_is_let_go(memory):
 
 
 @mounted
+def test_a_users_own_mount_of_the_same_name_is_not_taken_for_ours(memory):
+    assert wipe.unmount(memory, source(memory))
+    script = f"mount -t tmpfs {source(memory)} /tmp; echo; exec cat"
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-ec", script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, user=65534, group=65534, cwd="/", **pipes) as imitator:
+        assert imitator.stdout.readline() == b"\n"
+        assert wipe.unmount(memory, source(memory))
+
+
+@mounted
 def test_a_copy_of_the_mount_in_another_namespace_is_reported(memory):
     elsewhere = memory.with_name("elsewhere")
     elsewhere.mkdir()

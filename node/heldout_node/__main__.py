@@ -40,6 +40,13 @@ def _sweep() -> int:
     return 0
 
 
+def _deliver() -> int:
+    from heldout_node.root import deliver
+
+    deliver.send_kept(STATE)
+    return 0
+
+
 def _epilog() -> int:
     from heldout_node.root.epilog import epilog
 
@@ -87,6 +94,8 @@ def main() -> None:
                 sys.exit(_epilog())
             case ["sweep"]:
                 sys.exit(_sweep())
+            case ["deliver"]:
+                sys.exit(_deliver())
             case ["install" | "uninstall" | "enrol", *_]:
                 from heldout_node.setup import command
 

@@ -13,7 +13,7 @@ from heldout.errors import InputError
 from heldout.formats.policy import Policy
 from heldout.keys import PrivateKey
 from heldout_node import forks, linux
-from heldout_node.root.epilog import epilog
+from heldout_node.root.epilog import LAST_CHANCE_SECONDS, epilog
 from heldout_node.root.prolog import prolog
 from heldout_node.runner import userns
 from heldout_node.runner.apptainer import Apptainer
@@ -44,7 +44,7 @@ def job(folder: Path, nonce: str) -> int:
         prolog(node, job_id, nonce, os.geteuid(), os.getegid())
         spool = Path(policy.spool)
         status = _relaying(forks.fork(lambda: forks.batch(node, runtime, job_id, nonce, spool)))
-        return status if epilog(node.job(job_id), node.config) else 1
+        return status if epilog(node.job(job_id), node.config, LAST_CHANCE_SECONDS) else 1
 
     return _relaying(forks.fork(as_init))
 

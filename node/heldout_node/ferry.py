@@ -4,6 +4,7 @@ The runner opens no path that its caller names. It writes a line of JSON, `get` 
 name, and each body follows a line that gives its size.
 """
 
+import errno
 import fcntl
 import json
 import os
@@ -17,6 +18,10 @@ from heldout.errors import ReasonError
 
 _PIECE = 1 << 20
 _MAX_MESSAGE = 1 << 20
+
+
+class NotStored(ReasonError):
+    """The spool did not take a message, and may take it later."""
 
 
 def _send(stream: IO[bytes], **message: object) -> None:
@@ -60,15 +65,16 @@ def _give(path: Path, limit: int, replies: IO[bytes]) -> None:
         replies.flush()
 
 
-def _store(path: Path, pieces: Iterator[bytes]) -> bool:
+def _store(path: Path, pieces: Iterator[bytes]) -> str:
+    """Returns "yes", "later" if the spool may recover, or "never"."""
     try:
         with files.replacing(path) as file:
             file.writelines(pieces)
-    except OSError:
+    except OSError as error:
         for _ in pieces:
             pass
-        return False
-    return True
+        return "never" if error.errno in (errno.EISDIR, errno.EFBIG) else "later"
+    return "yes"
 
 
 class Ferry:
@@ -103,7 +109,10 @@ class Ferry:
         _send(self._requests, put=name, size=size)
         yield self._requests.write
         self._requests.flush()
-        if self._reply("stored") is not True:
+        stored = self._reply("stored")
+        if stored == "later":
+            raise NotStored("spool-error")
+        if stored != "yes":
             raise ReasonError("spool-error")
 
     def _get(self, name: str, blob: bool, limit: int) -> Iterator[bytes] | None:

@@ -3,6 +3,7 @@
 Its PID 1 stands in for slurmd. When that ends, the kernel ends whatever is left.
 """
 
+import errno
 import json
 import os
 import select
@@ -16,7 +17,7 @@ from pathlib import Path
 from heldout import files
 from heldout.formats.policy import Policy
 from heldout_node import forks, linux
-from heldout_node.root.epilog import epilog
+from heldout_node.root.epilog import LAST_CHANCE_SECONDS, epilog
 from heldout_node.root.prolog import prolog
 from heldout_node.runner import userns
 from heldout_node.settings import Accounts, Node, read_policy
@@ -51,12 +52,24 @@ def main(job: Path) -> None:
             lambda: forks.batch(node, runtime, order["id"], job.name, Path(policy.spool))
         )
         ending = _supervise(batch, order["seconds"])
-        epilog(node.job(order["id"]), node.config)
-        files.write(_JOB / "ended.json", json.dumps(ending).encode())
+        epilog(node.job(order["id"]), node.config, LAST_CHANCE_SECONDS)
+        _note_ending(json.dumps(ending).encode())
         return 0
 
     if os.waitstatus_to_exitcode(os.waitpid(forks.fork(as_init), 0)[1]) > 0:
         files.write(_JOB / "ended.json", _FAILED)
+
+
+def _note_ending(ending: bytes) -> None:
+    """Wait out a full disk, as for the spool: a job with no ending counts as a failed node."""
+    deadline = time.monotonic() + LAST_CHANCE_SECONDS
+    while True:
+        try:
+            return files.write(_JOB / "ended.json", ending)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
 
 
 def _become_root() -> Accounts:

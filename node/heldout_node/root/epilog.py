@@ -5,24 +5,32 @@ import json
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from heldout import dsse, files
 from heldout.encoding import sha256
 from heldout.keys import PrivateKey
-from heldout_node.root import wipe
-from heldout_node.root.deliver import deliver
+from heldout_node.root import deliver, wipe
 from heldout_node.settings import JobFolder
 
+SPOOL_SECONDS = 60  # some sites end an epilog after 300 s, and the wipe needs time too
+LAST_CHANCE_SECONDS = 300  # where the node's state ends with the job, so nothing can be kept
+UNSENT_RUN = "run.json"  # in node memory, until the job has put it in the spool
+_STATEMENT_BYTES = 1 << 20
 
-def epilog(job: JobFolder, config: Path) -> bool:
-    """Returns whether the node is clean. If not, the job's folder stays for another attempt."""
+
+def epilog(job: JobFolder, config: Path, spool_seconds: float = SPOOL_SECONDS) -> bool:
+    """Returns whether the node is clean. If not, the job's folder stays for another attempt.
+
+    A receipt that the spool has not taken within `spool_seconds` stays on the node.
+    """
     if not job.path.exists():
         return True
     lock = open_lock(job)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)  # two epilogs at once would each see the other's leavings
-        return not job.path.exists() or _wipe(job, config)
+        return not job.path.exists() or _wipe(job, config, spool_seconds)
     finally:
         fcntl.flock(lock, fcntl.LOCK_UN)  # a delivery that hangs still has the descriptor
         os.close(lock)
@@ -33,32 +41,42 @@ def open_lock(job: JobFolder) -> int:
     return os.open(job.path.parents[1] / "wipe.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
 
-def _wipe(job: JobFolder, config: Path) -> bool:
+def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
     # With no notes, the prolog failed before it mounted anything.
     uids = set(json.loads(job.notes.read_text())["uids"]) if job.notes.exists() else set()
     found = {"processes_ended": wipe.end_processes(uids)}
-    run = _run_digest(job)
+    run, messages = _left_by_runner(job)
     found["files_overwritten"] = wipe.overwrite(job.memory)
     # Files that could not be overwritten stay within reach of the next attempt.
     found["unmounted"] = found["files_overwritten"] and wipe.unmount(
         job.memory, f"heldout-{job.id}"
     )
+    delivery = None
     if job.prolog.exists():
         prolog = sha256(job.prolog.read_bytes())
         facts = {"prolog": prolog, "run": run, "other_jobs": job.other_jobs(), **found}
         node_key = PrivateKey.from_pem((config / "node.key").read_bytes())
         receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts))
         job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
-        deliver(job, {"receipt.json": receipt})
+        delivery = deliver.address(job, messages | {"receipt.json": receipt})
+        kept = deliver.keep(job, delivery)
     if all(found.values()):
         shutil.rmtree(job.path)
+    if delivery and deliver.send(delivery, spool_seconds):
+        with suppress(OSError):
+            kept.unlink()
     return all(found.values())
 
 
-def _run_digest(job: JobFolder) -> str | None:
-    try:
-        with files.open_regular(job.run_digest) as file:
-            digest = file.read(65)
-    except OSError:
-        return None
-    return digest.decode() if re.fullmatch(rb"[0-9a-f]{64}", digest) else None
+def _left_by_runner(job: JobFolder) -> tuple[str | None, dict[str, bytes]]:
+    """The run statement's digest, and the statement itself if the job could not send it."""
+    digest = _read(job.run_digest, 65)
+    statement = _read(job.memory / UNSENT_RUN, _STATEMENT_BYTES)
+    run = digest.decode() if re.fullmatch(rb"[0-9a-f]{64}", digest) else None
+    return run, {"run.json": statement} if sha256(statement) == run else {}
+
+
+def _read(path: Path, limit: int) -> bytes:
+    with suppress(OSError), files.open_regular(path) as file:
+        return file.read(limit)
+    return b""

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pwd
+import struct
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,9 +16,12 @@ from heldout import dsse, files, spool
 from heldout.encoding import sha256
 from heldout.keys import PrivateKey
 from heldout_node import linux, procfs
-from heldout_node.root.deliver import deliver
+from heldout_node.root import deliver
 from heldout_node.root.epilog import open_lock
 from heldout_node.settings import JobFolder, Node, read_policy
+
+_ACL_VERSION = struct.pack("<I", 2)
+_SPOOL_SECONDS = 25
 
 
 def prolog(
@@ -28,7 +32,9 @@ def prolog(
     node_key = PrivateKey.from_pem((node.config / "node.key").read_bytes())
     certificate = (node.config / "node-cert.json").read_bytes()
     job = node.job(job_id)
-    job.memory.mkdir(parents=True)
+    job.path.mkdir(0o700, parents=True)
+    _admit_only(job.path, node.accounts.uids)
+    job.memory.mkdir()
     os.close(open_lock(job))  # made now, so that the wipe needs no room for it
     # A job that starts from here on marks our folder itself, so none slips between the two.
     for other in {*unmarked, *(marker.name for marker in node.state.glob("jobs/*"))} - {job_id}:
@@ -39,10 +45,12 @@ def prolog(
     notes = {"uids": sorted(node.accounts.uids), "mailbox": str(mailbox), "as": [uid, gid, groups]}
     files.write(job.notes, json.dumps(notes).encode())
 
-    noswap = _mount_memory(node, job, policy["memory_percent"])
+    noswap = _mount_memory(job, policy["memory_percent"])
     job_key = PrivateKey.generate()
     job.key.write_bytes(job_key.pem())
-    os.chown(job.key, node.accounts.uid, node.accounts.gid)
+    # The folder is handed over last: from then on, any name in it could be a link.
+    for path in (job.key, job.memory):
+        os.chown(path, node.accounts.uid, node.accounts.gid)
 
     facts = {
         "certificate": sha256(certificate),
@@ -62,12 +70,25 @@ def prolog(
     statement = dsse.sign(node_key, dsse.statement("prolog", subject, facts))
     job.prolog.write_bytes(statement)
     messages = {"node-cert.json": certificate, "policy.toml": policy_text, "prolog.json": statement}
-    deliver(job, messages)
+    # These are not kept for later: without them the job gets no key.
+    deliver.send(deliver.address(job, messages), _SPOOL_SECONDS)
 
 
-def _mount_memory(node: Node, job: JobFolder, percent: int) -> bool:
-    """Returns whether the kernel took `noswap`."""
-    options = f"size={percent}%,mode=0700,uid={node.accounts.uid},gid={node.accounts.gid}"
+def _admit_only(folder: Path, uids: set[int]) -> None:
+    """Let these uids list and enter our folder, by an access control list, and nobody else.
+
+    Whoever can reach a mount point can keep the mount busy, whatever the mount's own mode.
+    """
+    owner, user, group, mask, others = 0x1, 0x2, 0x4, 0x10, 0x20
+    entries = [(owner, 0o7, 0), *((user, 0o5, uid) for uid in sorted(uids))]
+    entries += [(group, 0, 0), (mask, 0o5, 0), (others, 0, 0)]
+    packed = b"".join(struct.pack("<HHI", *entry) for entry in entries)
+    os.setxattr(folder, "system.posix_acl_access", _ACL_VERSION + packed)
+
+
+def _mount_memory(job: JobFolder, percent: int) -> bool:
+    """Mount node memory, for us alone. Returns whether the kernel took `noswap`."""
+    options = f"size={percent}%,mode=0700"
     where = (f"heldout-{job.id}", job.memory, "tmpfs", linux.NOSUID | linux.NODEV)
     try:
         linux.mount(*where, f"{options},noswap")

@@ -1,5 +1,6 @@
 """Clears what a skipped epilog left. Slurm is never asked: a job shows by its slurmstepd."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -33,15 +34,20 @@ def wipe_ended_runs(state: Path, config: Path, starting: str) -> None:
     for run in runs:
         with suppress(OSError, ValueError):  # one damaged run must not leave the others unwiped
             # Without a runner there was no batch step to end, so the job may be idle and alive.
-            ended = run.run_digest.exists() and run.id != starting
-            if epilog(run, config) and ended:
+            ended = _claimed(run) and run.id != starting
+            if epilog(run, config, spool_seconds=0) and ended:
                 (state / "jobs" / run.id).unlink(missing_ok=True)
 
 
+def _claimed(run: JobFolder) -> bool:
+    """The runner's first act is to make `run_digest`. That name could be a link."""
+    return os.path.lexists(run.run_digest)
+
+
 def _may_yet_start(run: JobFolder) -> bool:
-    """The runner's first act is to make `run_digest`, so such a run holds no data."""
+    """Such a run holds no data."""
     made = run.notes if run.notes.exists() else run.path
-    return not run.run_digest.exists() and _age(made) < _START_SECONDS
+    return not _claimed(run) and _age(made) < _START_SECONDS
 
 
 def drop_stale_markers(state: Path, config: Path) -> None:

@@ -122,8 +122,11 @@ def _cut_far_end(file: int, size: int) -> None:
 
 
 def unmount(memory: Path, source: str) -> bool:
+    """Unmount node memory. Returns whether it has gone from every process's mount table."""
     deadline = time.monotonic() + _PATIENCE / 5
     device = memory.stat().st_dev if os.path.ismount(memory) else None
+    # Once our own mount has gone, the one to look for is root's, which shows no owner.
+    owner = next((_owner(m) for m in procfs.mounts("thread-self") if m.device == device), None)
     while memory.exists():
         try:
             if os.path.ismount(memory):
@@ -135,6 +138,13 @@ def unmount(memory: Path, source: str) -> bool:
             time.sleep(0.02)
     for pid, _ in procfs.processes():
         with suppress(OSError):
-            if any(m.source == source and device in (m.device, None) for m in procfs.mounts(pid)):
-                return False
+            for mount in procfs.mounts(pid):
+                alike = (mount.type, mount.source, _owner(mount)) == ("tmpfs", source, owner)
+                if alike and device in (mount.device, None):
+                    return False
     return True
+
+
+def _owner(mount: procfs.Mount) -> str | None:
+    """Any user can mount a tmpfs with our name and a freed device number, but not as another."""
+    return next((option for option in mount.options if option.startswith("uid=")), None)

@@ -11,10 +11,13 @@ from heldout_node.settings import JobFolder
 
 
 def check(job: JobFolder) -> None:
-    if not job.prolog.exists():
-        raise InputError(f"the prolog has not prepared job {job.id} on this node")
-    prolog = statements.unverified(Prolog, job.prolog.read_bytes())  # root's own file
-    if os.environ.get("SUDO_UID") != str(prolog.job_uid):
+    try:
+        prolog = statements.unverified(Prolog, job.prolog.read_bytes())  # root's own file
+    except FileNotFoundError:
+        raise InputError(f"the prolog has not prepared job {job.id} on this node") from None
+    except PermissionError:  # only the runner's account can enter the job's folder
+        prolog = None
+    if not prolog or os.environ.get("SUDO_UID") != str(prolog.job_uid):
         raise InputError(f"job {job.id} belongs to another account")
     if not _inside(job.id):
         raise InputError(

@@ -8,6 +8,8 @@ import os
 import resource
 import time
 import traceback
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -23,7 +25,8 @@ from heldout.formats.record import Member
 from heldout.keys import PrivateKey
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
-from heldout_node.ferry import Ferry
+from heldout_node.ferry import Ferry, NotStored
+from heldout_node.root.epilog import UNSENT_RUN
 from heldout_node.runner import container, expectations, observe, outputs, results
 from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
@@ -181,7 +184,8 @@ class _Run:
             )
         )
         self._digests["request"] = sha256(request)
-        self._ferry.put(Member.REQUEST, request)
+        self._put(Member.REQUEST, request)
+        self._watch.renew_spool_time()
 
         def answered() -> Answer | None:
             try:
@@ -213,8 +217,23 @@ class _Run:
         statement = self._sign(self._statement(error, metrics, counts))
         with self._job.run_digest.open("r+b") as file:
             file.write(sha256(statement).encode())
-        self._ferry.put(Member.RUN, statement)
+        self._send_statement(statement)
         return 3 if error else 0
+
+    def _send_statement(self, statement: bytes) -> None:
+        """If it cannot leave now, the epilog finds it in node memory and sends it on."""
+        unsent = self._job.memory / UNSENT_RUN
+        try:
+            unsent.write_bytes(statement)
+        except OSError:  # node memory is full
+            self._put(Member.RUN, statement)
+            return
+        with suppress(NotStored):
+            self._put(Member.RUN, statement)
+            unsent.unlink()
+
+    def _put(self, name: str, data: bytes) -> None:
+        self._watch.stored(partial(self._ferry.put, name, data))
 
     def _send_outputs(
         self, plan: Plan, error: ReasonError | None
@@ -234,14 +253,15 @@ class _Run:
         if "request" not in self._digests:
             self._start_log = logs.get("model", b"")
         if start_log := self._start_log[-(1 << 19) :]:
-            self._ferry.put(Member.START_LOG, start_log)
+            self._put(Member.START_LOG, start_log)
             self._digests["start_log"] = sha256(start_log)
         notes = results.logs(plan.limits, logs) | self._execution.notes(plan, out)
         if self._parts and (proxy := self._parts.proxy):
             record = json.dumps(proxy.close(), separators=(",", ":")).encode()
             notes["network.json"] = record, proxy.RECORD_BYTES
         calls = self._memory.path / "calls.log"
-        self._digests["results"] = results.send(self._ferry, plan, out, notes, calls)
+        send = partial(results.send, self._ferry, plan, out, notes, calls)
+        self._digests["results"] = self._watch.stored(send)
         return metrics, error
 
     def _validated(self, plan: Plan, out: list[archive.Entry]) -> dict[str, float]:

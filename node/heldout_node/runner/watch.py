@@ -10,10 +10,13 @@ from typing import TypeVar
 
 from heldout.errors import ReasonError
 from heldout_node import procfs
+from heldout_node.ferry import NotStored
 from heldout_node.runner.container import descendants
 
 T = TypeVar("T")
 
+_SPOOL_SECONDS = 120.0  # for the key request, and again for all the messages after it
+_SPOOL_PAUSE = 0.5
 _MEMORY_EVERY = 0.25
 _NODE_RESERVE = 256 << 20
 
@@ -24,6 +27,7 @@ class Watch:
         self._memory = memory
         self._signalled = False
         self._next_look = 0.0
+        self._spool_seconds_left = _SPOOL_SECONDS
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._note_signal)
 
@@ -42,6 +46,21 @@ class Watch:
                 raise ReasonError(code, detail)
             time.sleep(min(0.05, 0.002 + waited / 50))
         return value
+
+    def stored(self, put: Callable[[], T]) -> T:
+        """Repeat `put` while the spool is full or absent, until a signal comes or time is up."""
+        while True:
+            started = time.monotonic()
+            try:
+                return put()
+            except NotStored:
+                if self._signalled or self._spool_seconds_left <= 0:
+                    raise
+            time.sleep(_SPOOL_PAUSE)
+            self._spool_seconds_left -= time.monotonic() - started
+
+    def renew_spool_time(self) -> None:
+        self._spool_seconds_left = _SPOOL_SECONDS
 
     def check(self) -> None:
         if self._signalled:
