@@ -93,7 +93,7 @@ def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
         assert {name.partition(".")[0] for name in imported - ours} <= pure, module
         assert not re.search(r"(?<![\w.])(open|print)\(|\.(now|utcnow|today)\(", source), module
         waiting |= ours - read
-    assert {"heldout.verdict.conditions", "heldout.cautions", "heldout.relations"} <= read
+    assert {"heldout.verdict.conditions", "heldout.cautions", "heldout.bounded_toml"} <= read
 
 
 def test_the_default_dependencies_allow_our_licence():

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
-from heldout import files
+from heldout import bounded_zip, files
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
 
@@ -37,19 +37,6 @@ class Bundle:
     digests: dict[str, str]
 
 
-class _ShortReads:
-    """zipfile reads and parses a directory of any size at once, before we can count its members."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
-
-    def read(self, size: int = -1) -> bytes:
-        if size > MAX_MEMBER_BYTES:
-            raise EvidenceError(f"the zip's directory is larger than {MAX_MEMBER_BYTES} bytes")
-        return self._file.read(size)
-
-
 def read(path: Path) -> Bundle:
     with opened(path) as file:
         return read_from(file)
@@ -59,7 +46,7 @@ def read_from(file: IO[bytes]) -> Bundle:
     bundle = Bundle({}, {})
     try:
         size = file.seek(0, os.SEEK_END)
-        with zipfile.ZipFile(cast(IO[bytes], _ShortReads(file))) as archive:
+        with bounded_zip.opened(file, MAX_MEMBER_BYTES) as archive:
             for member in _members(archive, size):
                 _take(archive, member, bundle)
     except _BROKEN as error:

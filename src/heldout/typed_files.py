@@ -2,14 +2,15 @@
 
 import codecs
 import difflib
-import tomllib
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from heldout import bounded_toml
 from heldout.errors import InputError
+from heldout.formats.base import MAX_LISTED_FAULTS
 
 M = TypeVar("M", bound=BaseModel)
 _MAX_BYTES = 1 << 20
@@ -28,7 +29,7 @@ def read_text(path: Path, what: str) -> str:
             f"cannot read the {what} {path}: {error.strerror}. Check the path."
         ) from None
     if len(data) > _MAX_BYTES:
-        raise InputError(f"{path} is too large to be a {what}. Check the path.")
+        raise InputError(f"{path} is too large to be a {what}: over 1 MiB. Check the path.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return data.decode("utf-16" if wide else "utf-8-sig")
@@ -39,8 +40,10 @@ def read_text(path: Path, what: str) -> str:
 def read_toml(path: Path, what: str) -> dict[str, Any]:
     text = read_text(path, what)
     try:
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except (ValueError, RecursionError) as error:
+        return bounded_toml.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except bounded_toml.TooLarge as error:
+        raise InputError(f"{path} cannot be a {what}: {error}. Check the path.") from None
+    except ValueError as error:
         hint = "Correct that line."
         if set(text) & set("\u201c\u201d\u2018\u2019\u00a0"):
             hint = "It holds curly quotes or no-break spaces: type plain ones."
@@ -51,6 +54,8 @@ def validate(kind: type[M], value: Any, what: str) -> M:
     try:
         return kind.model_validate(value)
     except ValidationError as error:
+        if (count := error.error_count()) > MAX_LISTED_FAULTS:
+            raise InputError(f"{what} has {count:,} mistakes. Is it the right file?") from None
         problems = "\n".join(f"  {_describe(kind, problem)}" for problem in error.errors()[:10])
         raise InputError(f"{what} needs correcting:\n{problems}") from None
 

@@ -4,11 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from heldout import bounded_json
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError
 from heldout.formats.plan import Expected
 
 MAX_JSON_BYTES = 32 << 20  # parsed in the runner's own memory
+MAX_JSON_VALUES = 3_000_000
 _SCHEMA_BYTES = 1 << 16
 
 
@@ -23,17 +25,17 @@ def checked_schema(text: str) -> str:
     for reference in _references(schema):
         if not reference.startswith("#"):
             raise ValueError(f"it refers to {reference}, which a node cannot fetch; copy that in")
-    _check(schema)
     compact = json.dumps(schema, separators=(",", ":"))
     if len(compact) > _SCHEMA_BYTES:
         raise ValueError(f"it is larger than {_SCHEMA_BYTES} bytes")
+    _check(schema)
     return compact
 
 
 def fault(data: bytes, expected: Expected) -> str | None:
     """What is wrong with a JSON file's content. The text may quote it."""
     try:
-        value = read_json(data)
+        value = bounded_json.read(data, MAX_JSON_VALUES)
     except EvidenceError as error:
         return str(error)
     if expected.json_schema and (broken := _against_schema(value, expected.json_schema)):

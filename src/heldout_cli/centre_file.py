@@ -14,6 +14,9 @@ from heldout.formats.base import Format, Word
 from heldout.formats.policy import Policy
 
 _WHAT = "site file"
+_LOCATED = (
+    16 << 10
+)  # characters within which a mistake gets its line, since each line costs a parse
 _DEFAULTED = ("apptainer", "partitions", "runner", "memory_percent", "max_seconds", "max_gpus")
 
 
@@ -95,6 +98,8 @@ def load(path: Path) -> Centre:
         cause = error.__context__
         assert isinstance(cause, ValidationError)
         head, *problems = str(error).split("\n  ")
+        if not problems:  # too many to list
+            raise
         starts = _starts(typed_files.read_text(path, _WHAT))
         for problem, found in zip(problems, cause.errors(), strict=False):
             keys = found["loc"]
@@ -106,7 +111,7 @@ def load(path: Path) -> Centre:
 def _starts(text: str) -> dict[tuple[str | int, ...], int]:
     """The line where each key starts: the one after the longest valid beginning without it."""
     starts: dict[tuple[str | int, ...], int] = {(): 1}
-    lines, whole = re.split(r"\r\n|\r|\n", text)[:1000], 0
+    lines, whole = re.split(r"\r\n|\r|\n", text[:_LOCATED])[:1000], 0
 
     def note(table: dict[str, Any], above: tuple[str, ...]) -> None:
         for key, value in table.items():

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from heldout.errors import InputError
+from heldout import bounded_zip
+from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
 
 
@@ -37,9 +38,13 @@ def check_folder_output(path: Path) -> None:
         raise InputError(f"{path} already exists and is not empty. Name a new folder with -o.")
 
 
-def zip_with(member: str) -> Callable[[Path], bool]:
+def zip_with(member: str, directory_bytes: int = 1 << 20) -> Callable[[Path], bool]:
     def holds(path: Path) -> bool:
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with (
+            suppress(zipfile.BadZipFile, EvidenceError),
+            path.open("rb") as file,
+            bounded_zip.opened(file, directory_bytes) as archive,
+        ):
             return member in archive.namelist()
         return False
 

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    ValidationError,
+)
+from pydantic_core import CoreSchema
 
 from heldout.encoding import canonical
 from heldout.errors import EvidenceError
@@ -21,6 +29,7 @@ HIGHEST_LEVEL: dict[SiteKind, Level] = {
 Outcome = Literal["succeeded", "failed", "refused"]
 Role = Literal["model", "relay", "harness"]
 ROLES: tuple[Role, ...] = get_args(Role)
+MAX_LISTED_FAULTS = 10_000  # pydantic lists all of a value's faults or none, at a kilobyte each
 
 
 def _key(text: str) -> str:
@@ -62,16 +71,33 @@ def printable(text: str, limit: int = 1000) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
+def _stop_at_first_bad_item(schema: Any) -> None:
+    """Otherwise a list of empty objects costs an error for each field of each of them."""
+    if isinstance(schema, dict):
+        if schema.get("type") == "list":
+            schema["fail_fast"] = True
+        for inner in schema.values():
+            _stop_at_first_bad_item(inner)
+
+
 class Format(BaseModel):
     model_config = ConfigDict(
         strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True
     )
 
     @classmethod
+    def __get_pydantic_core_schema__(cls, kind: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        schema = handler(kind)
+        _stop_at_first_bad_item(schema)
+        return schema
+
+    @classmethod
     def parse(cls, value: Any) -> Self:
         try:
             return cls.model_validate(value)
         except ValidationError as error:
+            if (count := error.error_count()) > MAX_LISTED_FAULTS:
+                raise EvidenceError(f"{cls.__name__}: it has {count:,} faults") from None
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or cls.__name__
             raise EvidenceError(printable(f"{where}: {first['msg']}", 300)) from None

@@ -11,7 +11,7 @@ from heldout.formats.base import Count, Digest, Format, Version
 
 MAX_LINE_BYTES = 2 << 20
 MAX_DATASETS = 30_000
-MAX_KEPT_BYTES = 512 << 20  # of documents that a later entry still needs
+MAX_KEPT_BYTES = 256 << 20  # of documents that a later entry still needs
 
 
 class Header(Format):

@@ -4,12 +4,12 @@ Broker, courier and verifier all go through these links. A statement reaches `Ev
 its link has passed, so later code never sees an unchecked one.
 """
 
-import tomllib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
+from heldout import bounded_toml
 from heldout.errors import EvidenceError
 from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level
 from heldout.formats.node import (
@@ -160,9 +160,9 @@ def _prolog(e: Evidence, data: bytes) -> str:
 @lru_cache(maxsize=4)
 def _read_policy(data: bytes) -> Policy:
     try:
-        return Policy.parse(tomllib.loads(data.decode()))
-    except (ValueError, RecursionError):
-        raise EvidenceError("the policy is not TOML") from None
+        return Policy.parse(bounded_toml.loads(data.decode()))
+    except ValueError as error:
+        raise EvidenceError(f"the policy is not TOML that can be read: {error}") from None
 
 
 def _policy(e: Evidence, data: bytes) -> str:

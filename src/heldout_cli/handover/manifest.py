@@ -13,6 +13,8 @@ from heldout.formats.base import Count, Digest, Format, Label, Version
 
 NAME = "manifest.json"
 MAX_BYTES = 64 << 20
+MAX_DIRECTORY_BYTES = 80 << 20  # of the zip; enough for the files that a manifest can list
+MAX_PLAN_BYTES = 8 << 20  # of all plans together
 TRUST = "bundles/exporter-trust.toml"
 ABOUT = "about"  # filled by the importer, from the images themselves
 
@@ -29,6 +31,14 @@ def _plain(name: str) -> str:
 Name = Annotated[
     str, Field(pattern=r"^[^\p{Cc}]+$", max_length=archive.MAX_NAME), AfterValidator(_plain)
 ]
+
+
+def most_values(members: int) -> int:
+    """How many JSON values the manifest of a zip with so many members may hold.
+
+    A file takes five. Folders, and files that repeat another's content, have no member.
+    """
+    return 600_000 + 6 * members
 
 
 def member(digest: str) -> str:
@@ -69,6 +79,11 @@ class Manifest(Format):
         needed = {*self.plans, *(run.path for run in self.bundles), *[TRUST][: len(self.bundles)]}
         if missing := needed.difference(files):
             raise ValueError(f"{min(missing)!r} is not a listed file")
+        plans = set(self.plans)
+        if sum(file.size for file in self.files if file.path in plans) > MAX_PLAN_BYTES:
+            raise ValueError(f"the plans are larger than {MAX_PLAN_BYTES} bytes together")
+        if len(plans) < len(self.plans):
+            raise ValueError("a plan is listed twice")
         if any("/" in name for name in self.plans):
             raise ValueError("a plan is not at the top")
         return self

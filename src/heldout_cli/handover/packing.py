@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from heldout import archive, files, planfile, sif, typed_files
+from heldout.bounded_json import count_values
 from heldout.errors import InputError
 from heldout_cli import auditor, destinations, plaintext
 from heldout_cli.handover import manifest
@@ -33,7 +34,8 @@ def export(
     layout = _Layout(home, output)
     names = [layout.plan(path) for path in dict.fromkeys(plans)]
     runs = [layout.bundle(path) for path in dict.fromkeys(bundles)]
-    destinations.check_replaceable(output, destinations.zip_with(manifest.NAME), "an export", "-o")
+    is_export = destinations.zip_with(manifest.NAME, manifest.MAX_DIRECTORY_BYTES)
+    destinations.check_replaceable(output, is_export, "an export", "-o")
     if runs:
         layout.add(manifest.TRUST, data=(home.path / "trust.toml").read_bytes())
     entries = layout.entries.values()
@@ -48,7 +50,8 @@ def export(
         stored: set[str] = set()
         listed["files"] = [_store(zipped, stored, e, report) for e in entries if not e.is_dir]
         whole = typed_files.validate(manifest.Manifest, listed, "a file's name")
-        if len(data := whole.encode()) > manifest.MAX_BYTES:
+        data = whole.encode()
+        if len(data) > manifest.MAX_BYTES or count_values(data) > manifest.most_values(len(stored)):
             raise InputError("there are too many files to list. Put the small ones in an archive.")
         zipped.writestr(_info(manifest.NAME, len(data)), data)
     return whole

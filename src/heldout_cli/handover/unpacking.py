@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from heldout import planfile, sif
-from heldout.encoding import read_json
+from heldout import bounded_json, bounded_zip, planfile, sif
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import printable
 from heldout_cli.handover import manifest
@@ -41,7 +40,10 @@ def unpack(path: Path, output: Path, report: Reporter) -> Imported:
     draft = output.with_name(f".{secrets.token_hex(8)}.partial")
     draft.mkdir()
     try:
-        with zipfile.ZipFile(path) as zipped:
+        with (
+            path.open("rb") as file,
+            bounded_zip.opened(file, manifest.MAX_DIRECTORY_BYTES) as zipped,
+        ):
             listed = _manifest(zipped)
             _fill(draft, zipped, listed, report)
         plans = {name: _plan(draft, name, listed) for name in listed.plans}
@@ -74,7 +76,8 @@ def _manifest(zipped: zipfile.ZipFile) -> Manifest:
         if fault := next((fault for fault, found in faults.items() if found), None):
             raise EvidenceError(f"member {info.orig_filename[:80]!r} {fault}")
     with zipped.open(manifest.NAME) as source:
-        listed = Manifest.parse(read_json(source.read(manifest.MAX_BYTES)))
+        data = source.read(manifest.MAX_BYTES)
+    listed = Manifest.parse(bounded_json.read(data, manifest.most_values(len(counts))))
     expected = {manifest.NAME, *(manifest.member(file.sha256) for file in listed.files)}
     if extra := counts.keys() - expected:
         raise EvidenceError(f"member {min(extra)[:80]!r} is not in the manifest")

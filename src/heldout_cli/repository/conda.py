@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from packaging.utils import canonicalize_name
 
-from heldout_cli.repository import needs, pip
+from heldout_cli.repository import bounded_yaml, needs, pip
 from heldout_cli.repository.needs import Listing, Need
 from heldout_cli.repository.survey import Finder, Place, Survey, UnreadableError, listed, table
 
@@ -50,7 +50,9 @@ def _explicit(listing: Listing, urls: list[tuple[str, Place]]) -> Listing:
 
 def read_yaml(survey: Survey, name: str) -> Listing:
     try:
-        whole = table(yaml.safe_load(survey.text(name)))
+        whole = table(bounded_yaml.load(survey.text(name)))
+    except bounded_yaml.TooLarge as error:
+        raise UnreadableError(f"{name} is too large to read: {error}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise UnreadableError(f"{name} is not valid YAML: {error}") from None
     reader = _lock if "package" in whole else _environment

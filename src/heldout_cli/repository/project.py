@@ -13,6 +13,7 @@ from heldout_cli.repository.needs import COMMIT, Listing, Need
 from heldout_cli.repository.survey import Finder, Place, Survey, UnreadableError, listed, table
 
 TOOLS, EXPORTED = "/tmp/tools/bin", "/tmp/locked.txt"
+_MAX_SETUP_CHARACTERS = 256 << 10  # a syntax tree takes hundreds of times its text
 
 
 def read(survey: Survey, names: list[str]) -> Listing:
@@ -110,9 +111,11 @@ def _setup_cfg(survey: Survey, listing: Listing) -> bool:
 
 
 def _setup_py(survey: Survey, listing: Listing) -> bool:
+    if len(source := survey.text("setup.py")) > _MAX_SETUP_CHARACTERS:
+        raise UnreadableError(f"setup.py is longer than {_MAX_SETUP_CHARACTERS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(survey.text("setup.py"))
+            tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise UnreadableError(f"setup.py is not Python 3: {error}") from None
     nodes = list(ast.walk(tree))

@@ -3,15 +3,15 @@
 import codecs
 import os
 import re
-import tomllib
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from heldout import files
+from heldout import bounded_toml, files
 
 _MAX_BYTES = 32 << 20
+_MAX_LINES = 200_000
 # Where repositories keep the files that describe their environment.
 FOLDERS = ("", "binder/", ".binder/", "docker/", "environment/", "env/", "envs/", "requirements/")
 
@@ -82,13 +82,17 @@ class Survey:
             raise UnreadableError(f"{name} is not a readable file") from None
         if len(data) > _MAX_BYTES:
             raise UnreadableError(f"{name} is over {_MAX_BYTES >> 20} MiB")
+        if max(data.count(b"\n"), data.count(b"\r")) > _MAX_LINES:
+            raise UnreadableError(f"{name} has more than {_MAX_LINES:,} lines")
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
         return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", "replace"))
 
     def toml(self, name: str) -> dict[str, Any]:
         try:
-            return tomllib.loads(self.text(name))
-        except (ValueError, RecursionError) as error:
+            return bounded_toml.loads(self.text(name))
+        except bounded_toml.TooLarge as error:
+            raise UnreadableError(f"{name} is too large to read: {error}") from None
+        except ValueError as error:
             raise UnreadableError(f"{name} is not valid TOML: {error}") from None
 
     def lines(self, name: str) -> Iterator[tuple[str, Place]]:

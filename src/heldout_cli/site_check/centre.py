@@ -1,9 +1,8 @@
 """Judges what a centre installs on a node."""
 
-import tomllib
 from collections.abc import Iterator
 
-from heldout import statements
+from heldout import bounded_toml, statements
 from heldout.errors import HeldoutError
 from heldout.formats.node import Certificate
 from heldout.formats.policy import Policy
@@ -35,9 +34,9 @@ def _installed(facts: Facts, partition: str | None) -> Finding:
     if policy_text is None or certificate_text is None:
         return _INSTALLED.unknown("cannot read policy.toml or node-cert.json")
     try:
-        policy = Policy.parse(tomllib.loads(policy_text))
+        policy = Policy.parse(bounded_toml.loads(policy_text))
         certificate = statements.unverified(Certificate, certificate_text.encode())
-    except (HeldoutError, tomllib.TOMLDecodeError) as error:
+    except (HeldoutError, ValueError) as error:
         return _INSTALLED.failed(f"policy.toml or node-cert.json is broken: {error}")
     if certificate.expires is not None and int(facts.get("time") or 0) >= certificate.expires:
         return _INSTALLED.failed("node-cert.json has expired")

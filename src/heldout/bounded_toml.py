@@ -1,0 +1,43 @@
+"""Parses TOML from outside within stated limits.
+
+The standard parser needs memory in the square of a dotted key's length, and about a kilobyte for
+each table, so a file's size alone does not bound its cost.
+"""
+
+import re
+import tomllib
+from typing import Any
+
+MAX_KEY_PARTS = 32
+MAX_TABLES = 100_000  # and lists
+MAX_VALUES = 500_000
+
+# Each closing quote is optional, so that no text is scanned twice. The parser reports its absence.
+_STRING_OR_COMMENT = re.compile(
+    r'"""[^"\\]*(?:(?:\\.|"(?!""))[^"\\]*)*"{0,5}'
+    r"|'''.*?(?:'{3,5}|\Z)"
+    r'|"[^"\\\n]*(?:\\.[^"\\\n]*)*"?'
+    r"|'[^'\n]*'?"
+    r"|#[^\n]*",
+    re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[^.,=\n]*){{{MAX_KEY_PARTS}}}")
+
+
+class TooLarge(ValueError):
+    """The text may be valid TOML, but it is past one of the limits."""
+
+
+def loads(text: str) -> dict[str, Any]:
+    """The document's top table. Raises TooLarge, or ValueError if the text is not TOML."""
+    bare = _STRING_OR_COMMENT.sub("", text)
+    if sum(map(bare.count, ".[{")) > MAX_TABLES:
+        raise TooLarge(f"it has more than {MAX_TABLES:,} tables, lists and dots")
+    if sum(map(bare.count, ",=")) > MAX_VALUES:
+        raise TooLarge(f"it has more than {MAX_VALUES:,} values")
+    if _LONG_KEY.search(bare):
+        raise TooLarge(f"a dotted key has more than {MAX_KEY_PARTS} parts")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise TooLarge("its lists or tables are nested too deeply") from None
