@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import tomlkit
 
 from heldout.keys import PrivateKey
 from heldout_cli.auditor import read_trust
@@ -76,11 +77,31 @@ def test_comments_line_ends_mode_and_links_stay(user, encoding):
     assert "revoked; counts nowhere" in user.edit(0, "show")
 
 
-def test_a_layout_that_cannot_be_extended_is_left_alone(user):
+def test_entries_stay_in_their_order_beside_their_comments(user):
+    user.edit(0, "add", "site", "hpc", KEY.public.text, "--kind", "centre")
+    user.trust.write_text(user.trust.read_text() + "# from the witness, by post\n")
+    for name in ("w1", "w2"):
+        before = user.trust.read_text()
+        user.edit(0, "add", "witness", name, PrivateKey.generate().public.text)
+        assert user.trust.read_text().startswith(before)
+    before = user.trust.read_text()
+    user.edit(0, "require-witnesses", 2)
+    assert user.trust.read_text().replace("witnesses = 2\n", "") == before
+
+
+def test_an_inline_list_is_extended(user):
     text = f'version = 1\nkeys = [{{role = "operator", name = "op", key = "{OTHER.text}"}}]\n'
     user.trust.write_text(text)
+    user.edit(0, "add", "witness", "w", KEY.public.text)
+    assert user.trust.read_text().startswith(text.removesuffix("]\n"))
+    assert read_trust(user.trust).keys_of("witness") == [KEY.public]
+
+
+def test_an_edit_that_would_not_say_what_was_meant_is_not_saved(user, monkeypatch):
+    before = user.trust.read_text()
+    monkeypatch.setattr(tomlkit.TOMLDocument, "as_string", lambda document: before)
     assert "by hand" in user.edit(2, "add", "witness", "w", KEY.public.text)
-    assert user.trust.read_text() == text
+    assert user.trust.read_text() == before
 
 
 def test_a_site_added_by_hand_is_confirmed_and_may_have_two_keys(user):

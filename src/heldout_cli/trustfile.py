@@ -1,11 +1,13 @@
-"""Edits a trust file as text, so that its owner's comments stay. It needs no home."""
+"""Edits a trust file, and keeps its owner's comments and layout. It needs no home."""
 
-import json
 import re
 import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import tomlkit
 
 from heldout import files, typed_files
 from heldout.errors import InputError
@@ -14,14 +16,22 @@ from heldout_cli.locking import locked
 
 Entry = TrustedKey | TrustedSite | Revocation
 _TABLES = {TrustedKey: "keys", TrustedSite: "sites", Revocation: "revoked"}
+_BEFORE_TABLE = re.compile(r"(?m)^(?=[ \t]*\[\[)")
 EMPTY = "version = 1\n"
 
 
 def table(entry: Entry) -> str:
+    """The entry as lines to add to the end of a trust file."""
+    return "\n" + tomlkit.dumps({_TABLES[type(entry)]: [_fields(entry)]})
+
+
+def _fields(entry: Entry) -> dict[str, Any]:
     fields = entry.model_dump(exclude_defaults=True)
-    # For ASCII text, numbers and lists, JSON is TOML too.
-    lines = [f"{n} = {json.dumps(v, separators=(', ', ' = '))}\n" for n, v in fields.items()]
-    return f"\n[[{_TABLES[type(entry)]}]]\n{''.join(lines)}"
+    for name, value in fields.items():
+        if isinstance(value, dict):  # on one line, so that an entry stays one table
+            fields[name] = tomlkit.inline_table()
+            fields[name].update(value)
+    return fields
 
 
 class Draft:
@@ -31,36 +41,52 @@ class Draft:
         self._path, self.text, self.trust = path, text, trust
 
     def add(self, *entries: Entry) -> None:
-        """A listed entry is skipped."""
+        """Add each entry that is not listed yet."""
         for entry in entries:
             name = _TABLES[type(entry)]
-            if entry not in (listed := getattr(self.trust, name)):
-                text = re.sub(rf"(?m)^[ \t]*{name}[ \t]*=[ \t]*\[\]", "", self.text)
-                text += "\n" * (not text.endswith("\n")) + table(entry)
-                self._become(text, f"Add this by hand:{table(entry)}", **{name: [*listed, entry]})
+            if entry in (listed := getattr(self.trust, name)):
+                continue
+            by_hand = f"Add this by hand:{table(entry)}"
+            with self._changing(by_hand, **{name: [*listed, entry]}) as pieces:
+                top = pieces[0]
+                if top.get(name):  # an inline list
+                    top[name].append(_fields(entry))
+                else:
+                    top.pop(name, None)  # `keys = []` would clash with `[[keys]]`
+                    pieces.append(tomlkit.parse(table(entry)))
 
     def confirm(self, site: TrustedSite) -> None:
-        mark = re.compile(r"(?m)^[ \t]*unconfirmed[ \t]*=[ \t]*true[ \t]*\n?")
-        tables = re.split(r"(?m)^(?=[ \t]*\[\[)", self.text)
-        text = "".join(mark.sub("", part) if site.key in part else part for part in tables)
+        """Take the mark `unconfirmed` off a listed site."""
         confirmed = site.model_copy(update={"unconfirmed": False})
         sites = [confirmed if s == site else s for s in self.trust.sites]
-        self._become(text, f"Remove `unconfirmed` from {site.name} by hand.", sites=sites)
+        by_hand = f"Remove `unconfirmed` from {site.name} by hand."
+        with self._changing(by_hand, sites=sites) as pieces:
+            listed = [each for piece in pieces for each in piece.get("sites", ())]
+            listed[self.trust.sites.index(site)].pop("unconfirmed", None)
 
     def require_witnesses(self, count: int) -> None:
-        line = f"witnesses = {count}"
-        text, found = re.subn(r"(?m)^[ \t]*witnesses[ \t]*=[ \t]*[^\s#]+", line, self.text)
-        if not found:
-            text = re.sub(r"(?m)^[ \t]*version[ \t]*=.*", rf"\g<0>\n{line}", text, count=1)
-        self._become(text, f"Put `{line}` at its top by hand.", witnesses=count)
+        """Set how many witnesses must have cosigned a checkpoint."""
+        by_hand = f"Put `witnesses = {count}` at its top by hand."
+        with self._changing(by_hand, witnesses=count) as pieces:
+            pieces[0]["witnesses"] = count
 
-    def _become(self, text: str, by_hand: str, **changes: object) -> None:
+    @contextmanager
+    def _changing(self, by_hand: str, **changes: object) -> Iterator[list[Any]]:
+        """Gives the file's top, then each of its tables, as documents to edit.
+
+        Parsed as one, tomlkit would gather the tables of each kind, away from their comments.
+        """
         meant = typed_files.validate(Trust, vars(self.trust) | changes, "with that, the trust file")
-        with suppress(ValueError):
-            if Trust.model_validate(tomllib.loads(text)) == meant:
-                self.text, self.trust = text, meant
-                return
-        raise InputError(f"cannot edit {self._path} as it is laid out. {by_hand}")
+        try:
+            whole = self.text.removesuffix("\n") + "\n"
+            yield (pieces := [tomlkit.parse(piece) for piece in _BEFORE_TABLE.split(whole)])
+            text = "".join(piece.as_string() for piece in pieces)
+            as_meant = Trust.model_validate(tomllib.loads(text)) == meant
+        except ValueError:
+            as_meant = False
+        if not as_meant:
+            raise InputError(f"cannot edit {self._path} as it is laid out. {by_hand}")
+        self.text, self.trust = text, meant
 
 
 @contextmanager
