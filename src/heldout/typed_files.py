@@ -1,7 +1,7 @@
 """Reads the TOML files that people type, and words their mistakes."""
 
-import codecs
 import difflib
+import json
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -30,9 +30,8 @@ def read_text(path: Path, what: str) -> str:
         ) from None
     if len(data) > _MAX_BYTES:
         raise InputError(f"{path} is too large to be a {what}: over 1 MiB. Check the path.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise InputError(f"the {what} {path} is not UTF-8 text. Save it as UTF-8.") from None
 

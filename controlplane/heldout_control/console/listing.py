@@ -4,7 +4,7 @@ A page starts at a key and reads along an index, so its cost does not grow with 
 An evaluator's ledger page alone sorts their own events first.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -43,7 +43,7 @@ class Listed:
     ciphertext: str
     site: str  # the one that this control plane served when it numbered the run
     site_kind: SiteKind
-    cautions: list[str]  # the labels of those that its plan gives, if it has a score
+    cautions: Sequence[str] = ()  # the labels of those that its plan gives, if it has a score
 
     @property
     def simulated(self) -> bool:

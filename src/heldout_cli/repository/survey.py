@@ -1,6 +1,6 @@
 """The repository's text, and what has been learnt from it so far."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -84,8 +84,7 @@ class Survey:
             raise UnreadableError(f"{name} is over {_MAX_BYTES >> 20} MiB")
         if max(data.count(b"\n"), data.count(b"\r")) > _MAX_LINES:
             raise UnreadableError(f"{name} has more than {_MAX_LINES:,} lines")
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig", "replace"))
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), "replace"))
 
     def toml(self, name: str) -> dict[str, Any]:
         try:
