@@ -8,7 +8,7 @@ from heldout_control.courier import job_seconds
 from heldout_control.courier.errand import GRACE_SECONDS
 from heldout_control.scheduler import Status
 from office import Office, changed
-from rig import Desk
+from rig import Desk, until
 
 SUCCESS = ("succeeded", None, 1)
 NIGHT = 10 * 3600
@@ -122,6 +122,32 @@ def test_a_job_that_is_still_queued_at_its_deadline_ends_only_on_a_fresh_answer(
     assert trip.run.stop is None
     trip.step()
     assert trip.run.stop.reason == "queue-timeout"
+
+
+def test_a_job_that_the_spool_shows_as_started_is_not_past_its_queue_deadline(trip):
+    keep_pending(trip)
+    until((trip.mailbox / Member.PROLOG).exists)
+    trip.observe = DOWN
+    trip.outlast_grace()
+    trip.sleep(NIGHT)
+    trip.step()
+    del trip.observe, trip.describe
+    assert trip.finish() == SUCCESS
+
+
+def test_a_deadline_is_kept_when_the_spools_pauses_miss_the_schedulers_rounds(trip):
+    trip.poll_seconds = 30
+    withhold_key(trip)
+    trip.step(15)
+    trip.cancel = lambda nonce: None
+    trip.transport.sizes = DOWN
+    trip.home.desk.cancel(trip.number)
+    for _ in range(3 * GRACE_SECONDS // 15):
+        trip.ahead += 15
+        trip.step(15)
+    del trip.cancel
+    trip.cancel(trip.plan.nonce)
+    assert "recorded" in trip.run
 
 
 def test_a_step_of_the_clock_does_not_end_the_search_for_a_job(trip):

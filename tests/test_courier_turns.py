@@ -10,7 +10,6 @@ from courier_rig import Trip, raising
 from heldout import age, sealing, statements
 from heldout.formats.trust import TrustedKey
 from heldout.keys import PrivateKey
-from heldout_cli.home import Home
 from heldout_control.broker import Broker
 from heldout_control.desk import Desk as LocalDesk
 from heldout_control.filestore import upload
@@ -108,12 +107,18 @@ def test_a_run_is_submitted_only_once_its_broker_has_been_seen_lately(held, late
 
 
 def test_a_run_without_its_broker_holds_up_no_other_and_ends_at_the_queue_deadline(held):
+    second = held.office.admit(held.office.fresh(held.plan), held.signer)
     behind = Trip(held.office)
     behind.set_site(max_jobs=1)
     behind.poll_seconds = 15
     behind.courier(every_run=True)
     until(lambda: behind.step(1) and behind.submissions)
     assert ("submitting" in held.run, "submitting" in behind.run) == (False, True)
+    behind.home.desk.cancel(behind.number)
+    behind.reach("recorded")
+    behind.step()
+    behind.step(10)
+    assert "key broker has not been seen" in held.desk.status(second).report.doing
     held.step()
     held.ahead = held.plane.site.queue_seconds + 5
     assert held.finish() == ("failed", "queue-timeout", 0)
@@ -182,6 +187,10 @@ def test_a_run_carries_those_that_keep_it_from_its_turn_only_if_nobody_else_does
     behind.watch(120)
     assert ("requested" in trip.run, behind.submissions) == (False, 0)
     later(30)
+    assert [run.number for run in behind.plane.work(behind.number).runs] == [
+        behind.number,
+        trip.number,
+    ]
     behind.reach("submitting")
     assert trip.office.ending(trip.number) == ("succeeded", None)
     behind.step()
@@ -203,19 +212,17 @@ def test_a_run_with_no_room_for_its_results_waits_says_why_and_can_be_cancelled(
 def test_a_job_that_gets_no_key_for_lack_of_room_can_be_cancelled(trip, monkeypatch):
     trip.await_request()
     monkeypatch.setattr(trip.plane.recorder, "reserve_room", FULL)
-    trip.plane.results = Home(trip.home.path).plane.results
-    trip.plane.results.append = FULL
+    monkeypatch.setattr(trip.plane.results, "append", FULL)
     trip.says("no room for the results")
     trip.home.desk.cancel(trip.number)
     assert trip.finish() == ("failed", "cancelled", 0)
     assert trip.record.summary.wipe.clean
 
 
-def test_a_cancelled_runs_results_get_ten_minutes_to_find_room(trip):
+def test_a_cancelled_runs_results_get_ten_minutes_to_find_room(trip, monkeypatch):
     trip.reach("released")
     trip.await_end()
-    trip.plane.results = Home(trip.home.path).plane.results
-    trip.plane.results.append = FULL
+    monkeypatch.setattr(trip.plane.results, "append", FULL)
     trip.home.desk.cancel(trip.number)
     trip.says("no room for the results")
     assert "recorded" not in trip.run

@@ -6,6 +6,7 @@ import typing
 import pytest
 
 from heldout import bundle, dsse, planfile, statements
+from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.node import KeyRequest
@@ -144,6 +145,7 @@ def test_a_plan_is_given_up_only_if_the_plane_refuses_it_and_takes_others(
     assert outbox.admit(home, plan) == 2
     assert audited(user) == [(1, "given up", "refused"), (2, "test", None)]
     assert home.desk.status(real(home.desk, envelope)).reason == "plan-reused"
+    assert home.broker._db.rows("SELECT plan FROM withdrawn") == [(sha256(envelope),)]
 
 
 def test_terms_are_small_whatever_is_asked_for(user, home):

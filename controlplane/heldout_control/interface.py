@@ -217,7 +217,7 @@ class CourierPlane(Protocol):
     def work(self, only: int | None = None) -> Work:
         """The runs that have no record yet, oldest first.
 
-        With `only` it is that run, and any that keep it from its turn while nobody carries them.
+        With `only` it is that run, then any that keep it from its turn while nobody carries them.
         """
 
     def plan(self, number: int) -> bytes: ...

@@ -109,7 +109,7 @@ class ControlPlane:
     def work(self, only: int | None = None) -> Work:
         runs = [self.runs.get(only)] if only else self.runs.open()
         if only and not ("submitting" in runs[0] or "recorded" in runs[0]):
-            runs = [*self._deserted(), *runs]
+            runs += self._deserted()
         return Work(now=int(time.time()), runs=[run for run in runs if "recorded" not in run])
 
     def _deserted(self) -> list[Run]:
