@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -158,9 +159,37 @@ def test_removing_a_link_to_a_folder_leaves_the_folder(place):
     assert [path.name for path in place.seen.rglob("*")] == ["kept", "file"]
 
 
+def test_a_folder_is_listed_and_pruned_without_following_a_link(place):
+    transport, kept = place.transport, place.path / "kept"
+    for name in ("-a b", ".hidden", "folder/file"):
+        transport.put(kept / name, b"12345")
+    os.utime(place.seen / "kept/-a b", (0, 0))
+    (place.seen / "kept/folder/up").symlink_to("..")
+    for link in (place.seen / "link", place.seen / "kept/link"):
+        link.symlink_to(place.path / "kept")
+    found = transport.entries(kept)
+    kinds = {name: stat.filemode(entry.mode)[0] for name, entry in found.items()}
+    assert kinds == {"-a b": "-", ".hidden": "-", "folder": "d", "link": "l"}
+    assert (found["-a b"].size, found["-a b"].age > 10**9 > found[".hidden"].age) == (5, True)
+    for trap in (place.path / "link", kept / ".hidden"):
+        with pytest.raises(NotADirectoryError):
+            transport.entries(trap)
+        with pytest.raises(NotADirectoryError):
+            transport.discard(trap, "-a b")
+    for name in ("folder", "link", "absent"):
+        transport.discard(kept, name)
+    assert set(transport.entries(kept)) == {"-a b", ".hidden"}
+    transport.discard(kept, "-a b")
+    assert os.listdir(place.seen / "kept") == [".hidden"]
+    assert (transport.entries(kept / "absent"), transport.free(kept / "absent")) == ({}, None)
+    assert 0 < transport.free(kept) <= shutil.disk_usage(place.seen).total
+
+
 def test_a_folder_that_cannot_be_read_is_not_taken_for_empty(centre):
     with pytest.raises(PermissionError):
         centre.ssh.sizes(PurePosixPath("/run/lab/home/auditor"))
+    with pytest.raises(PermissionError):
+        centre.ssh.entries(PurePosixPath("/run/lab/home/auditor"))
     with pytest.raises(PermissionError):
         centre.ssh.put(PurePosixPath("/run/lab/file"), DATA * 100)
 

@@ -1,5 +1,6 @@
 """HTTP to a control plane: verified TLS, no redirects, bounded replies, errors as local ones."""
 
+import errno
 import functools
 import io
 import re
@@ -99,7 +100,8 @@ class Connection:
             problem = None
         if status >= 500 or status in (408, 429):
             why = f": {problem.message.rstrip('.')}" if problem else ""
-            return OSError(f"{self.url} answered {status}{why}")
+            said = f"{self.url} answered {status}{why}"
+            return OSError(errno.ENOSPC, said) if status == 507 else OSError(said)
         if problem:
             return problem.raised()
         what = (

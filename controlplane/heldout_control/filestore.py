@@ -1,12 +1,15 @@
 """Large files, named by digest. A transfer that was cut off goes on where it stopped."""
 
+import copy
 import errno
 import hashlib
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Self
 
 from heldout import files
 from heldout.encoding import sha256
@@ -14,29 +17,59 @@ from heldout.errors import InputError
 from heldout_control.interface import Held, Receiver, Unknown
 
 PIECE = 4 << 20
-_RESERVE = 256 << 20  # uploads leave this much of the disk to the ledger
+_RESERVE = 256 << 20  # the least that uploads leave free
+_WRITING = threading.Lock()  # two pieces must not both count on the same room
 
 Write = Callable[[bytes], object]
 
 
+class OverQuota(InputError):
+    """An upload would take its sender past their quota."""
+
+
+def is_full(error: BaseException | None) -> bool:
+    """Whether a write failed because a disk, or an account's share of it, has no room."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def size_in_words(size: int) -> str:
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> shift:
+            return f"{size / 2**shift:.1f} {unit}"
+    return f"{size} bytes"
+
+
+def sender_tag(sender: str) -> str:
+    """What stands for a sender in the names of their files."""
+    return sha256(sender.encode())[:16]
+
+
+def left_by_uploads(reserved: int) -> int:
+    """The bytes that an evaluator's upload must leave free, where this many are reserved."""
+    return max(_RESERVE, reserved)
+
+
 class FileStore:
-    def __init__(self, folder: Path, sender: str = "") -> None:
+    def __init__(self, folder: Path, kept_free: Callable[[], int] = lambda: 0) -> None:
+        """`kept_free` gives the bytes of the disk that this store must leave to others."""
+        self.folder, self._kept_free, self._sender = folder, kept_free, ""
+
+    def for_sender(self, sender: str) -> Self:
         """Each sender has pieces of their own, so that nobody can spoil another's transfer.
 
         The service keeps one sender's `append` and `commit` from overlapping.
         """
-        self._folder, self._suffix = folder, f".{sha256(sender.encode())[:16]}.partial"
-
-    def for_sender(self, sender: str) -> "FileStore":
-        return FileStore(self._folder, sender)
+        store = copy.copy(self)
+        store._sender = sender
+        return store
 
     def path(self, digest: str) -> Path:
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise InputError("a file's name is its SHA-256, in lower-case hex.")
-        return self._folder / digest
+        return self.folder / digest
 
     def _partial(self, digest: str) -> Path:
-        return self.path(digest).with_suffix(self._suffix)
+        return self.path(digest).with_suffix(f".{sender_tag(self._sender)}.partial")
 
     def held(self, digest: str) -> Held:
         for path, whole in ((self.path(digest), True), (self._partial(digest), False)):
@@ -44,21 +77,32 @@ class FileStore:
                 return Held(size=path.stat().st_size, whole=whole)
         return Held(size=0, whole=False)
 
-    def require_room(self, size: int) -> None:
-        """Raises OSError unless the disk has room for this many more bytes."""
-        if shutil.disk_usage(self._folder).free < _RESERVE + size:
-            raise OSError(errno.ENOSPC, "the control plane's disk is nearly full")
-
     def append(self, digest: str, offset: int, piece: bytes) -> None:
-        held = self.held(digest)
+        """A transfer that runs out of room is dropped, so that it stands in nobody's way."""
+        held, partial = self.held(digest), self._partial(digest)
         if held.whole:
+            partial.unlink(missing_ok=True)  # another sender has ended first
             return
         if offset > held.size:
             raise InputError(f"{held.size} bytes have arrived. Go on from there.")
-        self.require_room(len(piece))
-        with open(os.open(self._partial(digest), os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-            file.seek(offset)
-            file.write(piece)
+        try:
+            with _WRITING:
+                self._require_room(max(0, offset + len(piece) - held.size))
+                with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.seek(offset)
+                    file.write(piece)
+        except (OSError, OverQuota) as error:
+            if isinstance(error, OverQuota) or is_full(error):
+                partial.unlink(missing_ok=True)
+            raise
+
+    def _require_room(self, growth: int) -> None:
+        if shutil.disk_usage(self.folder).free < self._kept_free() + growth:
+            raise OSError(
+                errno.ENOSPC,
+                "the disk is nearly full, so the transfer was dropped. The operator can make room "
+                "with `heldout prune`",
+            )
 
     def commit(self, digest: str) -> None:
         partial = self._partial(digest)
@@ -73,7 +117,7 @@ class FileStore:
         except FileNotFoundError:
             if not self.path(digest).exists():
                 raise Unknown("nothing of this file has arrived. Send it first.") from None
-        files.sync_folder(self._folder)
+        files.sync_folder(self.folder)
 
     def read(self, digest: str, offset: int, size: int) -> bytes:
         try:
@@ -83,11 +127,14 @@ class FileStore:
             raise Unknown(f"the control plane holds no file {digest}.") from None
 
 
-def upload(receiver: Receiver, digest: str, produce: Callable[[Write], object]) -> None:
-    """Send what the receiver lacks. `produce` writes the whole file, from its start."""
+def upload(receiver: Receiver, digest: str, produce: Callable[[Write], object]) -> bool:
+    """Send what the receiver lacks, and say whether it lacked anything.
+
+    `produce` writes the whole file, from its start.
+    """
     held = receiver.held(digest)
     if held.whole:
-        return
+        return False
     skip, offset, waiting = held.size, held.size, bytearray()
 
     def write(data: bytes) -> None:
@@ -103,3 +150,4 @@ def upload(receiver: Receiver, digest: str, produce: Callable[[Write], object]) 
     if waiting:
         receiver.append(digest, offset, bytes(waiting))
     receiver.commit(digest)
+    return True

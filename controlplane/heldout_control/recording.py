@@ -14,6 +14,7 @@ from heldout.verdict.summary import summarise
 from heldout_control.cosignatures import Cosignatures
 from heldout_control.filestore import FileStore
 from heldout_control.ledger import Ledger
+from heldout_control.room import Room
 from heldout_control.runs import Runs
 from heldout_control.site import CurrentKey, CurrentTrust
 
@@ -31,6 +32,7 @@ class Recorder:
         self._ledger, self._runs = ledger, Runs(ledger)
         self._operator, self._trust, self._results = operator, trust, results
         self._cosignatures, self._policy = cosignatures, policy
+        self.room = Room(ledger, results.folder)
 
     def key(self) -> PrivateKey:
         """Asked for within the ledger's transaction, which a rotation holds too."""
@@ -43,8 +45,11 @@ class Recorder:
         return key
 
     def reserve_room(self, number: int) -> None:
-        """Raises OSError if the run's results could not be stored."""
-        self._results.require_room(0)
+        """Raises OSError if the run's results could not be stored.
+
+        The room is the run's from the event that the caller logs next, until its record.
+        """
+        self.room.reserve(number)
 
     def close(
         self,

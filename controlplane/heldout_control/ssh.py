@@ -8,18 +8,23 @@ import shlex
 import stat
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_control.site import SSH_HOST
 from heldout_control.ssh_session import Session
-from heldout_control.transport import KEPT_VARIABLES, SECONDS
+from heldout_control.transport import KEPT_VARIABLES, SECONDS, Entry
 
 _HASH_SECONDS = 6 * 3600  # ssh itself notices a dead connection meanwhile
 _ERRORS = {os.strerror(code): code for code in errno.errorcode}
 _REGULAR = 'k=$(stat -c %F "$p"); case $k in regular*) ;; *) echo "not a file" >&2; exit 1; esac'
 _READ = 'dd if="$p" bs=1M status=none iflag=nofollow,nonblock,skip_bytes,count_bytes'
+# Enters the folder, and only then looks where it is, so that no link can be swapped in later.
+_ENTER = """ls -d "$p" >/dev/null; cd -P "${p%/*}/"; above=$(pwd -P)
+    cd -P "./${p##*/}" 2>/dev/null || ls "$p/." >/dev/null
+    [ "$(pwd -P)" = "${above%/}/${p##*/}" ] || { echo "link: Not a directory" >&2; exit 1; }"""
 
 
 class Ssh:
@@ -89,6 +94,31 @@ class Ssh:
         script = f"""{_REGULAR}; t={_quoted(target)}; sync "$p"
             if [ -d "$t" ]; then rm -rf "$t"; fi; mv -fT "$p" "$t"; sync "${{t%/*}}/" """
         self._on(path, script, b"", _HASH_SECONDS)
+
+    def free(self, folder: PurePosixPath) -> int | None:
+        try:
+            said = self._on(folder, "stat -f -c '%b %a %S' \"$p\"")
+        except FileNotFoundError:
+            return None
+        found = re.fullmatch(rb"[1-9][0-9]* ([0-9]+) ([0-9]+)\n", said)
+        return int(found[1]) * int(found[2]) if found else None
+
+    def entries(self, folder: PurePosixPath) -> dict[str, Entry]:
+        script = f"""{_ENTER}; date +%s
+            stat --printf '%f %s %Y %n\\0' -- * .[!.]* 2>/dev/null || [ $? = 1 ]"""
+        try:
+            now, _, listing = os.fsdecode(self._on(folder, script)).partition("\n")
+        except FileNotFoundError:
+            return {}
+        rows = re.findall(r"([0-9a-f]{1,4}) ([0-9]{1,19}) (-?[0-9]{1,19}) ([^\0]+)\0", listing)
+        return {
+            name: Entry(int(mode, 16), int(size), int(now) - int(changed))
+            for mode, size, changed, name in rows
+        }
+
+    def discard(self, folder: PurePosixPath, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._on(folder, f"{_ENTER}; rm -rf -- {shlex.quote(name)}", b"", _HASH_SECONDS)
 
     def _on(
         self, path: PurePosixPath, script: str, data: bytes = b"", seconds: float = SECONDS

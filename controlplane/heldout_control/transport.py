@@ -1,6 +1,7 @@
 """The transport seam: how the courier runs a command at the site, and moves files to and fro."""
 
 import ctypes
+import errno
 import hashlib
 import os
 import pwd
@@ -8,19 +9,31 @@ import shutil
 import socket
 import stat
 import subprocess
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from heldout import files, spool
 from heldout.encoding import sha256
 from heldout.errors import InputError
+from heldout_control.filestore import is_full, size_in_words
 from heldout_control.interface import Held
 
 SECONDS = 60
 # Commands get no other variables: SBATCH_* and SQUEUE_* would change what they do and print.
 KEPT_VARIABLES = ("LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Something in a folder, as it is found without following a link."""
+
+    mode: int
+    size: int
+    age: float  # seconds since it last changed, by the site's clock
 
 
 class Transport(Protocol):
@@ -50,6 +63,15 @@ class Transport(Protocol):
     def rename(self, path: PurePosixPath, target: PurePosixPath) -> None:
         """Sync the file, and put it in the place of whatever bears that name."""
 
+    def free(self, folder: PurePosixPath) -> int | None:
+        """The bytes that may be added to a folder. None if that is not known."""
+
+    def entries(self, folder: PurePosixPath) -> dict[str, Entry]:
+        """All that a folder holds, if it exists. Raises NotADirectoryError if it is a link."""
+
+    def discard(self, folder: PurePosixPath, name: str) -> None:
+        """Remove an entry, with all below it. Raises NotADirectoryError if `folder` is a link."""
+
 
 class SpoolBlobs:
     """The spool as a `Receiver`.
@@ -73,7 +95,27 @@ class SpoolBlobs:
         size = sizes.get(digest, sizes.get(self._partial(digest).name, 0))
         return Held(size=size, whole=digest in sizes)
 
+    def require_room(self, digest: str, size: int) -> None:
+        """Raises OSError if a file would fill the spool, where running jobs must write too."""
+        held = self.held(digest)
+        free = None if held.whole else self._transport.free(self._spool)
+        if free is not None and free < size - held.size:
+            raise OSError(
+                errno.ENOSPC,
+                f"the spool is too full for a file of {size_in_words(size)}: it can spare "
+                f"{size_in_words(free)}. The operator can make room with `heldout prune`",
+            )
+
     def append(self, digest: str, offset: int, piece: bytes) -> None:
+        """A transfer that fills the spool is dropped, so that running jobs can still write."""
+        try:
+            self._append(digest, offset, piece)
+        except OSError as error:
+            if is_full(error):
+                self._transport.remove(self._partial(digest))
+            raise
+
+    def _append(self, digest: str, offset: int, piece: bytes) -> None:
         partial = self._partial(digest)
         if self._transport.append(partial, offset, piece) or self.held(digest).whole:
             return
@@ -105,7 +147,11 @@ class SpoolBlobs:
 class Local:
     """The site's files and commands are on this machine. Root acts there as `account`."""
 
-    def __init__(self, account: str | None = None) -> None:
+    def __init__(
+        self, account: str | None = None, reserved: Callable[[Path], int] = lambda folder: 0
+    ) -> None:
+        """`reserved` gives the bytes of a folder's disk that are promised to something else."""
+        self._reserved = reserved
         try:
             found = pwd.getpwnam(account) if account else None
         except KeyError:
@@ -194,6 +240,29 @@ class Local:
             Path(path).replace(target)
             files.sync_folder(Path(target.parent))
 
+    def free(self, folder: PurePosixPath) -> int | None:
+        try:
+            disk = shutil.disk_usage(folder)
+        except (FileNotFoundError, PermissionError):
+            return None
+        return max(0, disk.free - self._reserved(Path(folder))) if disk.total else None
+
+    def entries(self, folder: PurePosixPath) -> dict[str, Entry]:
+        found = {}
+        with self._acting(), suppress(FileNotFoundError), _opened_folder(folder) as descriptor:
+            for name in os.listdir(descriptor):
+                with suppress(FileNotFoundError):
+                    seen = os.lstat(name, dir_fd=descriptor)
+                    found[name] = Entry(seen.st_mode, seen.st_size, time.time() - seen.st_mtime)
+        return found
+
+    def discard(self, folder: PurePosixPath, name: str) -> None:
+        with self._acting(), suppress(FileNotFoundError), _opened_folder(folder) as descriptor:
+            if stat.S_ISDIR(os.lstat(name, dir_fd=descriptor).st_mode):
+                shutil.rmtree(name, dir_fd=descriptor)
+            else:
+                os.unlink(name, dir_fd=descriptor)
+
     @contextmanager
     def _acting(self) -> Iterator[None]:
         """The account controls the spool's paths, so this thread follows them with its rights."""
@@ -208,6 +277,16 @@ class Local:
         finally:
             libc.setfsuid(uid)
             libc.setfsgid(gid)
+
+
+@contextmanager
+def _opened_folder(folder: PurePosixPath) -> Iterator[int]:
+    """Held open, so that it cannot be swapped for a link while it is in use."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _is_folder(path: PurePosixPath) -> bool:

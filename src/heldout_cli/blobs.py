@@ -15,6 +15,7 @@ from heldout_cli.home import Home
 from heldout_cli.progress import Reporter
 from heldout_control.filestore import Write, upload
 from heldout_control.interface import Receiver
+from heldout_control.transport import SpoolBlobs
 
 _PAGE = 4096
 
@@ -75,13 +76,22 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
 
 def stage(home: Home, sources: list[Source], report: Reporter) -> None:
     """Copy what the site lacks. The node hashes its own copies, whatever is found here."""
-    for source in {source.digest: source for source in sources}.values():
-        if not (home.joined and (home.path / "sent" / source.digest).exists()):
+    needed = [
+        source
+        for source in {source.digest: source for source in sources}.values()
+        if not (home.joined and (home.path / "sent" / source.digest).exists())
+    ]
+    copied = [send(home.desk.blobs, source, report) for source in needed]
+    if any(copied[1:]):  # during a long copy, `heldout prune` may have taken an earlier file
+        for source in needed[:-1]:
             send(home.desk.blobs, source, report)
 
 
-def send(receiver: Receiver, source: Source, report: Reporter) -> None:
-    upload(receiver, source.digest, partial(_send, source, report))
+def send(receiver: Receiver, source: Source, report: Reporter) -> bool:
+    """Copy what the receiver lacks of a file, and say whether it lacked anything."""
+    if isinstance(receiver, SpoolBlobs):
+        receiver.require_room(source.digest, source.size)
+    return upload(receiver, source.digest, partial(_send, source, report))
 
 
 def forget_sent(home: Home, plan: Plan) -> None:

@@ -21,14 +21,16 @@ from heldout_cli import making, trustfile
 from heldout_cli.link import Link
 from heldout_cli.locking import locked
 from heldout_cli.making import Settings, create, default_path, exists
+from heldout_cli.uploads import Uploads
 from heldout_control.board import Board
 from heldout_control.broker import Broker
+from heldout_control.bundle_desk import BundleDesk
 from heldout_control.courier import Courier
-from heldout_control.desk import Desk
 from heldout_control.filestore import FileStore
 from heldout_control.interface import CourierPlane, EvaluatorPlane, SiteView
 from heldout_control.ledger import Ledger
 from heldout_control.plane import ControlPlane
+from heldout_control.room import Room
 from heldout_control.site import Site
 
 if TYPE_CHECKING:
@@ -154,27 +156,32 @@ class Home:
                 f"{self.path} is joined to {self.settings.url}, and has no control plane of its "
                 "own. Run this command in the operator's home."
             )
+        ledger = Ledger(self.path / "ledger.sqlite", self.settings.origin, self.key("ledger"))
+        room = Room(ledger, self.path / "results")
         return ControlPlane(
-            ledger=Ledger(self.path / "ledger.sqlite", self.settings.origin, self.key("ledger")),
+            ledger=ledger,
             broker=self.broker,
             operator=lambda: self.signing_key("operator"),
             trust=lambda: self.trust,
             site=self.site,
             policy=self.policy,
             policy_digest=sha256((self.path / self.site.policy).read_bytes()),
-            blobs=FileStore(self.path / "blobs"),
-            results=FileStore(self.path / "results"),
+            blobs=Uploads(self.path, room.reserved, lambda: self.trust),
+            results=FileStore(self.path / "results", room.for_ledger),
             board=Board(self.path / "board.sqlite"),
         )
 
     @cached_property
     def link(self) -> Link:
-        return Link(self.path, self.site)
+        return Link(self.path, self.site, self._reserved)
+
+    def _reserved(self, folder: Path) -> int:
+        return 0 if self.joined else self.plane.recorder.room.reserved(folder)
 
     @cached_property
     def desk(self) -> EvaluatorPlane:
         if not self.settings.url:
-            return Desk(self.plane, None, self.link.blobs)
+            return BundleDesk(self.plane, None, self.link.blobs)
         from heldout_control.remote import RemoteDesk
 
         return RemoteDesk(connect(self.path, self.settings.url))

@@ -1,8 +1,10 @@
 """How a home reaches its site: the transport, the scheduler and the spool that site.toml names."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from heldout_cli.uploads import SpoolUploads
 from heldout_control.courier import Courier
 from heldout_control.interface import CourierPlane, Receiver
 from heldout_control.pyslurm_driver import Pyslurm
@@ -10,18 +12,21 @@ from heldout_control.scheduler import Scheduler
 from heldout_control.site import Site
 from heldout_control.slurm import SlurmCommands
 from heldout_control.ssh import Ssh
-from heldout_control.transport import Local, SpoolBlobs, Transport
+from heldout_control.transport import Local, Transport
 
 
 class Link:
-    def __init__(self, home: Path, site: Site) -> None:
-        self._home, self._site = home, site
+    def __init__(self, home: Path, site: Site, reserved: Callable[[Path], int]) -> None:
+        """`reserved` gives the bytes that the home needs of the disk that holds a folder."""
+        self._home, self._site, self._reserved = home, site, reserved
         self.spool = PurePosixPath(home / site.spool)
 
     @cached_property
     def transport(self) -> Transport:
         slurm = self._site.slurm
-        return Ssh(slurm.ssh) if slurm and slurm.ssh else Local(slurm.submit_as if slurm else None)
+        if slurm and slurm.ssh:
+            return Ssh(slurm.ssh)
+        return Local(slurm.submit_as if slurm else None, self._reserved)
 
     @cached_property
     def scheduler(self) -> Scheduler:
@@ -34,7 +39,7 @@ class Link:
 
     @property
     def blobs(self) -> Receiver:
-        return SpoolBlobs(self.transport, self.spool)
+        return SpoolUploads(self.transport, self.spool, self._home)
 
     def courier(self, plane: CourierPlane, only: int | None = None) -> Courier:
         return Courier(plane, self._site, self.scheduler, self.transport, self.spool, only)

@@ -4,6 +4,7 @@ A network file system may show a file late or in part. The checks here only deci
 broker and recorder verify the signatures.
 """
 
+import os
 from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import PurePosixPath
@@ -21,6 +22,7 @@ from heldout_control.interface import Receiver
 from heldout_control.transport import Transport
 
 JOB_LOG = "job.log"
+_PROBE, _PROBE_BYTES = "write-test", 4096  # more than a receipt takes
 S = TypeVar("S", bound=Statement)
 
 
@@ -29,6 +31,7 @@ class Mailbox:
 
     def __init__(self, transport: Transport, path: PurePosixPath) -> None:
         self._transport, self.path = transport, path
+        self.had_outage = False  # since the job ended; the node may then deliver late
 
     def sizes(self) -> dict[str, int]:
         with at_site():
@@ -37,6 +40,15 @@ class Mailbox:
     def put(self, name: str, data: bytes) -> None:
         with at_site():
             self._transport.put(self.path / name, data)
+
+    def write_fault(self) -> str | None:
+        """Why the spool takes no message at present, if it takes none. This one never raises."""
+        try:
+            self._transport.put(self.path / _PROBE, os.urandom(_PROBE_BYTES))
+            self._transport.remove(self.path / _PROBE)
+        except OSError as error:
+            return error.strerror or str(error)
+        return None
 
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
         present = filter(self.sizes().get, names)
@@ -85,6 +97,10 @@ def lacking_for_record(messages: Mapping[str, bytes]) -> str | None:
     if run := _parsed(RunStatement, messages, Member.RUN):
         named |= {Member.REQUEST: run.request, Member.START_LOG: run.start_log}
     return _lacking_from_prolog(messages, receipt.prolog) or _differing(messages, named)
+
+
+def has_receipt(messages: Mapping[str, bytes]) -> bool:
+    return _parsed(Receipt, messages, Member.RECEIPT) is not None
 
 
 def signed_results(messages: Mapping[str, bytes]) -> str | None:

@@ -62,6 +62,7 @@ class Staging:
             with at_site():
                 if (held := self._blobs.held(digest)).whole and held.size != size:
                     self._blobs.drop(digest)
+                self._blobs.require_room(digest, size)
                 copy(partial(self._plane.read_blob, digest), size, self._blobs, digest)
         except InputError as error:
             raise SiteTrouble(str(error)) from None

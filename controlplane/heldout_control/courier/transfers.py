@@ -1,16 +1,18 @@
 """Large files, moved beside the courier's loop so that no key request waits for one."""
 
 import threading
+import time
 from collections.abc import Callable
 from concurrent import futures
 
 from heldout.errors import InputError
-from heldout_control.courier.trouble import SiteTrouble
-from heldout_control.filestore import PIECE
+from heldout_control.courier.trouble import Clock, SiteTrouble
+from heldout_control.filestore import PIECE, is_full
 from heldout_control.interface import Receiver
 
 _AT_ONCE = 2
 _BRIEF_SECONDS = 0.1  # a small file need not wait for the next step
+_REST_FACTOR, _LONGEST_REST = 10, 900  # after a transfer that filled a disk; see `Lane.poll`
 
 
 def copy(read: Callable[[int, int], bytes], size: int, receiver: Receiver, digest: str) -> None:
@@ -33,28 +35,45 @@ def copy(read: Callable[[int, int], bytes], size: int, receiver: Receiver, diges
 class Lane:
     """Tasks in one direction. They end with the process, and the next one resumes them."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock = time.monotonic) -> None:
+        self._clock = clock
         self._tasks: dict[str, futures.Future[str | None]] = {}
+        self._rest_until: dict[str, float] = {}
         self._turns = threading.Semaphore(_AT_ONCE)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tasks
 
     def poll(self, name: str, task: Callable[[], str | None]) -> futures.Future[str | None] | None:
-        """Start the task, unless one of this name is under way. None until it has ended."""
+        """Start the task, unless one of this name is under way. None until it has ended.
+
+        A task that ran out of room starts again from nothing. So its failure stands for several
+        times as long as it took, and the disk is not kept full by one try after another.
+        """
         if name not in self._tasks:
             future = self._tasks[name] = futures.Future()
-            threading.Thread(target=self._work, args=(task, future), daemon=True).start()
+            threading.Thread(target=self._work, args=(name, task, future), daemon=True).start()
             futures.wait([future], _BRIEF_SECONDS)
-        return self._tasks.pop(name) if self._tasks[name].done() else None
+        if not self._tasks[name].done():
+            return None
+        if self._clock() < self._rest_until.get(name, 0):
+            return self._tasks[name]
+        self._rest_until.pop(name, None)
+        return self._tasks.pop(name)
 
     def drain(self, name: str) -> None:
         if name in self._tasks:
             futures.wait([self._tasks.pop(name)])
 
-    def _work(self, task: Callable[[], str | None], future: futures.Future[str | None]) -> None:
-        try:
-            with self._turns:
+    def _work(
+        self, name: str, task: Callable[[], str | None], future: futures.Future[str | None]
+    ) -> None:
+        with self._turns:
+            began = self._clock()
+            try:
                 future.set_result(task())
-        except BaseException as error:
-            future.set_exception(error)
+            except BaseException as error:
+                if is_full(error) or is_full(error.__cause__):
+                    rest = min(_REST_FACTOR * (self._clock() - began), _LONGEST_REST)
+                    self._rest_until[name] = self._clock() + rest
+                future.set_exception(error)

@@ -1,6 +1,5 @@
 """Turns whatever stopped a request into a reply that names the cause."""
 
-import errno
 import sqlite3
 from collections.abc import Mapping
 
@@ -11,6 +10,7 @@ from starlette.exceptions import HTTPException
 from heldout.errors import HeldoutError
 from heldout.formats.base import printable
 from heldout_control import logs
+from heldout_control.filestore import OverQuota, is_full
 from heldout_control.service.wire import Problem
 
 
@@ -30,6 +30,8 @@ def reply_to(error: Exception) -> Response:
 def explained(error: Exception) -> tuple[int, Problem]:
     if isinstance(error, Refusal):
         return error.status, error.problem
+    if isinstance(error, OverQuota):
+        return 413, Problem(error="limit", message=str(error))
     if isinstance(error, HeldoutError):
         return Problem.of(error)
     if isinstance(error, RequestValidationError):
@@ -40,7 +42,7 @@ def explained(error: Exception) -> tuple[int, Problem]:
         message = "the service has no such route. Check the address, and see /openapi.json."
         return error.status_code, Problem(error="input", message=message)
     if isinstance(error, OSError):
-        return _storage(error.strerror or str(error), error.errno in (errno.ENOSPC, errno.EDQUOT))
+        return _storage(error.strerror or str(error), is_full(error))
     if isinstance(error, sqlite3.Error) and type(error) in (
         sqlite3.OperationalError,
         sqlite3.DatabaseError,

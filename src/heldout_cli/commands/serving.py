@@ -10,6 +10,7 @@ from typing import get_args
 import click
 
 from heldout.errors import InputError
+from heldout_cli import uploads
 from heldout_cli.home import Home, connect
 from heldout_control.console import sessions
 from heldout_control.credentials import INVITATION_DAYS, Credentials
@@ -50,6 +51,7 @@ def serve_command(
     server.check_private([home.path, *home.path.glob("keys/*.key")])
     if elsewhere := os.environ.get("HELDOUT_STORAGE_KEY_FILE"):
         server.check_private([Path(elsewhere)], 0o007)  # systemd's credentials show as 0440
+    uploads.read_quotas(home.path)  # a mistake shows here, and not at somebody's upload
     server.serve(guard.Service(home.plane, credentials_of(home)), home.path, listening)
 
 

@@ -1,0 +1,95 @@
+"""How long the courier waits for the wipe receipt of a run whose key was released."""
+
+import errno
+
+import pytest
+
+from courier_rig import Trip, raising
+from heldout.formats.record import Member
+from office import Office, changed
+from storage_rig import Person
+
+SUCCESS, NO_RECEIPT = ("succeeded", None, 1), ("failed", "no-receipt", 1)
+FULL = raising(OSError(errno.ENOSPC, "No space left on device"))
+
+
+@pytest.fixture(scope="module")
+def office(tmp_path_factory):
+    return Office(Person(tmp_path_factory.mktemp("late"), "init"))
+
+
+@pytest.fixture
+def trip(office):
+    """Its job has ended, and the node still has the receipt."""
+    trip = Trip(office)
+    trip.reach("released")
+    trip.await_end()
+    kept = (trip.mailbox / Member.RECEIPT).rename(trip.job / "kept")
+    trip.deliver = lambda: kept.rename(trip.mailbox / Member.RECEIPT)
+    return trip
+
+
+def still_waits(trip, seconds):
+    trip.step()
+    trip.ahead += seconds
+    trip.step()
+    return "the wipe receipt" in (trip.step() or "") and "recorded" not in trip.run
+
+
+def test_a_receipt_is_waited_for_while_the_spool_is_full_and_for_a_while_after(trip):
+    trip.transport.put = FULL
+    assert still_waits(trip, 20 * 3600)
+    assert "the spool takes no files: No space left on device" in trip.step()
+    del trip.transport.put
+    assert still_waits(trip, 500)
+    trip.deliver()
+    assert trip.finish() == SUCCESS
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_spool_that_stays_full_still_gives_a_record(trip, cancelled):
+    trip.transport.put = FULL
+    if cancelled:
+        trip.home.desk.cancel(trip.number)
+    assert still_waits(trip, 500)
+    trip.ahead += 200 if cancelled else 24 * 3600
+    assert trip.finish() == NO_RECEIPT
+
+
+def test_a_skipped_epilog_is_recorded_within_five_minutes(trip):
+    trip.set_site(receipt_seconds=90)
+    assert still_waits(trip, 200)
+    trip.ahead += 100
+    assert trip.finish() == NO_RECEIPT
+
+
+def test_a_spool_that_could_not_be_read_lengthens_the_wait(trip):
+    trip.transport.sizes = raising(OSError("stale file handle"))
+    trip.says("stale file handle")
+    del trip.transport.sizes
+    assert still_waits(trip, 500)
+    trip.ahead += 101
+    assert trip.finish() == NO_RECEIPT
+
+
+def end_as(trip, state):
+    describe = trip.describe
+    trip.describe = lambda *job: changed(describe(*job), state=state)
+
+
+def test_a_runner_that_could_not_write_shows_an_outage_that_the_courier_missed(trip):
+    end_as(trip, "FAILED")
+    statement = (trip.mailbox / Member.RUN).rename(trip.job / "statement")
+    assert still_waits(trip, 500)
+    statement.rename(trip.mailbox / Member.RUN)
+    trip.deliver()
+    assert trip.finish() == ("failed", "job-failed", 1)
+    assert trip.record.summary.wipe.clean
+
+
+def test_a_node_that_died_is_not_waited_for_any_longer(trip):
+    end_as(trip, "NODE_FAIL")
+    trip.set_site(receipt_seconds=90)
+    trip.step()
+    trip.ahead += 91
+    assert trip.finish() == NO_RECEIPT
