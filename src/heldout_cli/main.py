@@ -45,6 +45,7 @@ _COMMANDS = {
     "courier": "carrying",
     "backup": "operator",
     "restore": "operator",
+    "prune": "pruning",
     "verify": "auditor",
     "show": "auditor",
     "ledger": "auditing",
