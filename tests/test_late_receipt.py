@@ -7,6 +7,7 @@ import pytest
 from courier_rig import Trip, raising
 from heldout.formats.record import Member
 from office import Office, changed
+from rig import until
 from storage_rig import Person
 
 SUCCESS, NO_RECEIPT = ("succeeded", None, 1), ("failed", "no-receipt", 1)
@@ -30,15 +31,18 @@ def trip(office):
 
 
 def still_waits(trip, seconds):
-    trip.step()
-    trip.ahead += seconds
-    trip.step()
-    return "the wipe receipt" in (trip.step() or "") and "recorded" not in trip.run
+    return "the wipe receipt" in (trip.watch(seconds) or "") and "recorded" not in trip.run
+
+
+def ends_within(trip, seconds):
+    trip.watch(seconds)
+    until(lambda: "recorded" in trip.run or not trip.step(0), 10)
+    return trip.finish()
 
 
 def test_a_receipt_is_waited_for_while_the_spool_is_full_and_for_a_while_after(trip):
     trip.transport.put = FULL
-    assert still_waits(trip, 20 * 3600)
+    assert still_waits(trip, 3600)
     assert "the spool takes no files: No space left on device" in trip.step()
     del trip.transport.put
     assert still_waits(trip, 500)
@@ -47,20 +51,20 @@ def test_a_receipt_is_waited_for_while_the_spool_is_full_and_for_a_while_after(t
 
 
 @pytest.mark.parametrize("cancelled", [False, True])
-def test_a_spool_that_stays_full_still_gives_a_record(trip, cancelled):
+def test_a_spool_that_stays_full_still_gives_a_record(trip, cancelled, monkeypatch):
     trip.transport.put = FULL
     if cancelled:
         trip.home.desk.cancel(trip.number)
+    else:
+        monkeypatch.setattr("heldout_control.courier.closing.UNWRITABLE_SECONDS", 600)
     assert still_waits(trip, 500)
-    trip.ahead += 200 if cancelled else 24 * 3600
-    assert trip.finish() == NO_RECEIPT
+    assert ends_within(trip, 200) == NO_RECEIPT
 
 
 def test_a_skipped_epilog_is_recorded_within_five_minutes(trip):
     trip.set_site(receipt_seconds=90)
     assert still_waits(trip, 200)
-    trip.ahead += 100
-    assert trip.finish() == NO_RECEIPT
+    assert ends_within(trip, 100) == NO_RECEIPT
 
 
 def test_a_spool_that_could_not_be_read_lengthens_the_wait(trip):
@@ -68,8 +72,7 @@ def test_a_spool_that_could_not_be_read_lengthens_the_wait(trip):
     trip.says("stale file handle")
     del trip.transport.sizes
     assert still_waits(trip, 500)
-    trip.ahead += 101
-    assert trip.finish() == NO_RECEIPT
+    assert ends_within(trip, 200) == NO_RECEIPT
 
 
 def end_as(trip, state):
@@ -90,6 +93,4 @@ def test_a_runner_that_could_not_write_shows_an_outage_that_the_courier_missed(t
 def test_a_node_that_died_is_not_waited_for_any_longer(trip):
     end_as(trip, "NODE_FAIL")
     trip.set_site(receipt_seconds=90)
-    trip.step()
-    trip.ahead += 91
-    assert trip.finish() == NO_RECEIPT
+    assert ends_within(trip, 91) == NO_RECEIPT

@@ -17,6 +17,7 @@ from heldout_cli import blobs
 from heldout_cli.home import Home
 from heldout_cli.progress import silent
 from heldout_control import filestore
+from heldout_control.courier.errand import GRACE_SECONDS
 from heldout_control.courier.transfers import Lane
 from heldout_control.courier.trouble import SiteTrouble
 from heldout_control.room import largest_results
@@ -111,9 +112,9 @@ def test_a_cancelled_run_gets_its_record_although_its_results_do_not_fit(office,
     trip.await_end()
     fill(disk)
     trip.says("nearly full")
-    trip.ahead = 10**5
-    trip.says("nearly full")
+    assert "nearly full" in trip.outlast_grace()
     office.home.desk.cancel(trip.number)
+    trip.watch(2 * GRACE_SECONDS)
     assert trip.finish() == ("failed", "cancelled", 1)
     assert trip.record.summary.wipe.clean
 

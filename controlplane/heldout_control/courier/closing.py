@@ -8,13 +8,12 @@ from heldout.formats.record import Job, Member, Stop
 from heldout_control.courier.case import Case
 from heldout_control.courier.mailbox import JOB_LOG, has_receipt, lacking_for_record, signed_results
 from heldout_control.courier.trouble import SiteTrouble
-from heldout_control.filestore import is_full
 
 _SMALL = (*(name for name in Member.FROM_NODE if name != Member.RESULTS), JOB_LOG)
 _LATE_RECEIPT_FACTOR = 3  # times the site's receipt_seconds, once a key has been released
 AFTER_OUTAGE_SECONDS = 600  # for a node to try again, once the spool is back
 UNWRITABLE_SECONDS = 86400  # for the spool to take files again
-STOPPED_SECONDS = 600  # the most that a stopped run waits for room, here or in the spool
+STOPPED_SECONDS = 600  # the same, for a run that was stopped
 
 
 def close(case: Case, job: Job | None, *, expect_evidence: bool, last_try: bool = False) -> bool:
@@ -41,8 +40,7 @@ def close(case: Case, job: Job | None, *, expect_evidence: bool, last_try: bool 
         if not (task := means.homeward.poll(case.plan.nonce, fetch)):
             case.say("fetching the results")
             return False
-        abandoned = is_full(task.exception()) and _goes_without_results(case)
-        if not abandoned and not (results := task.result()) and only:
+        if not (results := task.result()) and only:
             case.say(f"waiting for the whole of {Member.RESULTS}")
             return False
     except SiteTrouble:
@@ -80,12 +78,6 @@ def _awaits_late_receipt(case: Case, job: Job | None, messages: Mapping[str, byt
         seconds = max(_LATE_RECEIPT_FACTOR * seconds, AFTER_OUTAGE_SECONDS if outage else 0)
     case.say("waiting for the wipe receipt")
     return not case.waited("receipt", seconds)
-
-
-def _goes_without_results(case: Case) -> bool:
-    """A stopped run has no score to lose, so a full disk must not keep it from its record."""
-    stop = case.run.stop
-    return bool(stop and (stop.reason == "cancelled" or case.waited("room", STOPPED_SECONDS)))
 
 
 def _early_death(job: Job | None, log: bytes, messages: dict[str, bytes]) -> Stop | None:
