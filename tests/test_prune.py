@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
+from heldout import age, statements
 from heldout.encoding import sha256
+from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout_cli import blobs, prune
 from heldout_cli.home import Home
 from heldout_cli.progress import silent
 from heldout_control.transport import Local
-from office import Office
+from office import Office, changed
 from service_rig import Served
 from storage_rig import Person, send
 
@@ -76,6 +78,9 @@ def test_a_replay_still_works_and_revoking_frees_the_datasets_files_and_quota(se
     alice.says(0, "fetch", number, "--bundle", "first.zip")
     assert service.prune() == {}
     service.age()
+    lost = (service.blobs / digest_of(sealed)).rename(tmp_path / "lost")
+    assert f"spool/blobs/{digest_of(sealed)}" not in service.prune("--dry-run")
+    lost.rename(service.blobs / digest_of(sealed))
     removed = service.prune()
     assert list(removed.values()) == [prune.SECOND_COPY] * 4
     assert os.listdir(service.spool / "blobs") == []
@@ -145,6 +150,10 @@ def test_a_run_that_is_admitted_while_prune_works_keeps_its_files(site, monkeypa
 
     monkeypatch.setattr(Local, "entries", admitting)
     assert site.prune() == {}
+    monkeypatch.undo()
+    site.put(f"spool/runs/{statements.unverified(Plan, site.plan(1)).nonce}/job.log")
+    site.age()
+    assert site.prune() == {}
     site.carry()
     assert office.ending(1) == ("succeeded", None)
 
@@ -159,6 +168,18 @@ def test_an_embedded_home_keeps_what_a_replay_needs_until_the_releases_are_spent
     assert list(site.prune().values()) == [prune.UNUSED] * 3
     assert os.listdir(site.spool / "blobs") == [digest_of(sealed)]
     operator.says(0, "fetch", 1, "--bundle", "again.zip")
+
+
+def test_a_revoked_dataset_that_claims_the_digest_of_an_image_does_not_take_it_along(site):
+    office = Office(site.operator)
+    office.stage()
+    office.home.desk.cancel(office.admit(office.fresh()))
+    site.carry()
+    terms = changed(office.resolved.terms, ciphertext=office.plan.model.image.digest)
+    envelope = statements.sign(site.home.key("evaluator"), terms)
+    site.home.desk.register(envelope, age.encrypt(site.home.broker.recipient, b"a key"))
+    site.home.desk.revoke(terms.ciphertext)
+    assert site.prune() == {}
 
 
 def test_a_recorded_runs_folder_goes_unless_it_holds_what_the_home_lacks(site, monkeypatch):
