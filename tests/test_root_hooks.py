@@ -5,13 +5,16 @@ import json
 import os
 import signal
 import tempfile
+import time
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from heldout import dsse, spool
 from heldout.encoding import sha256
+from heldout.errors import InputError
 from heldout.keys import PrivateKey
 from heldout_node import linux
 from heldout_node.root import deliver, epilog, prolog
@@ -91,7 +94,7 @@ class Site:
 @pytest.fixture
 def site(monkeypatch):
     """The test's thread enters a mount namespace of its own, and comes back afterwards."""
-    monkeypatch.setattr(deliver, "_PAUSE_SECONDS", 0.01, raising=False)
+    monkeypatch.setattr(deliver, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     # Not pytest's tmp_path, which other accounts cannot enter.
     with (
         tempfile.TemporaryDirectory() as top,
@@ -137,13 +140,12 @@ def test_no_link_leads_the_epilog_to_read_or_write_another_file(site):
     assert not (site.mailbox / "run.json").exists()
 
 
-def test_a_mailbox_that_is_a_link_is_followed_only_with_the_submitters_rights(site):
+def test_a_mailbox_that_is_a_link_is_followed_only_with_the_submitters_rights(site, monkeypatch):
     site.mailbox.rmdir()
     site.mailbox.symlink_to(site.node.config)
     (site.node.config / "prolog.json").write_text("root's own")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(prolog, "_SPOOL_SECONDS", 0, raising=False)
-        site.prolog()
+    monkeypatch.setattr(prolog, "_SPOOL_SECONDS", 0)
+    site.prolog()
     assert (site.node.config / "prolog.json").read_text() == "root's own"
 
 
@@ -161,6 +163,15 @@ def test_no_other_user_can_hold_node_memory(site, uid):
     assert site.epilog()
     os.close(above)
     site.assert_clean_receipt()
+
+
+def test_where_other_users_cannot_be_kept_out_nothing_is_mounted(site):
+    site.node.state.mkdir()
+    linux.mount("state", site.node.state, "ramfs")
+    with pytest.raises(InputError, match="access control lists"):
+        site.prolog()
+    assert not site.job.memory.exists()
+    assert site.epilog()
 
 
 @pytest.mark.parametrize("trouble", [Site.full, Site.absent])

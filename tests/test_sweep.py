@@ -2,8 +2,6 @@
 
 import os
 
-import pytest
-
 from heldout_node.root import sweep
 from heldout_node.settings import JobFolder
 
@@ -21,13 +19,12 @@ def test_an_idle_job_keeps_its_marker_and_a_damaged_run_stops_no_other(tmp_path)
     assert len(os.listdir(tmp_path / "jobs")) == 3
 
 
-def test_a_link_in_node_memory_is_judged_without_being_followed(tmp_path):
+def test_a_link_in_node_memory_is_judged_without_being_followed(tmp_path, monkeypatch):
     job = JobFolder(tmp_path, "9000001")
     job.memory.mkdir(parents=True)
     job.notes.write_text('{"uids": []}')
     job.run_digest.symlink_to(tmp_path / "nowhere")
     swept = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sweep, "epilog", lambda run, *_, **__: swept.append(run.id))
-        sweep.wipe_ended_runs(tmp_path, tmp_path, "1")
+    monkeypatch.setattr(sweep, "epilog", lambda run, *_, **__: swept.append(run.id))
+    sweep.wipe_ended_runs(tmp_path, tmp_path, "1")
     assert swept == [job.id]

@@ -14,6 +14,7 @@ import heldout
 import heldout_node
 from heldout import dsse, files, spool
 from heldout.encoding import sha256
+from heldout.errors import InputError
 from heldout.keys import PrivateKey
 from heldout_node import linux, procfs
 from heldout_node.root import deliver
@@ -83,7 +84,13 @@ def _admit_only(folder: Path, uids: set[int]) -> None:
     entries = [(owner, 0o7, 0), *((user, 0o5, uid) for uid in sorted(uids))]
     entries += [(group, 0, 0), (mask, 0o5, 0), (others, 0, 0)]
     packed = b"".join(struct.pack("<HHI", *entry) for entry in entries)
-    os.setxattr(folder, "system.posix_acl_access", _ACL_VERSION + packed)
+    try:
+        os.setxattr(folder, "system.posix_acl_access", _ACL_VERSION + packed)
+    except OSError as error:
+        raise InputError(
+            f"cannot close {folder} to other users ({error.strerror}). It must be on a file "
+            "system with access control lists, such as a tmpfs with CONFIG_TMPFS_POSIX_ACL."
+        ) from None
 
 
 def _mount_memory(job: JobFolder, percent: int) -> bool:
