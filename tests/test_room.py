@@ -23,7 +23,7 @@ from heldout_control.courier.trouble import SiteTrouble
 from heldout_control.room import largest_results
 from heldout_control.transport import Local, SpoolBlobs
 from heldout_node.relay.tally import LINE_BYTES
-from office import Asker, Office, changed
+from office import Asker, Office, changed, denial
 from rig import CLIENT, until
 from service_rig import Served
 from storage_rig import MIB, Person, fill, send, small_disk
@@ -97,6 +97,8 @@ def test_no_key_goes_out_without_room_and_what_is_left_serves_one_run_at_a_time(
     first, second = (Asker(office, changed(office.plan, limits=SMALL)) for _ in range(2))
     for asker in (first, second):
         office.plane.claim(asker.number, "a courier's")
+    denied = Asker(office, changed(office.plan, limits=SMALL))
+    assert denial(denied.ask(denied.request(ciphertext="0" * 64)))  # and so it holds no room
     fill(disk, leaving=100 * MIB)
     assert first.ask().wrapped_key
     with pytest.raises(OSError, match="nearly full"):

@@ -21,8 +21,10 @@ _BYTES_PER_FILE = 10 << 10  # its headers and its line in the execution record, 
 _BYTES_PER_CALL = 202  # its line in the relay's log
 _OTHER_BYTES = 32 << 20  # three images' inventories, and the runner's own notes
 
+# A run that was denied its key has only the logs of its start to bring back.
 _PLANS_WITH_EVENT = """SELECT plan FROM runs INDEXED BY runs_by_outcome WHERE outcome IS NULL
-    AND EXISTS (SELECT 1 FROM events WHERE events.run = runs.run AND kind IN (?, 'requested'))"""
+    AND EXISTS (SELECT 1 FROM events WHERE events.run = runs.run AND kind IN (?, 'requested'))
+    AND NOT EXISTS (SELECT 1 FROM events WHERE events.run = runs.run AND kind = 'denied')"""
 
 
 def largest_results(limits: Limits) -> int:
