@@ -1,10 +1,13 @@
 """A small file from outside cannot take much memory: it is refused, and nothing is left behind."""
 
 import base64
+import http.server
 import json
 import os
 import resource
 import subprocess
+import sys
+import threading
 import tomllib
 import zipfile
 
@@ -97,12 +100,16 @@ CASES = {
 }
 
 
+def cap():
+    resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
+
+
 def capped(line, folder):
     return subprocess.run(
         [HELDOUT, *line.split()],
         cwd=folder,
         env=os.environ | {"HELDOUT_HOME": str(folder.parent / "home")},
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP)),
+        preexec_fn=cap,
         capture_output=True,
         text=True,
     )
@@ -148,6 +155,31 @@ def test_a_repositorys_files_are_reported_as_unread_under_the_cap(folder):
     (folder / "other/setup.py").write_bytes(b"1," * (4 << 20))
     done = capped("resolve other -o again", folder)
     assert "setup.py is longer than" in " ".join((done.stdout + done.stderr).split())
+
+
+ASK = """import sys
+from heldout_control.connection import Connection
+from heldout_control.interface import RunStatus
+try:
+    Connection(sys.argv[1], None, None).ask(list[RunStatus], "GET", "/runs")
+except OSError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize("entries", [490_000, 20_000_000])
+def test_a_services_reply_of_empty_objects_is_refused_under_the_cap(entries):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"[" + b"{}," * entries + b"{}]")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        command = [sys.executable, "-c", ASK, f"http://127.0.0.1:{server.server_port}"]
+        said = subprocess.check_output(command, preexec_fn=cap, text=True)
+    assert "did not answer as this release of heldout does" in said
 
 
 DOTS = "." * 40

@@ -7,11 +7,12 @@ import re
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast, get_origin
 
 import httpx
-from pydantic import TypeAdapter, ValidationError
+from pydantic import FailFast, TypeAdapter, ValidationError
 
+from heldout import bounded_json
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Format, printable
@@ -20,6 +21,7 @@ from heldout_control.service.wire import Denied, Problem, is_loopback
 
 T = TypeVar("T")
 MAX_REPLY_BYTES = 64 << 20
+_MAX_REPLY_VALUES = 1_000_000
 _MAX_PROBLEM_BYTES = 64 << 10
 _PATIENCE = 150.0  # seconds of silence; the service may wait 60 for its database
 
@@ -51,7 +53,8 @@ class Connection:
         reply = io.BytesIO()
         self.send(method, path, body, query, reply.write)
         try:
-            value: T = _adapter(cast(Any, kind)).validate_python(read_json(reply.getvalue()))
+            said = bounded_json.read(reply.getvalue(), _MAX_REPLY_VALUES)
+            value: T = _adapter(cast(Any, kind)).validate_python(said)
         except (EvidenceError, ValidationError):
             raise OSError(f"{self.url} did not answer as this release of heldout does") from None
         return value
@@ -121,7 +124,8 @@ def _copy(reply: httpx.Response, write: Write, limit: int) -> bool:
 
 @functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+    is_list = get_origin(kind) is list  # an error for each bad item could fill memory
+    return TypeAdapter(Annotated[kind, FailFast()] if is_list else kind)
 
 
 def _checked(url: str) -> httpx.URL:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from heldout import bundle, files, statements
 from heldout.formats.plan import Terms
-from heldout.formats.record import Stop
+from heldout.formats.record import Member, Stop
 from heldout_control import export
-from heldout_control.interface import DatasetView, Receiver, RunStatus, SiteView
+from heldout_control.interface import DatasetView, Receiver, RunStatus, SiteView, Unknown
 from heldout_control.keydesk import KeyDesk
 from heldout_control.plane import ControlPlane
 from heldout_control.state import Run
@@ -78,8 +78,18 @@ class Desk(KeyDesk):
         return self.status(number)
 
     def bundle(self, number: int) -> dict[str, bytes | Path]:
+        """Raises Unknown if the results are gone. A client would wait for an OSError to pass."""
         self._runs.get(number, self._owner)
-        return self._plane.recorder.bundle(number)
+        members = self._plane.recorder.bundle(number)
+        results = members.get(Member.RESULTS)
+        if isinstance(results, Path) and not results.is_file():
+            raise Unknown(
+                f"the sealed results of run {number} are gone from the control plane, and its "
+                "bundle does not verify without them. Use a bundle that was fetched earlier, or "
+                f"ask the operator to put results/{results.name} back from a backup. "
+                f"`heldout status {number}` still shows how the run ended."
+            )
+        return members
 
     def write_bundle(self, number: int, path: Path) -> None:
         bundle.write(path, self.bundle(number))

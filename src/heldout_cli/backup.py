@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from heldout import age, archive, files
+from heldout import age, archive, files, typed_files
 from heldout.errors import EvidenceError, InputError
 from heldout_cli.home import Home
 
@@ -66,7 +66,7 @@ def restore(backup: Path, storage_key: Path, path: Path) -> Home:
         raise InputError(
             f"{path} is in use. Move it aside, or point $HELDOUT_HOME at a new folder."
         )
-    key = storage_key.read_text(errors="replace").strip()
+    key = typed_files.read_text(storage_key, "storage key").strip()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".restoring-", dir=path.parent))
     try:

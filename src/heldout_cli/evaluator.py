@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from heldout import bundle, files, planfile, sealing, statements, verdicts
+from heldout.cautions import Caution
 from heldout.claims import Finding
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Level, Outcome
@@ -33,6 +34,8 @@ class RunResult:
     key_holder: KeyHolder | None
     public: bool  # no data was held out
     metrics: dict[str, float]
+    unconfirmed_metrics: dict[str, float]  # the node's, if the run failed afterwards
+    cautions: list[Caution]
     claims: list[Finding]
     calls: dict[str, int] | None  # the relay's counts
     bundle: Path
@@ -132,6 +135,8 @@ def fetch(
         key_holder=verdict.key_holder,
         public=verdict.public,
         metrics=verdict.metrics,
+        unconfirmed_metrics=verdict.unconfirmed_metrics,
+        cautions=verdict.cautions,
         claims=verdict.claims,
         calls=verdict.calls,
         bundle=output,

@@ -24,8 +24,8 @@ from heldout_cli.making import Settings, create, default_path, exists
 from heldout_cli.uploads import Uploads
 from heldout_control.board import Board
 from heldout_control.broker import Broker
-from heldout_control.bundle_desk import BundleDesk
 from heldout_control.courier import Courier
+from heldout_control.desk import Desk
 from heldout_control.filestore import FileStore
 from heldout_control.interface import CourierPlane, EvaluatorPlane, SiteView
 from heldout_control.ledger import Ledger
@@ -181,7 +181,7 @@ class Home:
     @cached_property
     def desk(self) -> EvaluatorPlane:
         if not self.settings.url:
-            return BundleDesk(self.plane, None, self.link.blobs)
+            return Desk(self.plane, None, self.link.blobs)
         from heldout_control.remote import RemoteDesk
 
         return RemoteDesk(connect(self.path, self.settings.url))

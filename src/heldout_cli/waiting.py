@@ -63,6 +63,8 @@ def _notes(home: Home, run: RunStatus, needs_broker: bool) -> list[str]:
             f"This run {when} your broker: keep `heldout broker` or {wait} running. "
             "A job waits ten minutes for its key."
         )
+        if run.state == "admitted":
+            notes.append("Its job is submitted only once your broker has been seen.")
     if unheard := _unheard(run):
         cure = "If that lasts, tell the operator." if home.joined else ""
         notes.append(f"{unheard.capitalize()}. {cure}".strip())

@@ -14,7 +14,6 @@ from starlette.concurrency import run_in_threadpool
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout_control import logs
-from heldout_control.bundle_desk import BundleDesk
 from heldout_control.console import browser
 from heldout_control.credentials import Credential, Credentials
 from heldout_control.desk import Desk
@@ -167,7 +166,7 @@ async def _plane(service: Served) -> ControlPlane:
 
 async def _desk(service: Served, caller: Caller) -> Desk:
     """Other roles see everything, on the routes that `ACCESS` gives them."""
-    return BundleDesk(service.plane, caller.owner)
+    return Desk(service.plane, caller.owner)
 
 
 Plane = Annotated[ControlPlane, Depends(_plane)]

@@ -183,7 +183,9 @@ def report_run(result: evaluator.RunResult, as_json: bool) -> int:
     else:
         level = f", at level {result.level}" if result.level else ""
         lines = [f"Run {result.run}: {result.outcome}{level}", *text.metrics(result.metrics)]
-        lines += [*text.claims(result.claims), *[f"  {text.PUBLIC}"] * result.public]
+        lines += [*text.cautions(result.cautions), *text.claims(result.claims)]
+        if result.public:
+            lines.append(f"  {text.PUBLIC}")
         click.echo("\n".join([*lines, *text.calls(result.calls), f"  bundle: {result.bundle}"]))
     if result.reason:
         click.echo(explain_failure(result), err=True)
