@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 # Tests and benchmarks start thousands of processes, which may be forbidden to cache bytecode.
-COMPILE := $(BIN)/python -m compileall -q src/heldout src/heldout_cli controlplane node simulate
+COMPILE := $(BIN)/python -m compileall -q src/heldout src/heldout_* controlplane node simulate
 
 .PHONY: demo test test-fresh lint bench lock
 

@@ -30,7 +30,7 @@ import httpx
 
 from heldout import merkle
 from heldout.keys import PrivateKey
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_control.console.listing import PAGE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

@@ -34,7 +34,7 @@ from heldout.formats.record import Member
 from heldout.formats.trust import Trust, TrustedKey
 from heldout.keys import PrivateKey, PublicKey
 from heldout.verdict import logged
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_control import tools
 from heldout_control.ledger import Ledger
 

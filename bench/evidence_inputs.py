@@ -20,7 +20,7 @@ from heldout.formats.node import KeyRequest, Prolog, Receipt, Release, RunStatem
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member, Record, Wipe
 from heldout.keys import PrivateKey
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_control.ledger import Ledger
 
 SIGNED: dict[str, Any] = {

@@ -20,9 +20,9 @@ from pathlib import Path
 
 import measure
 
-from heldout_cli import evaluator
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from heldout_app.evaluator import run_plan
+from heldout_app.home.home import Home
+from heldout_app.progress import silent
 
 COUNTING = Path("/run/lab/counting")
 CALLS = COUNTING / "calls"
@@ -79,7 +79,7 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
     """Whether each run succeeded with one job; calls a minute held; early over late draining."""
     partition("DOWN")
     CALLS.write_text("")
-    numbers = [evaluator.submit(home, Path("plan.toml").absolute(), silent) for _ in range(length)]
+    numbers = [run_plan.submit(home, Path("plan.toml").absolute(), silent) for _ in range(length)]
     env = os.environ | {"PATH": f"{COUNTING}:{os.environ['PATH']}"}
     command = [measure.HELDOUT, "courier", "--until-idle"]
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as courier:
@@ -97,9 +97,7 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
                 passed.setdefault(mark, (time.monotonic(), calls().total()))
             time.sleep(0.2)
     minutes, made = (time.monotonic() - started) / 60, calls()
-    ended = Counter(
-        evaluator.fetch(home, n, Path("run.zip")).reason or "succeeded" for n in numbers
-    )
+    ended = Counter(run_plan.fetch(home, n, Path("run.zip")).reason or "succeeded" for n in numbers)
     # The first submissions belong to the drain, or a short queue would seem to cost less a run.
     draining = made.total() - held["squeue"]
     rates = (held.total() - before) * 60 / HELD_SECONDS, draining / minutes

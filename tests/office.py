@@ -9,9 +9,9 @@ from heldout.formats.node import Denial, KeyRequest, Prolog
 from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
-from heldout_cli import blobs, resolve
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from heldout_app.evaluator import artifacts, pin_plan
+from heldout_app.home.home import Home
+from heldout_app.progress import silent
 from heldout_control.interface import KeyCase
 
 
@@ -31,7 +31,7 @@ class Office:
         self.desk, self.home = desk, Home(desk.home)
         self.plane = self.home.plane
         typed = planfile.read(desk.plan(**plan))
-        self.resolved = resolve.resolve(self.home, typed, desk.folder, silent)
+        self.resolved = pin_plan.resolve(self.home, typed, desk.folder, silent)
         self.plan = self.resolved.plan
 
     def moved(self, home):
@@ -46,7 +46,7 @@ class Office:
         return statements.sign(self.home.key(key), said)
 
     def stage(self):
-        blobs.stage(self.home, self.resolved.sources, silent)
+        artifacts.stage(self.home, self.resolved.sources, silent)
 
     def dataset(self, **fields):
         """A plan for a new dataset on these terms. Its ciphertext exists only as a digest."""

@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from heldout import files
 from heldout.keys import PrivateKey
-from heldout_cli.commands.serving import credentials_of
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
+from heldout_cli.commands.operator.service import credentials_of
 from heldout_control.console import sessions
 from heldout_control.remote import Connection, RemoteCourier, RemoteDesk, sign_in
 from heldout_control.service.wire import ConsoleLink

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from heldout.encoding import sha256
+from heldout_app.home.home import Home
 from heldout_cli import main
-from heldout_cli.home import Home
 from heldout_control.filestore import upload
 from rig import Desk
 

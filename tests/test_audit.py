@@ -18,7 +18,8 @@ from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Revocation, TrustedKey
 from heldout.keys import PrivateKey
-from heldout_cli import auditing, auditor, history_text
+from heldout_app.auditor import bundle_checks, ledger_audit
+from heldout_cli.output import history_text
 from heldout_control.interface import Unknown
 from office import Asker, changed
 from rig import Desk
@@ -53,7 +54,7 @@ def exported(office, folder, ciphertext=None):
 
 
 def audited(office, folder, **asked):
-    return auditing.audit(exported(office, folder), office.home.trust, **asked)
+    return ledger_audit.audit(exported(office, folder), office.home.trust, **asked)
 
 
 def bundle_of(office, run, folder):
@@ -124,7 +125,7 @@ def test_the_commands(office, tmp_path):
 
 
 def test_an_audit_imports_no_control_plane():
-    code = "import sys, heldout_cli.commands.auditing; print(*sys.modules)"
+    code = "import sys, heldout_cli.commands.auditor.audit; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"heldout_control", "httpx", "fastapi", "sqlite3"} & set(loaded)
 
@@ -144,7 +145,7 @@ def test_each_role_exports_its_own_view_through_the_service(own, tmp_path):
         others += [own.plan.model.image.digest.encode(), own.plan.ciphertext.encode()]
         for party, ciphertext, shown in ((bob, None, 1), (reader, OTHER, 1), (reader, None, 3)):
             party.desk.write_ledger(ciphertext, path)
-            found = auditing.audit(path, auditor.read_trust(trust))
+            found = ledger_audit.audit(path, bundle_checks.read_trust(trust))
             assert (failures(found), len(found.datasets)) == ({}, shown)
             assert {secret in everything_in(path) for secret in others} == {shown == 3}
 
@@ -307,14 +308,14 @@ def test_a_rewritten_history_is_caught_by_an_earlier_bundle(office, books, tmp_p
     held, path = bundle_of(office, 1, tmp_path), tmp_path / "export.jsonl"
     books.rows = books.rows[: books.at("admitted", 8)]  # the last runs leave no gap
     path.write_bytes(b"".join(books.lines()))
-    assert auditing.audit(path, office.home.trust).verified
-    found = failures(auditing.audit(path, office.home.trust, bundles=[held]))
+    assert ledger_audit.audit(path, office.home.trust).verified
+    found = failures(ledger_audit.audit(path, office.home.trust, bundles=[held]))
     assert list(found) == ["held-checkpoints"]
     assert "stale, or the ledger was rolled back" in found["held-checkpoints"]
     for _ in range(20):
         books.put("resumed", count=2)
     path.write_bytes(b"".join(books.lines()))
-    found = failures(auditing.audit(path, office.home.trust, bundles=[held]))
+    found = failures(ledger_audit.audit(path, office.home.trust, bundles=[held]))
     assert list(found) == ["no-fork"]
     assert f"Keep {held} and the export" in found["no-fork"]
 
@@ -359,7 +360,7 @@ def test_two_checkpoints_prove_a_fork_with_no_export(office, books, tmp_path):
     assert set(failures(books.audit([], checkpoints=held))) == {"export", "no-fork"}
     other.write_bytes(books.checkpoint(5))
     with pytest.raises(InputError, match="give an export"):
-        auditing.audit(None, office.home.trust, checkpoints=[one, other])
+        ledger_audit.audit(None, office.home.trust, checkpoints=[one, other])
 
 
 def test_a_checkpoint_counts_only_from_this_trusted_ledger(books):
@@ -403,7 +404,7 @@ def test_a_bundle_must_verify_and_be_in_the_audit(office, books, tmp_path):
     books.listed = books.listed[-1:]
     for row in books.rows[:-1]:
         row.hidden = True
-    found = books.audit(bundles={"held": auditor.verify(held, office.home.trust)})
+    found = books.audit(bundles={"held": bundle_checks.verify(held, office.home.trust)})
     assert set(failures(found)) == {"bundles", "one-terms", "complete"}
 
 
@@ -496,7 +497,7 @@ MALFORMED = {
 @pytest.mark.parametrize("words", MALFORMED)
 def test_a_malformed_export_says_why(books, tmp_path, words):
     (path := tmp_path / "export").write_bytes(b"".join(MALFORMED[words](books.lines())))
-    found = failures(auditing.audit(path, books.home.trust))
+    found = failures(ledger_audit.audit(path, books.home.trust))
     assert list(found) == ["export"]
     assert words in found["export"]
 

@@ -9,7 +9,7 @@ from books import Books, close, copied, failures, released
 from heldout import note
 from heldout.errors import EvidenceError
 from heldout.keys import PrivateKey
-from heldout_cli import auditing
+from heldout_app.auditor import ledger_audit
 from office import Office
 from rig import Desk
 from service_rig import Served
@@ -42,7 +42,7 @@ def test_the_head_is_exported_when_an_older_checkpoint_is_better_cosigned(office
 
     def faults(through, **options):
         through.write_ledger(own.plan.ciphertext, path := tmp_path / "export.jsonl", **options)
-        return failures(auditing.audit(path, own.home.trust, checkpoints=[held]))
+        return failures(ledger_audit.audit(path, own.home.trust, checkpoints=[held]))
 
     with Served(own.home.path) as served:
         for through in (own.home.desk, served.party("reader", "auditor").desk):
@@ -81,14 +81,14 @@ def test_a_report_shows_an_excused_gap(office, tmp_path, kinds, lost):
 
 def test_a_bundle_serves_as_a_checkpoint(office, tmp_path):
     trust, books = office.home.trust, Books(office)
-    assert auditing.audit(office.export, trust, checkpoints=[office.zip]).verified
+    assert ledger_audit.audit(office.export, trust, checkpoints=[office.zip]).verified
     books.edit("registered", time=1)
     (forked := tmp_path / "forked.jsonl").write_bytes(b"".join(books.lines()))
-    assert "no-fork" in failures(auditing.audit(forked, trust, checkpoints=[office.zip]))
+    assert "no-fork" in failures(ledger_audit.audit(forked, trust, checkpoints=[office.zip]))
     with zipfile.ZipFile(other := tmp_path / "other.zip", "w") as archive:
         archive.writestr("notes.txt", "")
     with pytest.raises(EvidenceError, match=r"other\.zip"):
-        auditing.audit(office.export, trust, checkpoints=[other])
+        ledger_audit.audit(office.export, trust, checkpoints=[other])
 
 
 def test_verify_and_show_send_an_export_to_audit(office):

@@ -6,8 +6,8 @@ import pytest
 
 from heldout import age, archive
 from heldout.errors import EvidenceError, InputError, ReasonError
-from heldout_cli import backup
-from heldout_cli.home import Home
+from heldout_app.home import backup
+from heldout_app.home.home import Home
 from office import Asker, Office, denial, keys_given
 from rig import Desk
 

@@ -10,8 +10,8 @@ import pytest
 from heldout import planfile, shipped
 from heldout.errors import InputError
 from heldout.keys import PrivateKey
+from heldout_app.home.home import Home
 from heldout_cli import main
-from heldout_cli.home import Home
 from rig import ECHO_MODEL, HELDOUT, Desk
 
 PLAN = (shipped.EXAMPLES / "digits" / "plan.toml").read_text()

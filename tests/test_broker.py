@@ -10,7 +10,7 @@ from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.node import Denial, Release
 from heldout.formats.record import Member, Stop
 from heldout.keys import PrivateKey
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_control import keydesk
 from heldout_control.interface import Logged
 from heldout_control.ledger import Ledger

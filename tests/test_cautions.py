@@ -14,7 +14,7 @@ from heldout.audit.auditor import Asked, examine
 from heldout.formats.record import Member as M
 from heldout.report import page, table
 from heldout.verdict.demands import Demands
-from heldout_cli import history_text, verdict_text
+from heldout_cli.output import history_text, verdict_text
 from heldout_control import ledger
 
 SCORE = {"accuracy": 0.9861}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from rig import until
 
 

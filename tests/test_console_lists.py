@@ -16,8 +16,8 @@ from heldout.formats.node import Receipt
 from heldout.formats.record import Member
 from heldout.formats.trust import TrustedKey
 from heldout.keys import PrivateKey
-from heldout_cli.commands.serving import credentials_of
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
+from heldout_cli.commands.operator.service import credentials_of
 from heldout_control.console import comparing, listing, plot, sessions
 from heldout_control.service import app, guard
 from heldout_control.service.wire import SignIn

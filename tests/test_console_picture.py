@@ -12,7 +12,7 @@ from heldout.formats.observed import Interface
 from heldout.formats.record import Member
 from heldout.formats.trust import Revocation
 from heldout.keys import PrivateKey
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_control.console.diagram import facts, known, picture, reading
 from heldout_simulate.lab import layout
 from office import changed

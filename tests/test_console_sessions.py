@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from console_rig import CHANGES, PRIVATE, ROUTES, SAME_ORIGIN, address, csrf
 from heldout import statements
 from heldout.errors import InputError
-from heldout_cli.commands.serving import console_command
+from heldout_cli.commands.operator.service import console_command
 from heldout_control.console import sessions
 from heldout_control.remote import Denied
 from heldout_control.service import app

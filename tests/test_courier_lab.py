@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from office import keys_given
 from rig import ANY_HOST, ECHO_HARNESS, ECHO_MODEL, HELDOUT, Desk, Lab, predicate, until
 

@@ -11,8 +11,8 @@ import pytest
 
 from heldout import statements
 from heldout.formats.plan import Plan
-from heldout_cli import auditor
-from heldout_cli.home import Home
+from heldout_app.auditor import bundle_checks
+from heldout_app.home.home import Home
 from office import keys_given
 from rig import ANY_HOST, Desk, Lab, until
 
@@ -127,7 +127,7 @@ def test_every_run_ends_in_a_record_and_every_job_succeeds(crashed):
     for run in crashed.runs:
         path = crashed.folder / f"{run.number}.zip"
         crashed.home.desk.write_bundle(run.number, path)
-        verdict = auditor.verify(path, crashed.home.trust)
+        verdict = bundle_checks.verify(path, crashed.home.trust)
         # A courier that dies between its claim and sbatch cannot know that no job exists.
         assert (verdict.verified, verdict.reason) == (True, None if run.job else "submit-failed")
     assert sum(not run.job for run in crashed.runs) == 2  # after the claim, and before sbatch

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from heldout import planfile
+from heldout_app.home.home import Home
 from heldout_cli import api
-from heldout_cli.home import Home
 from rig import CLIENT, HELDOUT, SERVE, predicate
 
 DOCS = Path(__file__).parent.parent / "docs"

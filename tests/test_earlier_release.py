@@ -13,7 +13,7 @@ import pytest
 
 import rig
 import service_rig
-from heldout_cli.auditor import read_trust
+from heldout_app.auditor.bundle_checks import read_trust
 from rig import HELDOUT, Desk, Lab
 from service_rig import Served
 

@@ -8,7 +8,7 @@ import pytest
 
 from heldout.errors import ReasonError
 from heldout.formats.plan import Limits, Metric
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_node.runner import outputs
 from rig import CLIENT, SERVE, until
 

@@ -19,9 +19,11 @@ from heldout.encoding import sha256
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Job
 from heldout.keys import PrivateKey, PublicKey
-from heldout_cli import api, custody, joining, main
-from heldout_cli.home import Home
-from heldout_cli.keeper import Keeper
+from heldout_app.evaluator import dataset_checks
+from heldout_app.evaluator.broker_loop import Keeper
+from heldout_app.home import joining
+from heldout_app.home.home import Home
+from heldout_cli import api, main
 from heldout_control.desk import Desk as LocalDesk
 from heldout_control.interface import Deferred, KeyCase, Report
 from heldout_control.remote import RemoteDesk
@@ -66,7 +68,7 @@ class User(Desk):
 
     def key(self, sealed):
         home = Home(self.home)
-        return home.broker.data_key(custody.own(home)[sha256(sealed.read_bytes())].digest)
+        return home.broker.data_key(dataset_checks.own(home)[sha256(sealed.read_bytes())].digest)
 
 
 class World:
@@ -522,7 +524,7 @@ def test_a_plane_that_hangs_cannot_put_off_a_revocation(eve, monkeypatch):
         return real(desk, since)
 
     monkeypatch.setattr(RemoteDesk, "consistency", meanwhile)
-    custody.follow(Home(eve.home))
+    dataset_checks.follow(Home(eve.home))
     assert eve.key(sealed) is None
 
 

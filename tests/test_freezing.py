@@ -15,8 +15,16 @@ import tomli_w
 
 from heldout import shipped, sif
 from heldout.errors import InputError
-from heldout_cli import plaintext
-from heldout_cli.freezing import bases, build, inventory, mirrors, root, sandbox, source
+from heldout_app.evaluator import plaintext_guard
+from heldout_app.reproduce.image_build import (
+    bases,
+    build,
+    inventory,
+    mirrors,
+    root,
+    sandbox,
+    source,
+)
 from heldout_control import images, tools
 from rig import HELDOUT
 
@@ -232,10 +240,12 @@ def test_the_image_says_what_went_in_and_the_store_is_checked(bench):
     assert "bash" in {part["name"] for part in bench.note("inventory.cdx.json")["components"]}
 
     assert (bench.build().cached, built.cached) == (True, False)
-    plaintext.keep_out(bench.home, bench.image)
-    plaintext.remember(bench.home, "0" * 64, bench.source / "code.py", bench.folder / "x.sealed")
+    plaintext_guard.keep_out(bench.home, bench.image)
+    plaintext_guard.remember(
+        bench.home, "0" * 64, bench.source / "code.py", bench.folder / "x.sealed"
+    )
     with pytest.raises(InputError, match="has since been sealed"):
-        plaintext.keep_out(bench.home, bench.image)
+        plaintext_guard.keep_out(bench.home, bench.image)
     (bench.home / "sources" / f"{'0' * 64}.json").unlink()
     bench.image.unlink()
     built.stored.chmod(0o600)
@@ -293,7 +303,9 @@ def test_links_are_not_followed_and_what_is_left_out_is_absent(bench):
 def test_plaintext_and_the_home_stay_out(bench):
     (bench.source / "items.txt").write_text("private")
     bench.home.mkdir()
-    plaintext.remember(bench.home, "0" * 64, bench.source / "items.txt", bench.folder / "x.sealed")
+    plaintext_guard.remember(
+        bench.home, "0" * 64, bench.source / "items.txt", bench.folder / "x.sealed"
+    )
     bench.write().refuses("would carry the plaintext")
     bench.write(setup="source/items.txt", exclude=["items.txt"]).refuses("would carry")
     assert bench.said("ls", exclude=["items.txt"]).output == "code.py\n"

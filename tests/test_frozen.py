@@ -10,10 +10,10 @@ import pytest
 
 from heldout import age, typed_files
 from heldout.errors import InputError
-from heldout_cli import making
-from heldout_cli.freezing import recipe, store
-from heldout_cli.home import Home
-from heldout_cli.sweep import folder
+from heldout_app.evaluator.sweep import folder
+from heldout_app.home import creation
+from heldout_app.home.home import Home
+from heldout_app.reproduce.image_build import recipe, store
 from heldout_node.setup import changes
 from test_evaluator import User
 
@@ -90,7 +90,9 @@ def test_joined_homes_open(user):
     joined, witness = (Home(user.folder / name) for name in ("joined", "witness"))
     sealed = user.folder / "joined.sealed"
     assert b"an item" in age.decrypt(elsewhere(user, "joined").key(sealed), sealed.read_bytes())
-    credential = typed_files.load(making.Credential, joined.path / making.CREDENTIAL, "credential")
+    credential = typed_files.load(
+        creation.Credential, joined.path / creation.CREDENTIAL, "credential"
+    )
     assert (credential.role, credential.url) == ("evaluator", joined.settings.url)
     remembered = (witness.path / "witness/checkpoint").read_bytes()
     plane = Home(user.home).plane

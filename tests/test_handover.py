@@ -15,10 +15,10 @@ import tomli_w
 
 from heldout import planfile
 from heldout.errors import EvidenceError, InputError
-from heldout_cli import progress
-from heldout_cli.auditor import digest_of
-from heldout_cli.handover import packing, unpacking
-from heldout_cli.home import Home
+from heldout_app import progress
+from heldout_app.auditor.bundle_checks import digest_of
+from heldout_app.home.home import Home
+from heldout_app.reproduce.handover import packing, unpacking
 from heldout_control import images, tools
 from rig import HELDOUT, Desk
 

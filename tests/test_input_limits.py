@@ -18,7 +18,7 @@ from forge import Forged, frozen_run, zipped
 from heldout import bounded_toml, validation
 from heldout.formats.plan import Expected
 from heldout.formats.record import Member
-from heldout_cli.repository import bounded_yaml
+from heldout_app.reproduce.repository import bounded_yaml
 from rig import HELDOUT
 
 CAP = 500 * 10**6

@@ -12,7 +12,7 @@ from securesystemslib.signer import SSlibKey
 from forge import real_run
 from heldout.encoding import sha256
 from heldout.formats.record import Member
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_control.tools import program
 
 

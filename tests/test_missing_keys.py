@@ -7,7 +7,7 @@ from forge import KEYS, ORIGIN, Forged, frozen_run
 from heldout.audit.auditor import Asked, examine
 from heldout.formats.record import Member
 from heldout.verdict.demands import Demands
-from heldout_cli import verdict_text
+from heldout_cli.output import verdict_text
 
 FIRST_NEEDED_BY = {
     "operator": "record",

@@ -9,7 +9,7 @@ import pytest
 import tomli_w
 
 from heldout import spool
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_simulate.lab import layout
 from office import Office, keys_given
 from rig import CLIENT, ECHO_HARNESS, ECHO_MODEL, SERVE, Desk, Lab, predicate, until
@@ -232,7 +232,7 @@ def cancel(own):
 
 def pass_the_deadline(own):
     script = (
-        "import sys, time; from pathlib import Path; from heldout_cli.home import Home; "
+        "import sys, time; from pathlib import Path; from heldout_app.home.home import Home; "
         "h = Home(Path(sys.argv[1])); late = time.time() + h.site.queue_seconds + 1; "
         "time.time = lambda: late; h.courier(1).step()"
     )

@@ -15,7 +15,7 @@ from forge import Forged, RealRun
 from heldout import planfile
 from heldout.errors import InputError
 from heldout.verdict.demands import Demands
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from rig import CLIENT, Desk, predicate
 from test_console_lists import signed_in
 from test_evaluator import User

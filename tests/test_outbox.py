@@ -12,9 +12,9 @@ from heldout.formats.base import SiteKind
 from heldout.formats.node import KeyRequest
 from heldout.formats.observed import Copies, Observed, Runtime
 from heldout.formats.plan import Expected, Validation
-from heldout_cli import custody, outbox, resolve, sealer
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from heldout_app.evaluator import dataset_checks, outbox, pin_plan, sealing
+from heldout_app.home.home import Home
+from heldout_app.progress import silent
 from heldout_control.desk import Desk as LocalDesk
 from office import changed
 from test_evaluator import User
@@ -37,7 +37,7 @@ def home(user):
 
 @pytest.fixture
 def plan(user, home):
-    return resolve.resolve(home, planfile.read(user.plan()), user.folder, silent).plan
+    return pin_plan.resolve(home, planfile.read(user.plan()), user.folder, silent).plan
 
 
 def too_large(plan):
@@ -77,7 +77,7 @@ def test_every_command_refuses_a_plan_that_is_too_large_to_sign(user):
 
 def test_a_sweep_is_measured_with_the_names_that_it_gives_its_plans(user, home, monkeypatch):
     path = user.plan()
-    plan = resolve.resolve(home, planfile.read(path), user.folder, silent).plan
+    plan = pin_plan.resolve(home, planfile.read(path), user.folder, silent).plan
     size = len(statements.sign(home.key("evaluator"), plan))
     monkeypatch.setattr(dsse, "MAX_ENVELOPE_BYTES", size + 30)
     user.says(0, "check", path)
@@ -151,6 +151,6 @@ def test_a_plan_is_given_up_only_if_the_plane_refuses_it_and_takes_others(
 def test_terms_are_small_whatever_is_asked_for(user, home):
     (user.folder / "items").write_text("an item")
     kinds = typing.get_args(SiteKind) * 30000
-    sealer.seal(home, user.folder / "items", user.folder / "sealed", silent, site_kinds=kinds)
-    (terms,) = custody.own(home).values()
+    sealing.seal(home, user.folder / "items", user.folder / "sealed", silent, site_kinds=kinds)
+    (terms,) = dataset_checks.own(home).values()
     assert terms.body.site_kinds == list(typing.get_args(SiteKind))

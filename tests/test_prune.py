@@ -11,9 +11,10 @@ from heldout import age, statements
 from heldout.encoding import sha256
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member
-from heldout_cli import blobs, prune
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from heldout_app.evaluator import artifacts
+from heldout_app.home.home import Home
+from heldout_app.operator import prune
+from heldout_app.progress import silent
 from heldout_control.transport import Local
 from office import Office, changed
 from service_rig import Served
@@ -206,7 +207,7 @@ def test_a_queued_job_keeps_its_folder_and_files_whichever_control_plane_sent_it
     [folder] = (other.spool / "runs").iterdir()
     site.put(f"spool/runs/{folder.name}/plan.json", other.plan(number))
     for path in (other.spool / "blobs").iterdir():
-        blobs.stage(site.home, [blobs.file(path, "it", silent)], silent)
+        artifacts.stage(site.home, [artifacts.file(path, "it", silent)], silent)
     other.carry()
     site.age()
     assert site.prune() == {}
@@ -262,12 +263,12 @@ def test_a_file_that_is_pruned_during_a_long_upload_is_sent_again(site, tmp_path
     paths = [tmp_path / "first", tmp_path / "second"]
     for path in paths:
         path.write_text(path.name)
-    sources = [blobs.file(path, "it", silent) for path in paths]
+    sources = [artifacts.file(path, "it", silent) for path in paths]
 
     def prune_meanwhile(doing, fraction):
         if doing == "copying second":
             site.age()
             assert list(site.prune().values()) == [prune.UNUSED]
 
-    blobs.stage(site.home, sources, prune_meanwhile)
+    artifacts.stage(site.home, sources, prune_meanwhile)
     assert set(os.listdir(site.spool / "blobs")) == set(map(digest_of, paths))

@@ -7,9 +7,10 @@ import tomli_w
 
 from forge import OTHER, Forged, real_run, zipped
 from heldout.errors import EvidenceError, InputError
-from heldout_cli import comparison, replaying
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from heldout_app.auditor import comparison
+from heldout_app.evaluator import replay
+from heldout_app.home.home import Home
+from heldout_app.progress import silent
 from rig import CLIENT, Desk, predicate
 
 BY_HASH_SEED = (
@@ -148,7 +149,7 @@ def test_a_second_reviewer_compares_a_public_run_with_the_first(desk, simulated)
     data = predicate(first, "plan.json")["harness"]["inputs"]["data"]
     (desk.home / "spool/blobs" / data["digest"]).unlink()
     with pytest.raises(InputError, match=r"the public data \(sha256 \w+\) is no longer"):
-        replaying.submit(Home(desk.home), first, silent)
+        replay.submit(Home(desk.home), first, silent)
 
 
 def test_trust_files_are_never_merged(desk):

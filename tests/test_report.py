@@ -18,7 +18,7 @@ from forge import zipped
 from heldout.errors import InputError
 from heldout.formats.record import Member
 from heldout.report import page, table
-from heldout_cli import auditing, auditor
+from heldout_app.auditor import bundle_checks, ledger_audit
 from heldout_cli.main import cli
 from rig import Desk
 
@@ -96,7 +96,7 @@ def report(desk, tmp_path):
 
 @pytest.fixture
 def verdict(desk):
-    return auditor.verify(desk.good, auditor.read_trust(desk.trust))
+    return bundle_checks.verify(desk.good, bundle_checks.read_trust(desk.trust))
 
 
 def test_a_bundles_report_holds_its_whole_verdict(desk, report, verdict):
@@ -145,7 +145,7 @@ def test_a_history_shows_every_run(desk, report):
 
 
 def test_an_open_run_at_an_impossible_time_is_shown(desk):
-    found = auditing.audit(desk.export, auditor.read_trust(desk.trust))
+    found = ledger_audit.audit(desk.export, bundle_checks.read_trust(desk.trust))
     (dataset,) = found.datasets
     run = replace(dataset.runs[-1], outcome=None, reason=None, time=2**53 - 1)
     found = replace(found, datasets=[replace(dataset, runs=[run], notes=["A note."])])
@@ -183,7 +183,7 @@ def test_what_does_not_verify_shows_no_score_and_replaces_an_older_report(
 
 
 def test_a_history_that_failed_a_check_shows_none_of_its_runs(desk):
-    found = auditing.audit(desk.export, auditor.read_trust(desk.trust), max_releases=1)
+    found = ledger_audit.audit(desk.export, bundle_checks.read_trust(desk.trust), max_releases=1)
     assert found.datasets
     assert str(SCORE).encode() not in page.render(found, SOURCE) + table.render(found)
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from heldout import planfile
 from heldout.errors import InputError
-from heldout_cli.freezing import recipe, source
+from heldout_app.reproduce.image_build import recipe, source
 from heldout_cli.main import cli
 
 PROJECT = '[project]\nname = "x"\ndependencies = [\n  "numpy>=2",\n  "six",\n]\n'

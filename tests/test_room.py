@@ -13,9 +13,9 @@ from heldout import age
 from heldout.errors import InputError
 from heldout.formats.plan import Limits
 from heldout.formats.record import Member
-from heldout_cli import blobs
-from heldout_cli.home import Home
-from heldout_cli.progress import silent
+from heldout_app.evaluator import artifacts
+from heldout_app.home.home import Home
+from heldout_app.progress import silent
 from heldout_control import filestore
 from heldout_control.courier.errand import GRACE_SECONDS
 from heldout_control.courier.transfers import Lane
@@ -127,7 +127,7 @@ def test_an_upload_to_a_spool_on_the_homes_disk_leaves_the_reserved_room(office,
     (tmp_path / "weights").write_bytes(bytes(8 * MIB))
     fill(disk, leaving=170 * MIB)
     with pytest.raises(OSError, match=r"too full for a file of 8\.0 MiB"):
-        blobs.stage(home, [blobs.file(tmp_path / "weights", "it", silent)], silent)
+        artifacts.stage(home, [artifacts.file(tmp_path / "weights", "it", silent)], silent)
 
 
 def test_the_reservation_covers_results_at_every_limit(office):
@@ -250,7 +250,9 @@ def test_wait_and_fetch_say_that_results_are_gone(office, served, tmp_path, monk
     trip = Trip(office)
     number = erin.json("submit", erin.plan())["run"]
     office.home.link.courier(office.plane).follow(lambda words: None)
-    monkeypatch.setattr("heldout_cli.waiting.time.sleep", raising(AssertionError("it waits")))
+    monkeypatch.setattr(
+        "heldout_app.evaluator.waiting.time.sleep", raising(AssertionError("it waits"))
+    )
     for person, run in ((erin, number), (office.desk, trip.number)):
         results = office.home.desk.bundle(run)[Member.RESULTS]
         shutil.move(results, tmp_path / "backup")

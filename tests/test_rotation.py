@@ -10,8 +10,9 @@ from heldout import bundle, files, statements
 from heldout.errors import InputError, ReasonError
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
-from heldout_cli import joining, rotation
-from heldout_cli.home import Home
+from heldout_app.home import joining
+from heldout_app.home.home import Home
+from heldout_app.trust import rotation
 from heldout_control.remote import Denied
 from office import Asker, Office, changed, denial, keys_given
 from test_evaluator import HELD, User, World

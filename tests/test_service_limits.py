@@ -19,8 +19,8 @@ from heldout import age, statements
 from heldout.errors import InputError
 from heldout.formats.plan import Terms
 from heldout.keys import PrivateKey
-from heldout_cli import home as homes
-from heldout_cli.commands.serving import credentials_of
+from heldout_app.home import home as homes
+from heldout_cli.commands.operator.service import credentials_of
 from heldout_control import filestore
 from heldout_control.remote import Connection, RemoteCourier, RemoteDesk
 from heldout_control.service import app, guard, limits, problems, server, wire

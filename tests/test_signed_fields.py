@@ -14,7 +14,7 @@ from heldout import age
 from heldout.formats.base import Format
 from heldout.formats.plan import Limits, Plan, Terms
 from heldout.formats.record import Member, Record
-from heldout_cli import verdict_text
+from heldout_cli.output import verdict_text
 
 
 @dataclass

@@ -11,10 +11,10 @@ import pytest
 
 from heldout import slurm, statements
 from heldout.keys import PrivateKey
-from heldout_cli.site_check import report
-from heldout_cli.site_check.cluster import Cluster, Visit
-from heldout_cli.site_check.findings import CLUSTER, Facts
-from heldout_cli.site_check.gather import SCRIPT
+from heldout_app.centre.site_check import report
+from heldout_app.centre.site_check.cluster import Cluster, Visit
+from heldout_app.centre.site_check.findings import CLUSTER, Facts
+from heldout_app.centre.site_check.gather import SCRIPT
 from heldout_simulate.lab import layout
 from rig import HELDOUT, Desk, Lab, until
 

@@ -5,7 +5,7 @@ import json
 from heldout import statements
 from heldout.encoding import sha256
 from heldout.keys import PrivateKey
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 
 
 def test_a_changed_policy_shows_in_records_and_in_a_diff(simulated):

@@ -11,10 +11,11 @@ from click import UsageError
 from click.testing import CliRunner
 
 from heldout.errors import EvidenceError, InputError
-from heldout_cli import auditor, outbox
-from heldout_cli.home import Home
+from heldout_app.auditor import bundle_checks
+from heldout_app.evaluator import outbox
+from heldout_app.evaluator.sweep import grid, ranking
+from heldout_app.home.home import Home
 from heldout_cli.main import cli
-from heldout_cli.sweep import grid, ranking
 from heldout_control.desk import Desk as PlaneDesk
 from rig import CLIENT, SERVE, Desk, predicate
 
@@ -66,7 +67,7 @@ def test_three_models_and_three_seeds_give_nine_verified_bundles_and_one_ranking
     assert desk.done.returncode == 0, desk.done.stderr
     assert "Key releases to spend: 9; used: 0 of 13" in desk.done.stderr
     bundles = sorted(desk.nine.glob("*.zip"))
-    verdicts = [auditor.verify(path, Home(desk.home).trust) for path in bundles]
+    verdicts = [bundle_checks.verify(path, Home(desk.home).trust) for path in bundles]
     assert [(v.verified, v.release) for v in verdicts] == [(True, n) for n in range(1, 10)]
     seeds = [predicate(path, "plan.json")["ambient"]["HELDOUT_SEED"] for path in bundles]
     assert seeds == list("012012012")

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from heldout.encoding import read_json
 from heldout.errors import ReasonError
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 from heldout_node.runner import traffic
 from rig import CLIENT, until
 

@@ -8,7 +8,7 @@ import pytest
 import tomlkit
 
 from heldout.keys import PrivateKey
-from heldout_cli.auditor import read_trust
+from heldout_app.auditor.bundle_checks import read_trust
 from test_evaluator import User
 
 KEY, OTHER = PrivateKey.generate(), PrivateKey.generate().public

@@ -12,8 +12,8 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
 from heldout.keys import PrivateKey
 from heldout.verdict import logged
-from heldout_cli import witness as witnessing
-from heldout_cli.home import Home
+from heldout_app.auditor import witness as witnessing
+from heldout_app.home.home import Home
 from heldout_control.remote import RemoteWitness
 from office import changed
 from test_evaluator import User, World, running

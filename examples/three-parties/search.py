@@ -4,7 +4,7 @@ import base64
 import sys
 from pathlib import Path
 
-from heldout_cli.home import Home
+from heldout_app.home.home import Home
 
 evaluator, operator = map(Path, sys.argv[1:])
 ours, theirs = Home(evaluator / ".heldout"), Home(operator / ".heldout")

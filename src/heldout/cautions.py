@@ -3,7 +3,7 @@
 A caution never changes a verdict's status. Every report that shows the run shows its cautions.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from heldout import ambient, clocks
@@ -58,6 +58,11 @@ def of(e: Evidence, summary: Summary, log: Log) -> list[Caution]:
 def of_plan(plan: Plan) -> list[Caution]:
     """The cautions that follow from a plan alone."""
     return [*_programs(plan), *_scoring(plan)]
+
+
+def labels(found: Iterable[Caution]) -> str:
+    """The cautions' labels on one line, each once."""
+    return "; ".join(dict.fromkeys(caution.label for caution in found))
 
 
 def unconfirmed_metrics(e: Evidence, summary: Summary) -> dict[str, float]:

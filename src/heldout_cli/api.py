@@ -17,15 +17,15 @@ from heldout.layers import Layer
 from heldout.verdict.demands import Demands
 from heldout.verdict.verifier import Check
 from heldout.verdicts import Site, Verdict
-from heldout_cli import auditor as _auditor
-from heldout_cli import destinations as _destinations
-from heldout_cli import evaluator as _evaluator
-from heldout_cli import home as _home
-from heldout_cli import sealer as _sealer
-from heldout_cli import waiting as _waiting
-from heldout_cli.evaluator import RunResult
-from heldout_cli.progress import silent as _silent
-from heldout_cli.sealer import Dataset
+from heldout_app import output_paths as _destinations
+from heldout_app.auditor import bundle_checks as _auditor
+from heldout_app.evaluator import run_plan as _evaluator
+from heldout_app.evaluator import sealing as _sealer
+from heldout_app.evaluator import waiting as _waiting
+from heldout_app.evaluator.run_plan import RunResult
+from heldout_app.evaluator.sealing import Dataset
+from heldout_app.home import home as _home
+from heldout_app.progress import silent as _silent
 
 __all__ = [
     "Caution",

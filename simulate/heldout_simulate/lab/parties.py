@@ -17,7 +17,14 @@ _HOMES = layout.SHARED / "home"
 _SOFTWARE = layout.SHARED / "software"
 _SSH = layout.SHARED / "ssh"
 _SSHD_PID = layout.PIDS / "sshd.pid"
-_PACKAGES = ("heldout", "heldout_cli", "heldout_control", "heldout_node", "heldout_simulate")
+_PACKAGES = (
+    "heldout",
+    "heldout_app",
+    "heldout_cli",
+    "heldout_control",
+    "heldout_node",
+    "heldout_simulate",
+)
 
 _HELDOUT = f"""\
 #!/bin/sh

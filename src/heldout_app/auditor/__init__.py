@@ -1,0 +1,1 @@
+"""What an auditor or a witness does: verify, audit, compare and cosign."""

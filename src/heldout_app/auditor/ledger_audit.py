@@ -1,0 +1,66 @@
+"""What an auditor does with an exported ledger. It needs no home and no network."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from heldout import bundle, note, verdicts
+from heldout.audit import History
+from heldout.audit.auditor import Asked, conflicts, examine
+from heldout.audit.reading import Reader
+from heldout.errors import EvidenceError, InputError
+from heldout.formats.export import MAX_LINE_BYTES
+from heldout.formats.record import Member
+from heldout.formats.trust import Trust
+from heldout_app.auditor import bundle_checks
+
+
+def audit(
+    path: Path | None,
+    trust: Trust,
+    *,
+    bundles: Iterable[Path] = (),
+    checkpoints: Iterable[Path] = (),
+    dataset: str | None = None,
+    max_releases: int | None = None,
+) -> History:
+    """`dataset` is a sealed file's digest. With no export, only a fault can be found."""
+    held, found = {str(each): _checkpoint_in(each) for each in checkpoints}, {}
+    for each in bundles:
+        try:
+            read = bundle_checks.read_bundle(each)
+        except EvidenceError as error:
+            found[str(each)] = verdicts.unreadable(str(error))
+            continue
+        found[str(each)] = verdicts.verify(read.content, read.digests, trust)
+        held[str(each)] = read.content.get(Member.CHECKPOINT, b"")
+    if path is None:
+        if faults := conflicts(held, trust):
+            return History(verified=False, checks=faults)
+        raise InputError(
+            "give an export, from `heldout ledger`. Without one, only two checkpoints of one size "
+            "and different roots prove anything, and these are not that."
+        )
+    asked = Asked(checkpoints=held, bundles=found, dataset=dataset, max_releases=max_releases)
+    with bundle.opened(path, "export") as file:
+        return examine(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), trust, asked)
+
+
+def _checkpoint_in(path: Path) -> bytes:
+    """A signed note, or a bundle's, or an earlier export's."""
+    with bundle.opened(path, "checkpoint") as file:
+        with suppress(EvidenceError):
+            header = Reader([file.readline(MAX_LINE_BYTES + 1)]).header()
+            return header.checkpoint.encode(errors="replace")
+        file.seek(0)
+        data = file.read(note.MAX_NOTE + 1)
+    if not data.startswith(b"PK\x03\x04"):
+        return data
+    try:
+        content = bundle_checks.read_bundle(path).content
+    except EvidenceError as error:
+        raise EvidenceError(f"cannot take a checkpoint from {path}: {error}") from None
+    if Member.CHECKPOINT not in content:
+        raise EvidenceError(f"{path} holds no checkpoint. Fetch the bundle again.")
+    return content[Member.CHECKPOINT]

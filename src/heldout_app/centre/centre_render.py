@@ -1,0 +1,112 @@
+"""Makes a centre's files from those of slurm-conf/, which the lab installs as they are."""
+
+import json
+import re
+from pathlib import Path
+
+import tomli_w
+
+from heldout import files, shipped
+from heldout.encoding import sha256
+from heldout.errors import InputError
+from heldout.formats.policy import Policy
+from heldout_app.centre.centre_file import Centre
+from heldout_node import install
+from heldout_node.settings import IDLE_SECONDS
+from heldout_node.setup.changes import CODE, OPTIONS
+
+_PROGRAMS = ("prolog", "epilog", "node")
+_MARGIN_MINUTES = 60  # of a partition's limit over the longest run
+
+
+def texts(centre: Centre) -> dict[str, str]:
+    slurm, node = centre.slurm, centre.node
+    policy = centre.model_dump(include=set(Policy.model_fields))
+    home = {"version": 1, "name": centre.site, "kind": "centre", "spool": centre.spool}
+    home |= {"policy": "policy.toml", "slurm": {"partition": centre.partitions[0]}}
+    own = {"prolog": slurm.prologs, "epilog": slurm.epilogs}
+    options = {"diskless": node.diskless, "site_scripts": [*slurm.prologs, *slurm.epilogs]}
+    runner = {"heldout-run": centre.runner}
+    submitter = re.findall(r"u heldout-job .*\n", _shipped("sysusers.conf"))[0]
+    accounts = {
+        submitter: "".join(submitter.replace("heldout-job", user) for user in centre.users),
+        "heldout-run -": f"{centre.runner} {node.runner_id}",
+    }
+    made = {
+        "slurm.conf": _fragment(centre),
+        **{name: _hook(name, [] if slurm.listed else own[name]) for name in own},
+        "sudoers": _shipped("sudoers", runner | {"heldout-job": ", ".join(centre.users)}),
+        "sysusers.conf": _shipped("sysusers.conf", accounts),
+        "subuid": _shipped("subuid", runner | {"1900000000": str(node.first_subordinate_id)}),
+        "fstab": _shipped("fstab", {"GID": str(node.runner_id)}) if node.hide_processes else "",
+        "tmpfiles.conf": _shipped("tmpfiles.conf"),
+        "policy.toml": tomli_w.dumps(policy),
+        IDLE_SECONDS: f"{slurm.idle_seconds}\n",
+        "home-site.toml": tomli_w.dumps(home),
+    }
+    # The other two are copied by hand, and may be edited.
+    installed = sorted(made.keys() - {"slurm.conf", "home-site.toml"})
+    digests = {name: sha256(made[name].encode()) for name in installed}
+    return made | {
+        OPTIONS: json.dumps({"version": 1, **options, "sha256": digests}, indent=1) + "\n"
+    }
+
+
+def _shipped(name: str, changes: dict[str, str] | None = None) -> str:
+    """In one pass, so that a value is never taken for something to replace."""
+    text = (shipped.SLURM_CONF / name).read_text()
+    if not changes:
+        return text
+    return re.sub("|".join(map(re.escape, changes)), lambda found: changes[found[0]], text)
+
+
+def _fragment(centre: Centre) -> str:
+    *_, partition = _shipped("slurm.conf").splitlines()
+    hours, minutes = divmod(-(-centre.max_seconds // 60) + _MARGIN_MINUTES, 60)
+    limit = f"MaxTime={hours // 24}-{hours % 24:02}:{minutes:02}:00"
+    rest = re.sub(r"MaxTime=\S+", limit, partition.split(maxsplit=2)[2])
+    names = dict.fromkeys(centre.partitions)
+    lines = [f"PartitionName={name} Nodes={centre.slurm.nodes} {rest}" for name in names]
+    changes = {partition: "\n".join(lines)}
+    for key, own in (("Prolog", centre.slurm.prologs), ("Epilog", centre.slurm.epilogs)):
+        ours = f"{key}={install.PREFIX}/bin/{key.lower()}\n"
+        changes[ours] = ours + "".join(f"{key}={path}\n" for path in own if centre.slurm.listed)
+    return _shipped("slurm.conf", changes)
+
+
+def _hook(name: str, own: list[str]) -> str:
+    """Ours, then the site's own as Slurm runs them: a glob in reverse order, until one fails."""
+    *ours, last = _shipped(name).splitlines()
+    theirs = ["", f"# The site's own {name}."] if own else []
+    for path in own:
+        if "*" in path:
+            theirs += [
+                "set --",
+                f'for script in {path}; do [ ! -e "$script" ] || set -- "$script" "$@"; done',
+                'for script do "$script" || exit; done',
+            ]
+        else:
+            theirs.append(f"{path} || exit")
+    return "\n".join([*ours, *theirs, last, ""])
+
+
+def write(centre: Centre, folder: Path, code: bool) -> list[str]:
+    """Make `folder` whole or not at all. An earlier rendering there is replaced."""
+    folder = folder.resolve()
+    content = texts(centre)
+    there = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    if there and (OPTIONS not in there or there - {*content, CODE, "node"}):
+        raise InputError(f"{folder} holds files that were not rendered. Name a new folder.")
+    if code:
+        content["node"] = _shipped("node")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with install.replacing(folder) as staged:
+        staged.mkdir()
+        staged.chmod(0o755)
+        for name, text in content.items():
+            files.write(staged / name, text.encode(), 0o755 if name in _PROGRAMS else 0o644)
+        if code:
+            install.install(staged / CODE)
+            for hook in ("prolog", "epilog"):  # the rendered ones take their place
+                (staged / CODE / "bin" / hook).unlink()
+    return [*content, *([f"{CODE}/"] if code else [])]

@@ -1,0 +1,158 @@
+"""Judges Slurm's configuration, the partition and the spool."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from heldout.formats.record import Job
+from heldout.slurm import PartitionFacts
+from heldout_app.centre.site_check.findings import CENTRE, CLUSTER, Condition, Facts, Finding
+from heldout_node.account import MEMORY
+from heldout_node.install import PREFIX
+
+_NETWORKED = re.compile(r"nfs|lustre|gpfs|beegfs|fhgfs|ceph|panfs|wekafs")
+
+SLURM = Condition(
+    "slurm",
+    "scontrol show config",
+    "Above level simulated, a run is a Slurm job.",
+    "Run the check on a login node, with Slurm's commands on PATH.",
+    CLUSTER,
+)
+COMPUTE_NODE = Condition(
+    "compute-node",
+    "--job",
+    "A run happens on a compute node, whose settings may differ from this host's.",
+    "Run `heldout site check --job`. If that fails, mend its cause or give a longer --wait.",
+    CLUSTER,
+)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    config: str  # as `slurm.stable_config` gives it
+    partition: PartitionFacts
+
+    def values(self, *names: str) -> list[str]:
+        found = re.findall(rf"^(?:{'|'.join(names)})(?:\[\d+\])? = (.*)$", self.config, re.M)
+        return [value for value in found if value != "(null)"]
+
+
+@dataclass(frozen=True)
+class Visit:
+    """What came of `--job`."""
+
+    facts: Facts | None = None
+    job: Job | None = None
+    trouble: str = ""
+    unshared: bool = False  # the node could not write the file that we made in the spool
+
+
+def judge(cluster: Cluster, facts: Facts, visit: Visit, of_node: bool) -> Iterator[Finding]:
+    partition = cluster.partition
+    yield SLURM.passed(f"version {cluster.values('SLURM_VERSION')[0]}")
+    yield Condition(
+        "partition",
+        "State, Nodes",
+        "A job must be able to start there.",
+        "Name another with --partition, or set State=UP.",
+        CLUSTER,
+    ).holds(
+        partition.state == "UP" and partition.nodes,
+        f"{partition.name} has State={partition.state} Nodes={partition.nodes or ''}",
+    )
+    yield from (_sharing(partition, visit.job), _preemption(cluster))
+    node = facts if of_node else Facts("")
+    yield from (_hook(cluster, "Prolog", node), _hook(cluster, "Epilog", node))
+    yield from (_job_container(cluster, visit), _spool(facts, visit))
+
+
+def _sharing(partition: PartitionFacts, job: Job | None) -> Finding:
+    condition = Condition(
+        "partition-sharing",
+        "OverSubscribe",
+        "A job that does not have its node to itself gets no key.",
+        "Use a partition with OverSubscribe=EXCLUSIVE or NO.",
+        CLUSTER,
+    )
+    if job and not job.exclusive:
+        return condition.failed(f"job {job.id} asked for a whole node, and has {job.sharing}")
+    return condition.holds(not partition.forces_sharing, partition.sharing)
+
+
+def _preemption(cluster: Cluster) -> Finding:
+    condition = Condition(
+        "preemption",
+        "PreemptMode",
+        "Suspension puts another job beside the data. Other modes end a run, which is not retried.",
+        "Use a partition, and a QOS, with PreemptMode=OFF.",
+        CLUSTER,
+    )
+    mode, overall = cluster.partition.preempt_mode, "".join(cluster.values("PreemptMode"))
+    if re.search("SUSPEND|GANG", mode):
+        return condition.failed(f"PreemptMode={mode}")
+    if "preempt/qos" in cluster.values("PreemptType") and re.search("SUSPEND|GANG", overall):
+        return condition.unknown(f"the job's QOS decides, and the cluster has {overall}")
+    return (condition.passed if mode == "OFF" else condition.advice)(f"PreemptMode={mode}")
+
+
+def _hook(cluster: Cluster, name: str, facts: Facts) -> Finding:
+    ours, listed = f"{PREFIX}/bin/{name.lower()}", cluster.values(name)
+    why = "Root makes node memory and signs the node's state there."
+    if name == "Epilog":
+        why = "Root wipes node memory there. Slurm skips the epilogs after one that fails."
+    fix = f"Set {name}={ours} in slurm.conf, before any other."
+    condition = Condition(name.lower(), name, why, fix, CENTRE)
+    detail = f"{name}={', '.join(listed)}" if listed else f"slurm.conf has no {name}"
+    if name == "Prolog" and (ours in listed or facts.get("marked")):
+        return condition.passed(detail)
+    if listed and ours not in listed and ours not in facts.lines("lacking"):
+        return condition.unknown(f"{detail}, which may or may not run ours")
+    return condition.holds(listed[:1] == [ours], detail)
+
+
+def _job_container(cluster: Cluster, visit: Visit) -> Finding:
+    condition = Condition(
+        "job-container",
+        "JobContainerType",
+        "A job with mounts of its own must still see the node memory that root mounts under /run.",
+        "Keep /run out of Dirs in job_container.conf, and keep it a shared mount.",
+        CENTRE,
+    )
+    plugins = [p for p in cluster.values("JobContainerType", "NamespaceType") if "none" not in p]
+    if not plugins:
+        return condition.passed("jobs share the node's mounts")
+    if visit.facts is None:
+        return condition.unknown(f"{plugins[0]} is on; only --job shows what a job sees")
+    mount = visit.facts.mount("/run") or visit.facts.mount("/")
+    follows = any(word.startswith(("master:", "shared:")) for word in mount)
+    if not follows:
+        return condition.failed(f"under {plugins[0]}, the node's mounts do not reach a job's /run")
+    if not visit.facts.get("marked"):
+        return condition.unknown(f"under {plugins[0]}, the job saw no mark of our prolog's")
+    return condition.passed(f"under {plugins[0]}, the job's /run follows the node's")
+
+
+def _spool(facts: Facts, visit: Visit) -> Finding:
+    condition = Condition(
+        "spool",
+        "spool",
+        "Images, sealed data and messages reach the node as files there.",
+        "Give --spool a folder on the shared file system that the submitting account can write.",
+        CLUSTER,
+    )
+    folder, kind = facts.get("spool") or "", facts.get("spool.type") or "an unknown file system"
+    if facts.absent("spool"):
+        return condition.failed(f"there is no folder {folder}")
+    if not facts.get("spool.writable"):
+        return condition.failed(f"{facts.get('user')} cannot write {folder}")
+    if visit.unshared:
+        return condition.failed(f"the compute node cannot write the same {folder} ({kind})")
+    if PurePosixPath(folder).is_relative_to(MEMORY):
+        return condition.failed(f"{folder} is under {MEMORY}, and a job may have its own")
+    if visit.facts:
+        return condition.passed(f"the node wrote, and this host read, {folder} ({kind})")
+    if _NETWORKED.match(kind):
+        return condition.passed(f"{folder} is on {kind}")
+    return condition.unknown(f"{folder} is on {kind}; only --job shows whether nodes share it")

@@ -1,0 +1,1 @@
+"""What an evaluator does: seal data, pin and submit plans, and collect the results."""

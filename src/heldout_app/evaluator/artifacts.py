@@ -1,0 +1,136 @@
+"""Pins the evaluator's local files by digest, and copies them to the site's spool."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from heldout import archive, sif, streams
+from heldout.errors import InputError
+from heldout.formats.plan import Blob, Plan
+from heldout_app.home.home import Home
+from heldout_app.progress import Reporter
+from heldout_control.filestore import Write, upload
+from heldout_control.interface import Receiver
+from heldout_control.transport import SpoolBlobs
+
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Source:
+    """Bytes that can be produced again, and what they were when first read."""
+
+    path: Path
+    digest: str
+    size: int
+    files: int
+    produce: Callable[[Write], None]
+
+    @property
+    def memory(self) -> int:
+        """Its size in node memory, where each file is rounded up to whole pages."""
+        return self.size + self.files * _PAGE
+
+    def blob(self) -> Blob:
+        kind: Literal["sif", "folder"] = "folder" if self.files else "sif"
+        return Blob(kind=kind, digest=self.digest, size=self.size, files=self.files)
+
+
+def file(path: Path, what: str, report: Reporter) -> Source:
+    if not path.is_file():
+        raise InputError(f"{what} {path} is not a file, or does not exist. Check the plan's path.")
+    return _read(path, path.stat().st_size, 0, partial(_stream, path), report)
+
+
+def packed(path: Path, what: str, report: Reporter) -> Source:
+    if not path.exists():
+        raise InputError(f"{what} {path} does not exist. Check the plan's path.")
+    entries = archive.scan_image(path)
+    if not entries:
+        raise InputError(f"{what} {path} is empty. Check the plan's path.")
+    size = archive.packed_size(entries)
+    return _read(path, size, len(entries), partial(archive.pack, entries), report)
+
+
+def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: bool) -> Source:
+    if not path.exists():
+        raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
+    if not path.is_dir():
+        source = file(path, what, report)
+        if not sif.is_sif(path):
+            raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
+        return source
+    if not folders:
+        raise InputError(
+            f"{what} {path} is a folder, and this site runs SIFs. "
+            f"Run `heldout build {path} -o {path.name}.sif`, and name that file in the plan."
+        )
+    if needs_run and not ((path / "run").is_file() and os.access(path / "run", os.X_OK)):
+        raise InputError(f"{what} {path} has no executable file named run. Add it, or chmod +x it.")
+    return packed(path, what, report)
+
+
+def stage(home: Home, sources: list[Source], report: Reporter) -> None:
+    """Copy what the site lacks. The node hashes its own copies, whatever is found here."""
+    needed = [
+        source
+        for source in {source.digest: source for source in sources}.values()
+        if not (home.joined and (home.path / "sent" / source.digest).exists())
+    ]
+    copied = [send(home.desk.blobs, source, report) for source in needed]
+    if any(copied[1:]):  # during a long copy, `heldout prune` may have taken an earlier file
+        for source in needed[:-1]:
+            send(home.desk.blobs, source, report)
+
+
+def send(receiver: Receiver, source: Source, report: Reporter) -> bool:
+    """Copy what the receiver lacks of a file, and say whether it lacked anything."""
+    if isinstance(receiver, SpoolBlobs):
+        receiver.require_room(source.digest, source.size)
+    return upload(receiver, source.digest, partial(_send, source, report))
+
+
+def forget_sent(home: Home, plan: Plan) -> None:
+    """The site has lost one of this plan's files, so the next submit uploads them."""
+    for digest in (plan.ciphertext, *(blob.digest for blob in plan.blobs())):
+        (home.path / "sent" / digest).unlink(missing_ok=True)
+
+
+def _send(source: Source, report: Reporter, write: Write) -> None:
+    sent = _hash(source.produce, source.size, f"copying {source.path.name}", report, write)
+    if sent != source.digest:
+        raise InputError(f"{source.path} changed while it was being read. Try again.")
+
+
+def _read(
+    path: Path, size: int, files: int, produce: Callable[[Write], None], report: Reporter
+) -> Source:
+    digest = _hash(produce, size, f"hashing {path.name}", report, lambda _: None)
+    return Source(path, digest, size, files, produce)
+
+
+def _hash(
+    produce: Callable[[Write], None], size: int, doing: str, report: Reporter, also: Write
+) -> str:
+    digest, done = hashlib.sha256(), 0
+
+    def write(piece: bytes) -> None:
+        nonlocal done
+        hash_later(piece)
+        also(piece)
+        done += len(piece)
+        report(doing, done / size)
+
+    with streams.behind(digest.update) as hash_later:
+        produce(write)
+    return digest.hexdigest()
+
+
+def _stream(path: Path, write: Write) -> None:
+    with path.open("rb") as source:
+        while piece := source.read(1 << 20):
+            write(piece)

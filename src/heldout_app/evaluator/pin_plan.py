@@ -1,0 +1,218 @@
+"""Turns a typed plan into the one that is signed: every file pinned, every default explicit."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import heldout_node
+from heldout import age, ambient, archive, planfile, typed_files, validation
+from heldout.errors import InputError
+from heldout.formats import plan as formats
+from heldout.formats.plan import PUBLIC_INPUT
+from heldout.statements import Signed
+from heldout_app.evaluator import artifacts, dataset_checks, outbox, plaintext_guard, sealing
+from heldout_app.home.home import Home
+from heldout_app.progress import Reporter
+from heldout_control import images
+from heldout_control.interface import Unknown
+from heldout_node import harness as builtin
+from heldout_node.harness.dataset import Files
+
+_RELAY = Path(heldout_node.__file__).with_name("relay")
+_BUILTIN = _RELAY.with_name("harness")
+_AGE_MAGIC = b"age-encryption.org/v1\n"
+
+
+@dataclass(frozen=True)
+class Resolved:
+    plan: formats.Plan  # its sequence number is given when it is signed
+    terms: formats.Terms
+    sources: list[artifacts.Source]
+    items: str | None  # what the built-in harness will find, in words
+    releases: int
+
+
+def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
+    keep_secrets_out(home.path, typed, folder)
+    dataset_checks.follow(home)
+    pins = _Pins(home, folder, report)
+    harness, public = typed.harness, typed.dataset.public if typed.dataset else None
+    if public:
+        _check_public(folder / public)
+        harness = harness.model_copy(update={"inputs": harness.inputs | {PUBLIC_INPUT: public}})
+    model = pins.model(typed.model) if typed.model else None
+    harness_image = folder / harness.image if harness.image else pins.own_image(_BUILTIN)
+    harness_part = pins.part("harness", harness, harness_image)
+    relay_part = pins.part("relay", planfile.Part(), pins.own_image(_RELAY))
+    expected = _validation(typed.validation, folder)
+    sealed = folder / typed.sealed if typed.sealed else sealing.placeholder(home)
+    (terms, releases), items = pins.dataset(sealed), None
+    if terms.body.key_holder == "evaluator":
+        dataset_checks.check_confirmed(home)
+    if settings := typed.builtin_settings():
+        env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
+        harness_part = harness_part.model_copy(update={"env": env})
+        report("checking the table", None)
+        data = _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
+        try:
+            items = builtin.check(settings, data, typed.limits.calls)
+        except ValueError as error:
+            named = folder / public if public else sealed
+            raise InputError(f"the built-in harness cannot use {named}: {error}") from None
+    plan = formats.Plan(
+        name=typed.name,
+        nonce="0" * 32,
+        sequence=1,
+        site=home.site.name,
+        terms=terms.digest,
+        ciphertext=terms.body.ciphertext,
+        data=terms.body.data,
+        recipient=age.recipient_of(home.results_identity),
+        model=model,
+        relay=relay_part,
+        harness=formats.Harness(**dict(harness_part), network=harness.network, allow=harness.allow),
+        metrics=typed.metrics,
+        limits=typed.limits,
+        resources=typed.resources,
+        ambient=ambient.pinned(typed.seed, typed.resources.cpus, typed.ambient),
+        address_randomisation=typed.address_randomisation,
+        validation=expected,
+        claims=typed.claims,
+    )
+    outbox.check_signable(plan)
+    _check_fit(home, plan, sum(source.memory for source in pins.sources))
+    return Resolved(plan, terms.body, pins.sources, items, releases)
+
+
+def keep_secrets_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
+    for name in typed.paths():
+        if name != typed.sealed:
+            plaintext_guard.keep_out(home, folder / name)
+
+
+def _check_public(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"the public data {path} does not exist. Check the plan's path.")
+    if path.is_file() and _is_sealed(path):
+        raise InputError(f"{path} is sealed. Name it as [dataset] sealed, not as public.")
+
+
+def _is_sealed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_AGE_MAGIC)) == _AGE_MAGIC
+
+
+def _validation(typed: planfile.Validation, folder: Path) -> formats.Validation:
+    def schema(name: str) -> str:
+        text = typed_files.read_text(folder / name, "JSON Schema")
+        try:
+            return validation.checked_schema(text)
+        except ValueError as error:
+            raise InputError(f"the JSON Schema {folder / name} needs correcting: {error}") from None
+
+    expected = {
+        name: formats.Expected(json_schema=f.json_schema and schema(f.json_schema), ranges=f.ranges)
+        for name, f in typed.files.items()
+    }
+    return formats.Validation(files=expected, relations=typed.relations)
+
+
+def _public_files(path: Path) -> Files:
+    for entry in archive.scan_image(path):
+        if entry.path and not entry.is_dir:
+            with entry.path.open("rb") as file:
+                yield entry.name, file
+
+
+def _sealed_files(home: Home, terms: Signed[formats.Terms], sealed: Path) -> Files:
+    """The data as the node will see it, read here and in memory."""
+    key = home.broker.data_key(terms.digest)
+    if key is None:
+        raise InputError(f"this home's broker holds no key for {sealed}. Seal the data again.")
+    limits = archive.Limits(terms.body.data.size, terms.body.data.files)
+    with sealed.open("rb") as file:
+        yield from archive.members(age.Decryptor(key, file.read).read, limits)
+
+
+class _Pins:
+    def __init__(self, home: Home, folder: Path, report: Reporter) -> None:
+        self._home, self._folder, self._report = home, folder, report
+        self._simulated = home.site.slurm is None
+        self.sources: list[artifacts.Source] = []
+
+    def own_image(self, folder: Path) -> Path:
+        return folder if self._simulated else images.cached_build(folder)
+
+    def model(self, typed: planfile.Model) -> formats.Model:
+        return formats.Model(
+            **dict(self.part("model", typed, self._folder / typed.image)),
+            routes=typed.admitted(),
+            ready=typed.readiness(),
+            port=typed.port,
+            startup_seconds=typed.startup_seconds,
+        )
+
+    def part(self, role: str, typed: planfile.Part, path: Path) -> formats.Part:
+        image = artifacts.image(
+            path,
+            f"the {role}'s image",
+            self._report,
+            folders=self._simulated,
+            needs_run=not typed.command,
+        )
+        inputs = {
+            name: artifacts.packed(
+                self._folder / given, f"the {role}'s input '{name}'", self._report
+            )
+            for name, given in typed.inputs.items()
+        }
+        self.sources += [image, *inputs.values()]
+        pinned = {name: source.blob() for name, source in inputs.items()}
+        return formats.Part(image=image.blob(), command=typed.command, env=typed.env, inputs=pinned)
+
+    def dataset(self, path: Path) -> tuple[Signed[formats.Terms], int]:
+        source = artifacts.file(path, "the sealed dataset", self._report)
+        try:
+            found = dataset_checks.checked(self._home, source.digest)
+        except Unknown:
+            if source.digest in dataset_checks.own(self._home):
+                raise InputError(
+                    f"the control plane does not know {path}: was it restored from a backup? "
+                    f"Register it again with `heldout resume {path} --releases N`."
+                ) from None
+            if not _is_sealed(path):
+                raise InputError(
+                    f"{path} is not sealed. Seal the data with `heldout seal`."
+                ) from None
+            raise InputError(
+                f"the ciphertext {path} has a digest that no registered dataset has: it was "
+                "changed after sealing, or sealed in another home. Restore it, or seal again."
+            ) from None
+        self.sources.append(source)
+        return found
+
+
+def _check_fit(home: Home, plan: formats.Plan, needed: int) -> None:
+    if home.joined and not home.site.node_memory:
+        return  # this machine's memory says nothing of a node's
+    needed += plan.data.files * os.sysconf("SC_PAGE_SIZE")
+    node = home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    asked = plan.resources.memory
+    if asked and asked > node:
+        raise InputError(
+            f"resources.memory is {_size(asked)}, and a node has {_size(node)}. Ask for less."
+        )
+    room = node * home.policy.memory_percent // 100
+    limit, what = (
+        (asked, "resources.memory is") if asked and asked < room else (room, "node memory holds")
+    )
+    if needed > limit:
+        raise InputError(
+            f"the images, inputs and data need {_size(needed)} of node memory, and {what} "
+            f"{_size(limit)}. Make them smaller, or ask for more."
+        )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

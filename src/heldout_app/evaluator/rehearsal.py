@@ -1,0 +1,68 @@
+"""A whole run on sample data, in a throw-away home, so that nothing is spent or recorded."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from heldout import bundle, planfile
+from heldout.errors import InputError
+from heldout.formats.plan import Allowance
+from heldout.formats.record import Member
+from heldout_app import output_paths
+from heldout_app.evaluator import pin_plan, plaintext_guard, run_plan, sealing
+from heldout_app.home import home
+from heldout_app.progress import Reporter, silent
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    result: run_plan.RunResult
+    logs: dict[str, str]
+    artifacts: list[str]
+    without_gpus: bool
+
+
+def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporter) -> Rehearsal:
+    typed = planfile.read(plan)
+    pin_plan.keep_secrets_out(home.default_path(), typed, plan.parent)
+    if typed.sealed and not sample:
+        raise InputError("the plan's data is sealed. Give --data a few made-up items.")
+    if sample and not typed.sealed:
+        raise InputError("the plan has no sealed data for a sample to replace. Leave out --data.")
+    if sample and typed.sealed:
+        plaintext_guard.refuse_as_sample(home.default_path(), sample, plan.parent / typed.sealed)
+    if sample and sample.suffix == ".sealed":
+        raise InputError(f"{sample} is sealed. Give --data a few made-up items, unsealed.")
+    if keep:
+        output_paths.check_folder_output(keep)
+    # Not /tmp, which is often too small for a copy of the weights.
+    with tempfile.TemporaryDirectory(prefix="heldout-rehearsal-", dir="/var/tmp") as name:
+        scratch = Path(name)
+        home.create(scratch / "home")
+        stage = home.Home(scratch / "home")
+        changes: dict[str, object] = {
+            "resources": typed.resources.model_copy(update={"gpus": 0, "memory": None})
+        }
+        if sample:
+            sealed = scratch / f"{sample.name or 'sample'}.sealed"
+            sealing.seal(stage, sample, sealed, report, allow=get_args(Allowance))
+            changes["dataset"] = planfile.Dataset(sealed=str(sealed))
+        number = run_plan.submit_typed(stage, typed.model_copy(update=changes), plan.parent, report)
+        try:
+            result = run_plan.collect(stage, number, scratch / "bundle.zip", report)
+        except KeyboardInterrupt:
+            stage.desk.cancel(number)
+            run_plan.collect(stage, number, scratch / "bundle.zip", silent)
+            raise
+        opened = keep or scratch / "opened"
+        if Member.RESULTS in bundle.read(result.bundle).digests:
+            run_plan.open_results(stage, result.bundle, opened)
+        logs = {
+            part: log.read_text(errors="replace")
+            for part in ("model", "relay", "harness", "runner")
+            if (log := opened / "logs" / f"{part}.log").exists()
+        }
+        out = opened / "out"
+        artifacts = sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file())
+    return Rehearsal(result, logs, artifacts, without_gpus=typed.resources.gpus > 0)

@@ -1,0 +1,73 @@
+"""Runs a bundle's pinned plan again, as a new run."""
+
+from pathlib import Path
+
+from heldout import spool, statements
+from heldout.errors import InputError
+from heldout.formats.plan import PUBLIC_INPUT, Plan
+from heldout.formats.record import Member
+from heldout_app.auditor import bundle_checks
+from heldout_app.evaluator import dataset_checks, outbox
+from heldout_app.home.home import Home
+from heldout_app.progress import Reporter
+from heldout_control.interface import Unknown
+
+
+def submit(home: Home, path: Path, report: Reporter) -> int:
+    """Nothing is signed or spent unless every pinned file is still there."""
+    verdict, read = bundle_checks.verified(path, home.trust)
+    if verdict.name is None:
+        raise InputError(f"the gate refused run {verdict.run}, so its plan is unverified. Run one.")
+    plan = statements.unverified(Plan, read.content[Member.PLAN])
+    if plan.site != home.site.name:
+        raise InputError(
+            f"run {verdict.run} was planned for site {plan.site}, and this home's is "
+            f"{home.site.name}. Run the plan's file here, and then use `heldout compare`."
+        )
+    dataset_checks.follow(home)
+    try:
+        terms, _ = dataset_checks.checked(home, plan.ciphertext)
+    except Unknown:
+        if plan.public:
+            raise InputError(
+                f"run {verdict.run} was made in another home. Run the plan's file here, and then "
+                "use `heldout compare`."
+            ) from None
+        raise InputError(
+            f"this home did not seal the dataset {verdict.dataset} (sha256 {plan.ciphertext}). "
+            "Use the home that made the run."
+        ) from None
+    if terms.body.key_holder == "evaluator":
+        dataset_checks.check_confirmed(home)
+    for what, digest in _files(plan).items():
+        report(f"checking {what}", None)
+        if fault := _fault(home, digest):
+            raise InputError(
+                f"{what} (sha256 {digest}) {fault}. Nothing was spent. If you still have it, "
+                "`heldout run` on the plan's file sends it again."
+            )
+    return outbox.admit(home, plan)
+
+
+def _files(plan: Plan) -> dict[str, str]:
+    found = {"the empty dataset" if plan.public else "the sealed dataset": plan.ciphertext}
+    for role, part in plan.parts().items():
+        found[f"the {role}'s image"] = part.image.digest
+        found |= {f"the {role}'s input '{name}'": blob.digest for name, blob in part.inputs.items()}
+    if plan.public and (data := found.pop(f"the harness's input '{PUBLIC_INPUT}'", None)):
+        found["the public data"] = data
+    return found
+
+
+def _fault(home: Home, digest: str) -> str | None:
+    """A joined home cannot read the spool. There the node finds a change, before any release."""
+    if home.joined:
+        there = (home.path / "sent" / digest).exists() or home.desk.blobs.held(digest).whole
+        return None if there else "is no longer at the control plane"
+    if not home.desk.blobs.held(digest).whole:
+        return "is no longer in the site's spool"
+    path = spool.blob(home.link.spool, digest)
+    if home.link.transport.digest(path) != digest:
+        home.link.transport.remove(path)
+        return "was changed in the site's spool, and has been removed"
+    return None

@@ -1,0 +1,184 @@
+"""What an evaluator does on a home: submit, collect and open."""
+
+import secrets
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from heldout import bundle, files, planfile, sealing, statements, verdicts
+from heldout.cautions import Caution
+from heldout.claims import Finding
+from heldout.errors import EvidenceError, InputError, ReasonError
+from heldout.formats.base import Level, Outcome
+from heldout.formats.node import Release
+from heldout.formats.plan import KeyHolder, Plan
+from heldout.formats.record import Member
+from heldout.reasons import explain
+from heldout_app.auditor import bundle_checks
+from heldout_app.evaluator import (
+    artifacts,
+    dataset_checks,
+    outbox,
+    pin_plan,
+    wait_for_witnesses,
+    waiting,
+)
+from heldout_app.home.home import Home
+from heldout_app.output_paths import check_folder_output
+from heldout_app.progress import Reporter, silent, warn
+from heldout_control import gate
+
+_LOST_FILE = ("image-mismatch", "ciphertext-mismatch")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    run: int
+    outcome: Outcome
+    reason: str | None  # a code from docs/reasons.md
+    message: str | None
+    level: Level | None
+    key_holder: KeyHolder | None
+    public: bool  # no data was held out
+    metrics: dict[str, float]
+    unconfirmed_metrics: dict[str, float]  # the node's, if the run failed afterwards
+    cautions: list[Caution]
+    claims: list[Finding]
+    calls: dict[str, int] | None  # the relay's counts
+    bundle: Path
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"bundle": str(self.bundle)}
+
+
+def check(home: Home, plan: Path, report: Reporter) -> pin_plan.Resolved:
+    """All that `submit` would check, with nothing signed."""
+    resolved = pin_plan.resolve(home, planfile.read(plan), plan.parent, report)
+    check_gate(home, resolved, resolved.releases)
+    return resolved
+
+
+def check_gate(home: Home, resolved: pin_plan.Resolved, used: int) -> None:
+    try:
+        gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, used)
+    except ReasonError as error:
+        raise InputError(
+            f"the gate would refuse this plan ({error.code}): {explain(error.code, error.detail)}."
+        ) from None
+
+
+def submit(home: Home, plan: Path, report: Reporter) -> int:
+    return submit_typed(home, planfile.read(plan), plan.parent, report)
+
+
+def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> int:
+    resolved = pin_plan.resolve(home, typed, folder, report)
+    artifacts.stage(home, resolved.sources, report)
+    number = outbox.admit(home, resolved.plan)
+    with suppress(OSError):  # a ledger that later loses this run then shows as rewound
+        dataset_checks.follow_or_warn(home)
+    return number
+
+
+def collect(home: Home, number: int, output: Path, report: Reporter) -> RunResult:
+    """Follow a run to its record, and fetch its bundle."""
+    seconds = wait_for_witnesses.patience()
+    waiting.until_recorded(home, number, report)
+    return fetch(home, number, output, patient=home.joined, witness_seconds=seconds, report=report)
+
+
+def fetch(
+    home: Home,
+    number: int,
+    output: Path,
+    *,
+    patient: bool = False,
+    witness_seconds: int = 0,
+    report: Reporter = silent,
+) -> RunResult:
+    """Write a run's bundle, once it verifies. The result is what the bundle proves."""
+    draft = output.with_name(f".{secrets.token_hex(8)}.partial")
+
+    def download() -> InputError | None:
+        try:
+            home.desk.write_bundle(number, draft)
+        except OSError as error:
+            if patient and error.errno is None:  # the network, and not this disk
+                raise
+            return InputError(
+                f"cannot write {output}: {error.strerror or error}. The run is recorded; "
+                f"get its bundle with `heldout fetch {number} --bundle FILE`."
+            )
+        return None
+
+    try:
+        if failure := waiting.patiently(download, warn):
+            raise failure
+        if (
+            home.trust.witnesses
+            and wait_for_witnesses.awaited(
+                home, bundle.read(draft), number, witness_seconds, report
+            )
+            and (failure := waiting.patiently(download, warn))
+        ):
+            raise failure
+        verdict, read = bundle_checks.verified(draft, home.trust, f"the bundle of run {number}")
+        submitted = outbox.plan_of(home, number)
+        if verdict.run != number or submitted not in (None, read.digests[Member.PLAN]):
+            raise EvidenceError(
+                f"the control plane gave a bundle that is not of your run {number}. "
+                "Ask its operator whether the ledger was restored."
+            )
+        draft.replace(output)
+    finally:
+        draft.unlink(missing_ok=True)
+    files.sync_folder(output.parent)
+    _learn(home, verdict, read)
+    assert verdict.outcome
+    return RunResult(
+        run=number,
+        outcome=verdict.outcome,
+        reason=verdict.reason,
+        message=verdict.message,
+        level=verdict.level,
+        key_holder=verdict.key_holder,
+        public=verdict.public,
+        metrics=verdict.metrics,
+        unconfirmed_metrics=verdict.unconfirmed_metrics,
+        cautions=verdict.cautions,
+        claims=verdict.claims,
+        calls=verdict.calls,
+        bundle=output,
+    )
+
+
+def _learn(home: Home, verdict: verdicts.Verdict, read: bundle.Bundle) -> None:
+    if Member.RELEASE in read.content:
+        release = statements.unverified(Release, read.content[Member.RELEASE])
+        home.broker.hear(release.terms, release.number)
+    elif verdict.reason in _LOST_FILE:
+        artifacts.forget_sent(home, statements.unverified(Plan, read.content[Member.PLAN]))
+    if verdict.site and verdict.site.key in [
+        s.public.id for s in home.trust.sites if s.unconfirmed
+    ]:
+        warn(
+            f"the level rests on the operator's word for the site. {dataset_checks.HOW_TO_CONFIRM}"
+        )
+
+
+def open_results(home: Home, path: Path, folder: Path) -> None:
+    check_folder_output(folder)
+    # Anyone can encrypt to the evaluator, so results count only inside a verified bundle.
+    verdict, read = bundle_checks.verified(path, home.trust)
+    if Member.RESULTS not in read.digests:
+        raise InputError(f"run {verdict.run} has no sealed results: {verdict.message}.")
+    with bundle.results(path) as sealed:
+        try:
+            sealing.open_results(
+                home.results_identity, sealed, read.digests[Member.RESULTS], folder
+            )
+        except EvidenceError as error:
+            raise InputError(
+                f"cannot open the results: {error}. Use the home of the evaluator who ran the plan."
+            ) from None

@@ -1,0 +1,1 @@
+"""Changes to a trust file: adding, revoking and rotating keys."""

@@ -1,0 +1,1 @@
+"""The centre's commands, under `heldout site`."""

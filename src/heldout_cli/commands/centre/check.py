@@ -1,0 +1,79 @@
+"""`heldout site check`."""
+
+import signal
+from pathlib import Path, PurePosixPath
+
+import click
+
+from heldout import typed_files
+from heldout.errors import InputError
+from heldout.formats.policy import Policy
+from heldout_app.centre.site_check import report
+from heldout_app.centre.site_check.cluster import Cluster, Visit
+from heldout_app.centre.site_check.gather import Gatherer
+from heldout_app.home import creation
+from heldout_app.progress import warn
+from heldout_cli.commands import PATH, json_option
+from heldout_cli.output import progress, text
+from heldout_control.site import Site, SlurmSettings
+from heldout_control.transport import Local
+
+
+@click.command("check")
+@click.option("--partition", help="[default: the home's, or Slurm's default]")
+@click.option("--spool", type=PATH, help="[default: the home's, or your home folder]")
+@click.option("--job", is_flag=True, help="Look at a compute node, in one short exclusive job.")
+@click.option("--sbatch", multiple=True, metavar="OPTION", help="Such as --sbatch=--account=lab.")
+@click.option("--wait", type=click.IntRange(1), default=600, help="Seconds.  [default: 600]")
+@json_option
+def check_command(
+    partition: str | None,
+    spool: Path | None,
+    job: bool,
+    sbatch: tuple[str, ...],
+    wait: int,
+    as_json: bool,
+) -> None:
+    """Say what level this host can reach, and what is missing. It changes nothing."""
+    home = creation.default_path()
+    site = _site_here(home)
+    settings = site.slurm if site else None
+    apptainer = None
+    if site and site.kind == "account":
+        apptainer = typed_files.load(Policy, home / site.policy, "site policy").apptainer
+    folder = spool or (home / site.spool if site else Path.home())
+    transport = Local(settings.submit_as if settings else None)
+    gatherer = Gatherer(transport, PurePosixPath(folder.resolve()), apptainer)
+    here = gatherer.here()
+    slurm = gatherer.cluster(partition or (settings.partition if settings else None))
+    visit, on_node = Visit(), isinstance(slurm, Cluster) and gatherer.on_node(slurm, here)
+    if job:
+        if isinstance(slurm, str):
+            raise InputError(f"--job needs Slurm: {slurm}. Run it on a login node.")
+        if not here.get("spool.writable"):
+            raise InputError(f"--job needs a folder that it can write, not {folder}. Give --spool.")
+        fields = settings.model_dump() if settings else {}
+        options = [*fields.get("options", []), *sbatch]
+        fields |= {"partition": slurm.partition.name, "options": options}
+        for ending in (signal.SIGTERM, signal.SIGHUP):  # cancel the job, as on Ctrl-C
+            signal.signal(ending, signal.default_int_handler)
+        with progress.shown() as doing:
+            visit = gatherer.visit(
+                typed_files.validate(SlurmSettings, fields, "the job"), wait, doing
+            )
+    result = report.judge(here, slurm, visit, on_node)
+    if as_json:
+        text.print_json(result.json())
+    else:
+        click.echo(result.text())
+
+
+def _site_here(home: Path) -> Site | None:
+    """The home's site, if that is a cluster which this host belongs to."""
+    if not (home / "site.toml").exists():
+        return None
+    site = typed_files.load(Site, home / "site.toml", "site file")
+    if site.slurm and site.slurm.ssh:
+        warn(f"this checks this host. To check the site, run it on {site.slurm.ssh}.")
+        return None
+    return site if site.slurm else None

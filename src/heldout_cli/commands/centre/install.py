@@ -1,0 +1,52 @@
+"""`heldout site render`, `install` and `uninstall`."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import click
+
+from heldout.errors import InputError
+from heldout_app.centre import centre_file, centre_render
+from heldout_cli.commands import PATH
+from heldout_node.setup import changes
+
+_root = click.option("--root", type=PATH, default="/", help="A node image's root folder.")
+_dry_run = click.option("--dry-run", is_flag=True, help="List the changes, and make none.")
+
+
+@click.command("render")
+@click.argument("site_file", type=PATH)
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder, or an earlier one.")
+@click.option("--code", is_flag=True, help="Add the node code, a Python, and `node` to install.")
+def render_command(site_file: Path, output: Path, code: bool) -> None:
+    """Write the centre's files from SITE_FILE, for review."""
+    for name in centre_render.write(centre_file.load(site_file), output, code):
+        click.echo(output / name)
+
+
+@click.command("install")
+@click.argument("source", type=PATH)
+@_root
+@_dry_run
+def install_command(source: Path, root: Path, dry_run: bool) -> None:
+    """As root: set up this node, or an image. slurm.conf is left alone.
+
+    SOURCE is a site file, or a folder from `render --code`.
+    """
+    centre = None if source.is_dir() else centre_file.load(source)
+    if os.geteuid() != 0:
+        raise InputError("this needs root, which alone can read a node's tables. Use sudo.")
+    changes.Target(root)  # refuse before the slow part
+    with tempfile.TemporaryDirectory(prefix="heldout-") as scratch:
+        if centre:
+            centre_render.write(centre, source := Path(scratch, "rendered"), code=True)
+        changes.carry_out(changes.install(source, root), dry_run, click.echo)
+
+
+@click.command("uninstall")
+@_root
+@_dry_run
+def uninstall_command(root: Path, dry_run: bool) -> None:
+    """As root: remove what `install` recorded, and the node's key."""
+    changes.carry_out(changes.uninstall(root), dry_run, click.echo)

@@ -1,0 +1,21 @@
+"""`heldout site`: the commands for a centre, and for an account at one."""
+
+import click
+
+from heldout_cli.commands import Lazy
+
+_COMMANDS = {
+    "check": "centre.check",
+    "render": "centre.install",
+    "install": "centre.install",
+    "uninstall": "centre.install",
+    "enrol": "centre.enrol",
+    "certify": "centre.enrol",
+    "diff": "centre.diff",
+    "account": "centre.account",
+}
+
+
+@click.group("site", cls=Lazy, modules=_COMMANDS)
+def site_command() -> None:
+    """Check, set up and compare the places where jobs run."""

@@ -1,0 +1,104 @@
+"""Commands for trying heldout out: the demo and the lab."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+from heldout.errors import InputError
+from heldout_app import demo, output_paths
+from heldout_app.auditor import bundle_checks
+from heldout_app.home.home import Home, create, default_path
+from heldout_cli.commands import PATH, json_option
+from heldout_cli.commands.evaluator.runs import explain_failure, follow
+from heldout_cli.commands.operator.service import credentials_of
+from heldout_cli.output import progress, text, verdict_text
+
+
+def _home() -> Home:
+    create(default_path())
+    return Home()
+
+
+@click.command("demo")
+@click.option("--bundle", "output", type=PATH, help="Where to write it.  [default: in the home]")
+@click.option("--console", is_flag=True, help="Watch the run in a browser, and serve until Ctrl-C.")
+@json_option
+def demo_command(output: Path | None, console: bool, as_json: bool) -> int:
+    """Seal, run and verify the handwritten digits example."""
+    if console:
+        if output:
+            raise InputError(
+                "with --console, the run's page offers the bundle. Leave out --bundle."
+            )
+        return _in_console(_home(), as_json)
+    if output:
+        output_paths.check_bundle_output(output)
+    home = _home()
+    with progress.shown() as report:
+        number = demo.submit(home, report)
+    result = follow(home, number, output or home.path / f"demo-{number}.zip")
+    verdict = bundle_checks.verify(result.bundle, home.trust)
+    if as_json:
+        text.print_json(verdict.to_json() | result.to_json())
+    else:
+        click.echo(
+            f"Sealed the held-out digits and ran the model on them at site {home.site.name}.\n"
+        )
+        click.echo(verdict_text.whole(verdict, with_checks=False))
+        click.echo(
+            f"\nSee each check: heldout verify {result.bundle} --trust {home.path / 'trust.toml'}"
+        )
+    if result.reason:
+        click.echo(explain_failure(result), err=True)
+    return verdict_text.status(verdict)
+
+
+def _in_console(home: Home, as_json: bool) -> int:
+    from heldout_cli.commands import demo_console  # the web stack is slow to import
+
+    def announce(link: str, number: int) -> None:
+        if as_json:
+            click.echo(json.dumps({"link": link, "run": number}))
+            return
+        click.echo(
+            f"Run {number} is admitted at site {home.site.name}. It starts when you open this "
+            f"link, or in {demo_console.HOLD_SECONDS} s:\n\n  {link}\n\n"
+            f"For another link: heldout console --url {link.partition('/console/')[0]}"
+        )
+        if home.site.kind == "lab":
+            click.echo(
+                "Only a browser inside the lab's network can reach that. From outside, run "
+                f"`heldout serve` and `heldout console` with HELDOUT_HOME={home.path}."
+            )
+        click.echo("Ctrl-C ends the demo.")
+
+    demo_console.serve(home, credentials_of(home), announce)
+    return 0
+
+
+@click.command("lab", context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option(
+    "--bare", is_flag=True, help="Install nothing of heldout's, and leave site.toml alone."
+)
+@click.option("--accounting", is_flag=True, help="Also start slurmdbd and MariaDB.")
+def lab_command(command: tuple[str, ...], bare: bool, accounting: bool) -> int:
+    """As root: run COMMAND on the login node of a throw-away Slurm cluster."""
+    from heldout_simulate import lab
+
+    if os.geteuid():
+        raise InputError("the lab needs root, to start Slurm. Use sudo, or try `heldout demo`.")
+    home = _home()
+    if home.joined:
+        raise InputError("the lab needs a home of its own. Point $HELDOUT_HOME at a new folder.")
+    kinds = [(home.site.name, home.site.kind), *((s.name, s.kind) for s in home.trust.sites)]
+    if real := [name for name, kind in kinds if kind in ("account", "centre")]:
+        raise InputError(
+            f"this home lists the real site {real[0]}, and the lab's key must not be trusted "
+            "beside it. Point $HELDOUT_HOME at a new folder."
+        )
+    os.environ["HELDOUT_HOME"] = str(home.path)
+    site_key = home.trust_own_site("lab", "lab")
+    return lab.run(command, home.path / "site.toml", site_key, bare, accounting)

@@ -1,0 +1,63 @@
+"""The evaluator's commands."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from heldout.formats.base import LEVELS, SiteKind
+from heldout.formats.plan import Allowance, KeyHolder
+from heldout_app.evaluator import run_plan, sealing
+from heldout_app.home.home import Home
+from heldout_cli.commands import PATH
+from heldout_cli.output import progress
+
+
+@click.command("seal")
+@click.argument("path", type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="The sealed file to write.")
+@click.option("--max-runs", type=click.IntRange(1), help="Most key releases.  [default: no limit]")
+@click.option(
+    "--min-level",
+    type=click.Choice(LEVELS),
+    help="Lowest level.  [default: the site's; centre for a key that you hold]",
+)
+@click.option(
+    "--allow",
+    multiple=True,
+    type=click.Choice(get_args(Allowance)),
+    help="A risk that the terms accept. May be repeated.",
+)
+@click.option(
+    "--site-kind",
+    "site_kinds",
+    multiple=True,
+    type=click.Choice(get_args(SiteKind)),
+    help="Admit only this kind of site. May be repeated.",
+)
+@click.option(
+    "--key-holder",
+    type=click.Choice(get_args(KeyHolder)),
+    default="operator",
+    show_default=True,
+    help="Whose broker releases the key. An evaluator's never leaves this home.",
+)
+def seal_command(path: Path, output: Path, **terms: Any) -> None:
+    """Encrypt a file or folder under a fresh key, and register its terms."""
+    with progress.shown() as report:
+        sealed = sealing.seal(Home(), path, output, report, **terms)
+    click.echo(f"Sealed {output} (sha256 {sealed.sha256})")
+    click.echo(
+        f"  minimum level: {sealed.min_level}; key releases: {sealed.max_runs or 'no limit'}"
+    )
+    if sealed.key_holder == "evaluator":
+        click.echo("  Only this home holds the key. Runs need `heldout broker` or `heldout wait`.")
+
+
+@click.command("open")
+@click.argument("bundle", type=PATH)
+@click.option("-o", "--output", required=True, type=PATH, help="A new folder.")
+def open_command(bundle: Path, output: Path) -> None:
+    """Open a bundle's sealed results: the harness's /out, and the logs."""
+    run_plan.open_results(Home(), bundle, output)
+    click.echo(f"Opened into {output / 'out'} and {output / 'logs'}. They may hold your data.")

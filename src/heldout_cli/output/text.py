@@ -1,0 +1,76 @@
+"""Results as text. The JSON comes from the same objects."""
+
+import json
+import textwrap
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any
+
+import click
+
+from heldout.cautions import Caution
+from heldout.claims import Finding
+from heldout.formats.base import printable
+
+PUBLIC = "data: public, not held out"
+
+
+def print_json(value: dict[str, Any]) -> None:
+    click.echo(json.dumps(value))
+
+
+def table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    return "\n".join(table_lines(heads, lambda: rows))
+
+
+def table_lines(
+    heads: Sequence[str], rows: Callable[[], Iterable[Sequence[object]]]
+) -> Iterator[str]:
+    """The rows are gone through twice, so that a long table is never held."""
+
+    def cells() -> Iterator[list[str]]:
+        for row in chain([heads], rows()):
+            yield ["-" if c is None else printable(str(c), 80) for c in row]
+
+    widths = [0] * len(heads)
+    for row in cells():
+        widths = [max(width, len(cell)) for width, cell in zip(widths, row, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells())
+
+
+def metrics(values: dict[str, float]) -> list[str]:
+    return [f"  {printable(name, 200)} = {value:.15g}" for name, value in values.items()]
+
+
+def cautions(found: Sequence[Caution]) -> list[str]:
+    return [wrapped(f"CAUTION: {caution.detail}", "  ") for caution in found]
+
+
+def wrapped(sentence: str, start: str) -> str:
+    """Lines that fit a terminal, the later ones indented."""
+    return textwrap.fill(sentence, 96, initial_indent=start, subsequent_indent="    ")
+
+
+def claims(findings: Sequence[Finding]) -> list[str]:
+    return [
+        f"  claim {printable(f.name, 200)}: {f.status}: {printable(f.metric)} "
+        + ("has no value" if f.found is None else f"is {f.found:.15g}")
+        + f", claimed {f.claimed:.15g} +/- {f.tolerance:.15g}"
+        for f in findings
+    ]
+
+
+def calls(counts: dict[str, int] | None) -> list[str]:
+    if counts is None:
+        return []
+    trouble = [
+        f", {counts[name]} {name.replace('_', ' ')}"
+        for name in ("failed", "refused", "too_large", "over_budget")
+        if counts[name]
+    ]
+    return [f"  calls: {counts['sent']} sent, {counts['answered']} answered{''.join(trouble)}"]
+
+
+def say_with_time(line: str) -> None:
+    click.echo(f"{time.strftime('%F %T')} {line}")

@@ -1,0 +1,97 @@
+"""A verdict as text and as an exit status. The JSON comes from the same object."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from heldout import cautions
+from heldout.formats.base import printable
+from heldout.verdict.verifier import Check, first_failed
+from heldout.verdicts import Verdict
+from heldout_cli.output import text
+
+_MARKS = {"passed": "ok  ", "failed": "FAIL", "not-checked": "-   "}
+
+
+def status(verdict: Verdict) -> int:
+    return 4 if not verdict.verified else 0 if verdict.outcome == "succeeded" else 3
+
+
+def headline(found: Verdict) -> str:
+    if not found.verified:
+        return "NOT VERIFIED"
+    ended = "was refused" if found.outcome == "refused" else found.outcome
+    return f"VERIFIED: run {found.run} {ended}"
+
+
+def brief(found: Verdict) -> str:
+    if failed := first_failed(found.checks):
+        return f"{headline(found)}: {failed.id}: {failed.detail}"
+    where = f" at {found.site.name} (kind {found.site.kind})" if found.site else ""
+    said = found.reason or ", ".join(line.strip() for line in text.metrics(found.metrics))
+    said += "".join(f"; claim {printable(c.name)} {c.status}" for c in found.claims)
+    said += f"; CAUTION: {cautions.labels(found.cautions)}" if found.cautions else ""
+    public = ", on public data" if found.public else ""
+    return f"{headline(found)}, level {found.level or 'none'}{where}{public}: {said}"
+
+
+def whole(found: Verdict, *, with_checks: bool = True) -> str:
+    if not found.verified:
+        return "\n".join([f"{headline(found)}: {_why_not(found)}.", *checks(found.checks)])
+    lines = [headline(found), *text.metrics(found.metrics), *text.cautions(found.cautions)]
+    lines += [*text.claims(found.claims), *text.calls(found.calls)]
+    if found.reason:
+        lines.append(f"  reason: {found.reason}: {found.message}")
+    lines.append(f"  level: {found.level or 'none (no site evidence)'}")
+    if found.site:
+        lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
+    held = f"data key held by: the {found.key_holder}"
+    lines.append(f"  {text.PUBLIC if found.public else held}")
+    if found.layers:
+        controlled = ", ".join(layer.name for layer in found.layers if layer.controlled)
+        lines.append(f"  layers controlled: {controlled or 'none'}")
+    if with_checks:
+        lines += [f"    not {x.name}: {x.detail}" for x in found.layers if not x.controlled]
+        names = f"plan {found.name or 'not admitted'}, dataset {found.dataset}"
+        lines.append(f"  names: {printable(names)}")
+        lines += [text.wrapped(f"{name}: {value}", "  ") for name, value in found.settings.items()]
+        lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
+        lines += checks(found.checks)
+    else:
+        lines.append(f"  checks passed: {sum(c.status == 'passed' for c in found.checks)}")
+    others = [gap for gap in found.not_established if gap not in found.operators_word]
+    lines += section("Not established:", others)
+    lines += section("On the operator's word alone:", found.operators_word)
+    return "\n".join(lines)
+
+
+def _why_not(found: Verdict) -> str:
+    if found.lacks_only_keys:
+        return "the trust file lacks a key, so this bundle cannot be checked. See FAIL below"
+    if all(c.id.startswith("required-") for c in found.checks if c.status == "failed"):
+        return "it is not what you required"
+    return "do not rely on anything in this bundle"
+
+
+def checks(made: Sequence[Check]) -> list[str]:
+    width = max(len(check.id) for check in made)
+    return ["", "Checks:", *(f"  {_MARKS[c.status]} {c.id:<{width}}  {c.detail}" for c in made)]
+
+
+def section(title: str, sentences: list[str]) -> list[str]:
+    wrapped = (text.wrapped(sentence, "  - ") for sentence in sentences)
+    return ["", title, *wrapped] if sentences else []
+
+
+def outline(value: Any, indent: str = "") -> Iterator[str]:
+    """Nested values from anybody, as lines that are safe to print."""
+    pairs = value.items() if isinstance(value, dict) else (("-", item) for item in value)
+    for key, item in pairs:
+        label = indent + printable(key) + ("" if isinstance(value, list) else ":")
+        if isinstance(item, str) and "\n" in item:
+            yield label
+            yield from (f"{indent}  | {printable(line)}" for line in item.splitlines())
+        elif isinstance(item, dict | list) and item:
+            yield label
+            yield from outline(item, indent + "  ")
+        else:
+            yield f"{label} {printable(str(item))}"
