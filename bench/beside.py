@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 
-from heldout_control import tools
+from heldout_images import tools
 
 Sample = Callable[[], float]
 

@@ -28,7 +28,7 @@ import measure
 
 from heldout import age, files, sealing, spool
 from heldout.formats.plan import Extent
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node import ferry, forks, linux, procfs
 from heldout_node.root import wipe
 from heldout_node.runner.memory import Memory

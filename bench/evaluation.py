@@ -18,7 +18,7 @@ from pathlib import Path
 import beside
 import measure
 
-from heldout_control import images
+from heldout_images import images
 from heldout_simulate.lab import layout
 
 MODEL = """#!/usr/bin/env python3

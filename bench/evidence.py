@@ -35,8 +35,8 @@ from heldout.formats.trust import Trust, TrustedKey
 from heldout.keys import PrivateKey, PublicKey
 from heldout.verdict import logged
 from heldout_app.home.home import Home
-from heldout_control import tools
-from heldout_control.ledger import Ledger
+from heldout_control.ledger.log import Ledger
+from heldout_images import tools
 
 OFFLINE = ("unshare", "--map-root-user", "--net")
 COSIGN_SAMPLE = 20

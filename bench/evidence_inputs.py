@@ -21,7 +21,7 @@ from heldout.formats.plan import Plan
 from heldout.formats.record import Member, Record, Wipe
 from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
-from heldout_control.ledger import Ledger
+from heldout_control.ledger.log import Ledger
 
 SIGNED: dict[str, Any] = {
     Member.PLAN: Plan,

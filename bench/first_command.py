@@ -24,7 +24,7 @@ from heldout import layout
 from heldout.formats.base import ROLES
 from heldout.formats.plan import Blob
 from heldout_app.reproduce.image_build import build, root
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node import linux
 from heldout_node.runner.apptainer import Apptainer
 from heldout_node.runner.container import Container, end_all

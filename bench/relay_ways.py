@@ -16,7 +16,7 @@ from typing import NamedTuple
 import relay_ends
 
 import heldout_node.relay
-from heldout_control import tools
+from heldout_images import tools
 
 # One worker, kept-alive connections on both sides, no log, and no body goes to disk.
 _NGINX = """

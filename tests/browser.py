@@ -18,7 +18,7 @@ from urllib.parse import urljoin
 
 from playwright.sync_api import sync_playwright
 
-from heldout_control import tools
+from heldout_images import tools
 
 AXE = "axe-core@4.14.1"
 AXE_SHA512 = (

@@ -7,9 +7,9 @@ from pathlib import Path
 from heldout import spool
 from heldout.formats.record import Member
 from heldout_control.courier import Courier
-from heldout_control.courier.errand import GRACE_SECONDS
+from heldout_control.courier.run_driver import GRACE_SECONDS
 from heldout_control.plane import ControlPlane
-from heldout_control.transport import Local
+from heldout_control.transport.base import Local
 from heldout_simulate.scheduler import Simulator
 from office import changed, keys_given
 from rig import until

@@ -15,10 +15,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from heldout_cli import main
-from heldout_control.connection import Connection
+from heldout_control.client.connection import Connection
+from heldout_control.client.remote import RemoteCourier
 from heldout_control.database import Database
-from heldout_control.remote import RemoteCourier
-from heldout_control.slurm import SlurmCommands
+from heldout_control.scheduler.slurm_cli import SlurmCommands
 
 # Opened now, because the courier touches the spool with another account's rights.
 NOTES, COMMAND = os.open(sys.argv.pop(1), os.O_RDWR | os.O_APPEND), sys.argv[1]

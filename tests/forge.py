@@ -31,9 +31,9 @@ from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey, PublicKey
 from heldout.verdict import chain
 from heldout.verdict.summary import summarise
-from heldout_control import export
-from heldout_control.cosignatures import Cosignatures
-from heldout_control.ledger import Ledger
+from heldout_control.ledger import export
+from heldout_control.ledger.cosignatures import Cosignatures
+from heldout_control.ledger.log import Ledger
 from rig import ECHO_MODEL, Desk
 
 KEYS = defaultdict(PrivateKey.generate)

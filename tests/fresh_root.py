@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from heldout_control import tools
+from heldout_images import tools
 
 # How this host reaches its package mirrors.
 NETWORK = ("hosts", "resolv.conf", "pip.conf", "ssl/certs/ca-certificates.crt")

@@ -13,7 +13,7 @@ from pathlib import Path
 import tomli_w
 
 from heldout import dsse
-from heldout_control import images
+from heldout_images import images
 
 HELDOUT = str(Path(sys.executable).with_name("heldout"))
 # The tests' data is no secret, and their host may be a laptop.

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 import pytest
 
 from heldout.formats.plan import Resources
-from heldout_control.scheduler import JobRequest, Rejected
+from heldout_control.scheduler.base import JobRequest, Rejected
 from heldout_control.site import SlurmSettings
 from heldout_simulate.lab import layout
 from rig import until

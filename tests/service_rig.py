@@ -20,8 +20,8 @@ from heldout import files
 from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_cli.commands.operator.service import credentials_of
+from heldout_control.client.remote import Connection, RemoteCourier, RemoteDesk, sign_in
 from heldout_control.console import sessions
-from heldout_control.remote import Connection, RemoteCourier, RemoteDesk, sign_in
 from heldout_control.service.wire import ConsoleLink
 from rig import HELDOUT, until
 

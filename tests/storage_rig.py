@@ -14,7 +14,7 @@ import pytest
 from heldout.encoding import sha256
 from heldout_app.home.home import Home
 from heldout_cli import main
-from heldout_control.filestore import upload
+from heldout_control.storage.file_store import upload
 from rig import Desk
 
 MIB = 1 << 20

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from heldout_control import images
+from heldout_images import images
 from heldout_node import relay
 from heldout_simulate.lab import layout
 from rig import CLIENT, Desk, Lab, predicate, until

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from heldout import age
 from heldout.errors import EvidenceError
-from heldout_control import tools
+from heldout_images import tools
 
 IDENTITY = age.generate_identity()
 RECIPIENT = age.recipient_of(IDENTITY)

@@ -11,9 +11,9 @@ from heldout.formats.node import Denial, Release
 from heldout.formats.record import Member, Stop
 from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
-from heldout_control import keydesk
 from heldout_control.interface import Logged
-from heldout_control.ledger import Ledger
+from heldout_control.keys import release_log
+from heldout_control.ledger.log import Ledger
 from office import Asker, Office, changed, denial, keys_given
 from rig import Desk
 
@@ -236,7 +236,7 @@ def test_a_broker_gets_large_cases_a_few_at_a_time(office, monkeypatch):
     for _ in range(2):
         signed_but_undelivered(office)
     waiting = office.plane.keys.key_cases()
-    monkeypatch.setattr(keydesk, "_MOST_CASE_BYTES", 1)
+    monkeypatch.setattr(release_log, "_MOST_CASE_BYTES", 1)
     assert (len(waiting) >= 2, len(office.plane.keys.key_cases())) == (True, 1)
 
 

@@ -20,7 +20,7 @@ import pytest
 from canary import Search
 from heldout import dsse, spool
 from heldout.keys import PrivateKey
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node import procfs
 from heldout_node.runner.container import descendants
 from heldout_simulate.lab import layout

@@ -15,7 +15,7 @@ from heldout.formats.record import Member as M
 from heldout.report import page, table
 from heldout.verdict.demands import Demands
 from heldout_cli.output import history_text, verdict_text
-from heldout_control import ledger
+from heldout_control.ledger import log
 
 SCORE = {"accuracy": 0.9861}
 IN_2019 = 1_560_000_000
@@ -175,7 +175,7 @@ def test_level_operator_never_looks_safe():
 
 
 def test_a_backdated_ledger_is_pointed_out(monkeypatch):
-    monkeypatch.setattr(ledger, "time", SimpleNamespace(time=lambda: IN_2019))
+    monkeypatch.setattr(log, "time", SimpleNamespace(time=lambda: IN_2019))
     bundle = forged()
     assert bundle.verdict().outcome == "succeeded"
     assert_everywhere(bundle, "times-disagree", "times disagree|2019-06-08")
@@ -202,7 +202,7 @@ def test_each_partys_time_is_compared_with_the_others(cautions, change):
 def test_an_admission_that_is_backdated_alone_is_pointed_out(monkeypatch):
     times = [IN_2019, IN_2019]  # of the registration and the admission
     clock = SimpleNamespace(time=lambda: times.pop() if times else time.time())
-    monkeypatch.setattr(ledger, "time", clock)
+    monkeypatch.setattr(log, "time", clock)
     [caution] = forged().verdict().cautions
     assert (caution.id, "2019-06-08" in caution.detail) == ("long-wait", True)
 

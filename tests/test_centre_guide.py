@@ -9,7 +9,7 @@ import pytest
 
 from centre_rig import BIN, DESK, SHARED, as_admin, look, prepare, step
 from heldout import shipped
-from heldout_control import images
+from heldout_images import images
 from heldout_node import relay
 from rig import Lab, until
 

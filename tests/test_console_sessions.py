@@ -15,8 +15,8 @@ from console_rig import CHANGES, PRIVATE, ROUTES, SAME_ORIGIN, address, csrf
 from heldout import statements
 from heldout.errors import InputError
 from heldout_cli.commands.operator.service import console_command
+from heldout_control.client.remote import Denied
 from heldout_control.console import sessions
-from heldout_control.remote import Denied
 from heldout_control.service import app
 from heldout_control.service.access import ACCESS
 from heldout_control.service.guard import Service

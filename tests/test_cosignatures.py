@@ -2,8 +2,8 @@
 
 from heldout.formats.trust import Trust, TrustedKey
 from heldout.keys import PrivateKey
-from heldout_control.cosignatures import Cosignatures
-from heldout_control.ledger import Ledger
+from heldout_control.ledger.cosignatures import Cosignatures
+from heldout_control.ledger.log import Ledger
 
 
 def test_the_best_checkpoint_is_found_without_reading_every_cosignature(tmp_path):

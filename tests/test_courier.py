@@ -11,10 +11,10 @@ from heldout import spool
 from heldout.formats.plan import Resources
 from heldout.formats.record import Member, Stop
 from heldout_control.courier import job_seconds
-from heldout_control.scheduler import JobRequest, Rejected
+from heldout_control.scheduler.base import JobRequest, Rejected
+from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_control.site import SlurmSettings
-from heldout_control.slurm import SlurmCommands
-from heldout_control.transport import Local
+from heldout_control.transport.base import Local
 from office import Office, changed
 from rig import ECHO_MODEL, Desk, until
 

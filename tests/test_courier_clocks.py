@@ -5,8 +5,8 @@ import pytest
 from courier_rig import Crash, Trip, raising
 from heldout.formats.record import Member
 from heldout_control.courier import job_seconds
-from heldout_control.courier.errand import GRACE_SECONDS
-from heldout_control.scheduler import Status
+from heldout_control.courier.run_driver import GRACE_SECONDS
+from heldout_control.scheduler.base import Status
 from office import Office, changed
 from rig import Desk, until
 

@@ -12,7 +12,7 @@ from courier_rig import Crash, Trip, raising
 from heldout import spool
 from heldout.formats.record import Member, Stop
 from heldout_control.courier import job_seconds, transfers
-from heldout_control.filestore import upload
+from heldout_control.storage.file_store import upload
 from office import Office, changed
 from rig import ECHO_MODEL, Desk, until
 

@@ -13,10 +13,10 @@ import pytest
 
 from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout_control.filestore import upload
 from heldout_control.site import Site, SlurmSettings
-from heldout_control.ssh import Ssh
-from heldout_control.transport import Local, SpoolBlobs
+from heldout_control.storage.file_store import upload
+from heldout_control.transport.base import Local, SpoolBlobs
+from heldout_control.transport.ssh import Ssh
 from rig import Lab, until
 
 DATA = bytes(range(256)) * 20

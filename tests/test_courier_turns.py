@@ -10,9 +10,9 @@ from courier_rig import Trip, raising
 from heldout import age, sealing, statements
 from heldout.formats.trust import TrustedKey
 from heldout.keys import PrivateKey
-from heldout_control.broker import Broker
-from heldout_control.desk import Desk as LocalDesk
-from heldout_control.filestore import upload
+from heldout_control.evaluator_view import Desk as LocalDesk
+from heldout_control.keys.broker import Broker
+from heldout_control.storage.file_store import upload
 from heldout_node.runner.run import KEY_SECONDS
 from office import Office, changed
 from rig import Desk, until

@@ -10,8 +10,8 @@ from heldout.errors import InputError
 from heldout.keys import PrivateKey
 from heldout_app.home import home as homes
 from heldout_cli.commands.operator.service import credentials_of
-from heldout_control.credentials import DAY
-from heldout_control.remote import Denied, RemoteDesk, sign_in
+from heldout_control.client.remote import Denied, RemoteDesk, sign_in
+from heldout_control.service.credentials import DAY
 from heldout_control.service.wire import SignIn
 from office import changed
 from service_rig import Served

@@ -24,9 +24,9 @@ from heldout_app.evaluator.broker_loop import Keeper
 from heldout_app.home import joining
 from heldout_app.home.home import Home
 from heldout_cli import api, main
-from heldout_control.desk import Desk as LocalDesk
+from heldout_control.client.remote import RemoteDesk
+from heldout_control.evaluator_view import Desk as LocalDesk
 from heldout_control.interface import Deferred, KeyCase, Report
-from heldout_control.remote import RemoteDesk
 from office import changed
 from rig import Desk, predicate, until
 from service_rig import Served

@@ -25,7 +25,7 @@ from heldout_app.reproduce.image_build import (
     sandbox,
     source,
 )
-from heldout_control import images, tools
+from heldout_images import images, tools
 from rig import HELDOUT
 
 

@@ -19,7 +19,7 @@ from heldout_app import progress
 from heldout_app.auditor.bundle_checks import digest_of
 from heldout_app.home.home import Home
 from heldout_app.reproduce.handover import packing, unpacking
-from heldout_control import images, tools
+from heldout_images import images, tools
 from rig import HELDOUT, Desk
 
 BY_SEED = """

@@ -10,7 +10,7 @@ import pytest
 
 from heldout import shipped
 from heldout.errors import InputError
-from heldout_control import images, tools
+from heldout_images import images, tools
 
 
 def make_folder(path, script="echo hello"):

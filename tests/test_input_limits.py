@@ -158,7 +158,7 @@ def test_a_repositorys_files_are_reported_as_unread_under_the_cap(folder):
 
 
 ASK = """import sys
-from heldout_control.connection import Connection
+from heldout_control.client.connection import Connection
 from heldout_control.interface import RunStatus
 try:
     Connection(sys.argv[1], None, None).ask(list[RunStatus], "GET", "/runs")

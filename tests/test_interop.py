@@ -13,7 +13,7 @@ from forge import real_run
 from heldout.encoding import sha256
 from heldout.formats.record import Member
 from heldout_app.home.home import Home
-from heldout_control.tools import program
+from heldout_images.tools import program
 
 
 @pytest.fixture

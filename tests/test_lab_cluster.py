@@ -17,7 +17,7 @@ import pytest
 from heldout import shipped
 from heldout.errors import InputError
 from heldout.keys import PrivateKey
-from heldout_control import images
+from heldout_images import images
 from heldout_node import install
 from heldout_simulate import lab
 from rig import Lab, entering, until

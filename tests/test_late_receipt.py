@@ -56,7 +56,7 @@ def test_a_spool_that_stays_full_still_gives_a_record(trip, cancelled, monkeypat
     if cancelled:
         trip.home.desk.cancel(trip.number)
     else:
-        monkeypatch.setattr("heldout_control.courier.closing.UNWRITABLE_SECONDS", 600)
+        monkeypatch.setattr("heldout_control.courier.collect.UNWRITABLE_SECONDS", 600)
     assert still_waits(trip, 500)
     assert ends_within(trip, 200) == NO_RECEIPT
 

@@ -12,7 +12,7 @@ from heldout.formats.trust import Trust, TrustedKey
 from heldout.keys import PrivateKey
 from heldout.verdict import logged
 from heldout.verdict.logged import trusted_checkpoint
-from heldout_control.ledger import Ledger
+from heldout_control.ledger.log import Ledger
 
 ORIGIN, KEY, TERMS = "heldout/test", PrivateKey.generate(), "a" * 64
 TRUST = Trust(version=1, keys=[TrustedKey(role="ledger", name=ORIGIN, key=KEY.public.text)])

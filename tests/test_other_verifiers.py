@@ -14,7 +14,7 @@ import tomli_w
 from forge import STATEMENTS, Forged, real_run, zipped
 from heldout.encoding import canonical
 from heldout.formats.record import Member
-from heldout_control import tools
+from heldout_images import tools
 
 ROOT = Path(__file__).parent.parent
 

@@ -15,7 +15,7 @@ from heldout.formats.plan import Expected, Validation
 from heldout_app.evaluator import dataset_checks, outbox, pin_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import silent
-from heldout_control.desk import Desk as LocalDesk
+from heldout_control.evaluator_view import Desk as LocalDesk
 from office import changed
 from test_evaluator import User
 

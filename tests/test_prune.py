@@ -15,7 +15,7 @@ from heldout_app.evaluator import artifacts
 from heldout_app.home.home import Home
 from heldout_app.operator import prune
 from heldout_app.progress import silent
-from heldout_control.transport import Local
+from heldout_control.transport.base import Local
 from office import Office, changed
 from service_rig import Served
 from storage_rig import Person, send
@@ -185,7 +185,7 @@ def test_a_revoked_dataset_that_claims_the_digest_of_an_image_does_not_take_it_a
 
 def test_a_recorded_runs_folder_goes_unless_it_holds_what_the_home_lacks(site, monkeypatch):
     with monkeypatch.context() as patch:  # as if the courier had died before it could tidy up
-        patch.setattr("heldout_control.courier.errand.Errand.tidy", lambda errand: None)
+        patch.setattr("heldout_control.courier.run_driver.Errand.tidy", lambda errand: None)
         site.operator.says(0, "run", site.operator.plan())
     [folder] = (site.spool / "runs").iterdir()
     assert site.prune() == {}

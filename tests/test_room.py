@@ -16,12 +16,12 @@ from heldout.formats.record import Member
 from heldout_app.evaluator import artifacts
 from heldout_app.home.home import Home
 from heldout_app.progress import silent
-from heldout_control import filestore
-from heldout_control.courier.errand import GRACE_SECONDS
+from heldout_control.courier.retry import SiteTrouble
+from heldout_control.courier.run_driver import GRACE_SECONDS
 from heldout_control.courier.transfers import Lane
-from heldout_control.courier.trouble import SiteTrouble
-from heldout_control.room import largest_results
-from heldout_control.transport import Local, SpoolBlobs
+from heldout_control.storage import file_store
+from heldout_control.storage.disk_room import largest_results
+from heldout_control.transport.base import Local, SpoolBlobs
 from heldout_node.relay.tally import LINE_BYTES
 from office import Asker, Office, changed, denial
 from rig import CLIENT, until
@@ -242,7 +242,7 @@ def test_a_full_control_plane_is_known_as_such_across_the_network(office, served
     fill(disk)
     with pytest.raises(OSError, match="nearly full") as caught:
         send(served.party("login", "courier").courier.results, 1)
-    assert filestore.is_full(caught.value)
+    assert file_store.is_full(caught.value)
 
 
 def test_wait_and_fetch_say_that_results_are_gone(office, served, tmp_path, monkeypatch):

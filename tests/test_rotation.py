@@ -13,7 +13,7 @@ from heldout.keys import PrivateKey
 from heldout_app.home import joining
 from heldout_app.home.home import Home
 from heldout_app.trust import rotation
-from heldout_control.remote import Denied
+from heldout_control.client.remote import Denied
 from office import Asker, Office, changed, denial, keys_given
 from test_evaluator import HELD, User, World
 

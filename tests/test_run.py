@@ -3,7 +3,7 @@
 import json
 
 from digits_direct import direct_accuracy
-from heldout_control import images, tools
+from heldout_images import images, tools
 from rig import CLIENT, ECHO_MODEL, SERVE, predicate
 
 

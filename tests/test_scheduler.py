@@ -6,10 +6,10 @@ import sys
 import pytest
 
 from heldout.errors import InputError
-from heldout_control.pyslurm_driver import Pyslurm
+from heldout_control.scheduler.pyslurm_driver import Pyslurm
+from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_control.site import SlurmSettings
-from heldout_control.slurm import SlurmCommands
-from heldout_control.transport import Local
+from heldout_control.transport.base import Local
 from scheduler_rig import SchedulerTests
 
 

@@ -19,14 +19,14 @@ from heldout import age, bundle, statements, verdicts
 from heldout.encoding import sha256
 from heldout.errors import HeldoutError, InputError, ReasonError
 from heldout.formats.record import Member, Stop
-from heldout_control import filestore
-from heldout_control.broker import Broker
+from heldout_control.client.remote import Denied
 from heldout_control.console.browser import is_console
-from heldout_control.desk import Desk as LocalDesk
+from heldout_control.evaluator_view import Desk as LocalDesk
 from heldout_control.interface import Report, Unknown
-from heldout_control.remote import Denied
-from heldout_control.service import app, desk_routes
+from heldout_control.keys.broker import Broker
+from heldout_control.service import app, evaluator_routes
 from heldout_control.service.access import ACCESS
+from heldout_control.storage import file_store
 from office import Asker, Office, changed, denial, keys_given
 from rig import Desk, until
 from service_rig import Served
@@ -164,16 +164,16 @@ def test_one_evaluator_neither_sees_nor_touches_anothers(office, parties, bob, t
 
 
 def test_an_upload_resumes_and_is_the_senders_own(parties, bob):
-    data = os.urandom(filestore.PIECE + 1000)
+    data = os.urandom(file_store.PIECE + 1000)
     digest, blobs = sha256(data), parties["evaluator"].desk.blobs
     blobs.append(digest, 0, data[:500])
     assert (blobs.held(digest).size, bob.desk.blobs.held(digest).size) == (500, 0)
     bob.desk.blobs.append(digest, 0, b"spoilt")
     with pytest.raises(InputError, match="changed on its way"):
         bob.desk.blobs.commit(digest)
-    filestore.upload(blobs, digest, lambda write: write(data))
+    file_store.upload(blobs, digest, lambda write: write(data))
     read = parties["courier"].courier.read_blob
-    assert read(digest, 0, len(data)) + read(digest, filestore.PIECE, len(data)) == data
+    assert read(digest, 0, len(data)) + read(digest, file_store.PIECE, len(data)) == data
 
 
 def test_a_piece_sent_during_a_commit_cannot_change_the_file(office, bob):
@@ -273,7 +273,7 @@ def test_a_large_bundle_is_never_held_whole(tmp_path):
     with (tmp_path / "results").open("wb") as file:
         file.truncate(64 << 20)
     tracemalloc.start()
-    sent = sum(map(len, desk_routes._zipped({Member.RESULTS: tmp_path / "results"})))
+    sent = sum(map(len, evaluator_routes._zipped({Member.RESULTS: tmp_path / "results"})))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 << 20 < 64 << 20 < sent

@@ -21,9 +21,9 @@ from heldout.formats.plan import Terms
 from heldout.keys import PrivateKey
 from heldout_app.home import home as homes
 from heldout_cli.commands.operator.service import credentials_of
-from heldout_control import filestore
-from heldout_control.remote import Connection, RemoteCourier, RemoteDesk
+from heldout_control.client.remote import Connection, RemoteCourier, RemoteDesk
 from heldout_control.service import app, guard, limits, problems, server, wire
+from heldout_control.storage import file_store
 from service_rig import Served, certificates
 
 BLOB = f"/v1/blobs/{'0' * 64}?offset=0"
@@ -169,7 +169,7 @@ def test_failing_storage_is_a_clear_state_and_loses_nothing(home, service, clien
     with closing(sqlite3.connect(home.path / "ledger.sqlite")) as other:
         other.execute("BEGIN EXCLUSIVE")
         refused(client.post("/v1/datasets", content=body), 503, "locked")
-    monkeypatch.setattr(filestore, "_RESERVE", 2**62)
+    monkeypatch.setattr(file_store, "_RESERVE", 2**62)
     refused(client.put(BLOB, content=b"piece"), 507, "nearly full")
     trust = (home.path / "trust.toml").read_text()
     (home.path / "trust.toml").write_text("broken")

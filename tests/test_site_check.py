@@ -13,7 +13,7 @@ from heldout_app.centre.site_check import report
 from heldout_app.centre.site_check.cluster import Visit
 from heldout_app.centre.site_check.findings import Facts
 from heldout_app.centre.site_check.gather import SCRIPT
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node.root.prolog import kernel_facts
 from rig import HELDOUT
 

@@ -21,7 +21,7 @@ from heldout.formats.policy import Policy
 from heldout.formats.trust import Trust
 from heldout.keys import PrivateKey
 from heldout_cli.main import cli
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node.setup import changes, enrolment
 
 OWN = ("prologs = []", 'prologs = ["/etc/slurm/pro"]'), ("epilogs = []", 'epilogs = ["/e.d/*"]')

@@ -16,7 +16,7 @@ from heldout_app.evaluator import outbox
 from heldout_app.evaluator.sweep import grid, ranking
 from heldout_app.home.home import Home
 from heldout_cli.main import cli
-from heldout_control.desk import Desk as PlaneDesk
+from heldout_control.evaluator_view import Desk as PlaneDesk
 from rig import CLIENT, SERVE, Desk, predicate
 
 MODEL = (

@@ -17,7 +17,7 @@ import pytest
 
 from heldout import shipped
 from heldout.errors import InputError
-from heldout_control import images, tools
+from heldout_images import images, tools
 
 SAMPLES = Path(__file__).parent / "samples" / "tools"
 lm_eval, inspect = (

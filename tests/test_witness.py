@@ -14,7 +14,7 @@ from heldout.keys import PrivateKey
 from heldout.verdict import logged
 from heldout_app.auditor import witness as witnessing
 from heldout_app.home.home import Home
-from heldout_control.remote import RemoteWitness
+from heldout_control.client.remote import RemoteWitness
 from office import changed
 from test_evaluator import User, World, running
 

@@ -30,8 +30,8 @@ from heldout.formats.plan import KeyHolder
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Stop, Summary
 from heldout.formats.trust import Trust
+from heldout_control.ledger.run_state import Run, State
 from heldout_control.site import Site
-from heldout_control.state import Run, State
 
 REPORT_SECONDS = 15  # the longest that a working courier says nothing of a run
 SILENT_SECONDS = 4 * REPORT_SECONDS

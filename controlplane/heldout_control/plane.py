@@ -11,18 +11,18 @@ from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Member, Stop, Summary
 from heldout_control import gate
-from heldout_control.board import Board, seconds_since
-from heldout_control.broker import Broker, LedgerRewound
-from heldout_control.cosignatures import Cosignatures
-from heldout_control.datasets import Datasets, check_standing
-from heldout_control.filestore import FileStore
 from heldout_control.interface import CourierEvent, Deferred, Report, Work, waiting_its_turn
-from heldout_control.keydesk import LATELY_SECONDS, KeyDesk
-from heldout_control.ledger import Ledger
-from heldout_control.recording import Recorder
-from heldout_control.runs import Runs, stop_for
+from heldout_control.keys.broker import Broker, LedgerRewound
+from heldout_control.keys.release_log import LATELY_SECONDS, KeyDesk
+from heldout_control.ledger.cosignatures import Cosignatures
+from heldout_control.ledger.datasets import Datasets, check_standing
+from heldout_control.ledger.log import Ledger
+from heldout_control.ledger.run_state import Run
+from heldout_control.ledger.runs import Runs, stop_for
+from heldout_control.recorder import Recorder
 from heldout_control.site import CurrentKey, CurrentTrust, Site
-from heldout_control.state import Run
+from heldout_control.status_cache import Board, seconds_since
+from heldout_control.storage.file_store import FileStore
 
 
 class ControlPlane:

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from heldout import sif
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node.runner.network import Network
 
 HERE = Path(__file__).resolve().parent

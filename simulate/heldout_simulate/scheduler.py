@@ -15,9 +15,9 @@ from pathlib import Path
 from heldout import files
 from heldout.errors import InputError
 from heldout.formats.record import Job
-from heldout_control import tools
 from heldout_control.gate import SIMULATOR_PARTITION
-from heldout_control.scheduler import JobRequest, Rejected, Status
+from heldout_control.scheduler.base import JobRequest, Rejected, Status
+from heldout_images import tools
 from heldout_simulate import runtime, site
 
 

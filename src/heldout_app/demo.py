@@ -10,7 +10,7 @@ from heldout.planfile import PlanFile
 from heldout_app.evaluator import run_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
-from heldout_control import images
+from heldout_images import images
 
 _DIGITS = shipped.EXAMPLES / "digits"
 

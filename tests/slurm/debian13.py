@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from heldout.errors import HeldoutError, InputError
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node import linux
 from heldout_simulate.lab import kernel, processes
 

@@ -6,8 +6,8 @@ import tomllib
 import pytest
 import tomli_w
 
-from heldout_control.scheduler import Ending
-from heldout_control.slurm import SlurmCommands
+from heldout_control.scheduler.base import Ending
+from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_simulate.lab import layout
 from rig import Lab, until
 from scheduler_rig import InLab, connect, let_go, reach, submit

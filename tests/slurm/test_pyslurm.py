@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from heldout.errors import InputError
-from heldout_control.pyslurm_driver import Pyslurm
+from heldout_control.scheduler.pyslurm_driver import Pyslurm
 from rig import Lab
 from scheduler_rig import SchedulerTests, connect
 from test_no_key import Bench

@@ -13,7 +13,7 @@ from heldout.encoding import read_json
 from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.ledger import Entry, Event
 from heldout.formats.plan import Plan, Terms
-from heldout_control.desk import Desk
+from heldout_control.evaluator_view import Desk
 from heldout_control.interface import DatasetView, RunStatus
 from heldout_control.plane import ControlPlane
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from heldout.encoding import sha256
-from heldout_control.credentials import Credential, Credentials
 from heldout_control.database import Database
+from heldout_control.service.credentials import Credential, Credentials
 from heldout_control.service.wire import Denied
 
 LINK_SECONDS = 600

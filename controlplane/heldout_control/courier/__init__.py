@@ -5,7 +5,7 @@ Its journal is the ledger. It keeps nothing else that matters, so another can ta
 `keying`, then `closing`.
 """
 
-from heldout_control.courier.case import job_seconds
 from heldout_control.courier.loop import Courier
+from heldout_control.courier.run_context import job_seconds
 
 __all__ = ["Courier", "job_seconds"]

@@ -10,16 +10,16 @@ from pathlib import PurePosixPath
 
 from heldout.errors import HeldoutError
 from heldout_control import logs
-from heldout_control.courier.case import Case, Means
-from heldout_control.courier.errand import Errand
+from heldout_control.courier.retry import Backoff, Clock, TimeAwake
+from heldout_control.courier.run_context import Case, Means
+from heldout_control.courier.run_driver import Errand
+from heldout_control.courier.scheduler_poll import Watch
 from heldout_control.courier.staging import Staging
 from heldout_control.courier.transfers import Lane
-from heldout_control.courier.trouble import Backoff, Clock, TimeAwake
-from heldout_control.courier.watch import Watch
 from heldout_control.interface import REPORT_SECONDS, CourierPlane, Report, Work
-from heldout_control.scheduler import Scheduler
+from heldout_control.scheduler.base import Scheduler
 from heldout_control.site import Site
-from heldout_control.transport import SpoolBlobs, Transport
+from heldout_control.transport.base import SpoolBlobs, Transport
 
 _LONGEST_PAUSE = 30
 _NEW_RUNS = 20  # taken up in one step, since each costs a request

@@ -5,10 +5,10 @@ from functools import partial
 
 from heldout.errors import InputError
 from heldout.formats.plan import Plan
+from heldout_control.courier.retry import SiteTrouble, at_site
 from heldout_control.courier.transfers import Lane, copy
-from heldout_control.courier.trouble import SiteTrouble, at_site
 from heldout_control.interface import CourierPlane, Unknown
-from heldout_control.transport import SpoolBlobs
+from heldout_control.transport.base import SpoolBlobs
 
 
 class Missing(Exception):

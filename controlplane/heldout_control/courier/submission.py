@@ -3,11 +3,11 @@
 import secrets
 
 from heldout.formats.record import Member
-from heldout_control.courier.case import Case, job_seconds
-from heldout_control.courier.mailbox import JOB_LOG
-from heldout_control.courier.trouble import SiteTrouble
+from heldout_control.courier.retry import SiteTrouble
+from heldout_control.courier.run_context import Case, job_seconds
+from heldout_control.courier.run_folder import JOB_LOG
 from heldout_control.interface import Deferred, waiting_its_turn
-from heldout_control.scheduler import JobRequest, Rejected
+from heldout_control.scheduler.base import JobRequest, Rejected
 
 
 class Submission:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent import futures
 
 from heldout.errors import InputError
-from heldout_control.courier.trouble import Clock, SiteTrouble
-from heldout_control.filestore import PIECE, is_full
+from heldout_control.courier.retry import Clock, SiteTrouble
 from heldout_control.interface import Receiver
+from heldout_control.storage.file_store import PIECE, is_full
 
 _AT_ONCE = 2
 _BRIEF_SECONDS = 0.1  # a small file need not wait for the next step

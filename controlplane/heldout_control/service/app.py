@@ -15,7 +15,7 @@ from heldout_control import logs
 from heldout_control.console import browser, frame_routes, list_routes, rendering
 from heldout_control.console.diagram import routes as run_routes
 from heldout_control.console.sessions import Sessions
-from heldout_control.service import courier_routes, desk_routes, service_routes, witness_routes
+from heldout_control.service import courier_routes, evaluator_routes, service_routes, witness_routes
 from heldout_control.service.access import ACCESS
 from heldout_control.service.guard import GuardedRoute, Service, address
 from heldout_control.service.metrics import Metrics
@@ -23,8 +23,8 @@ from heldout_control.service.problems import explained, reply_to
 
 ROUTERS = (
     service_routes.router,
-    desk_routes.router,
-    desk_routes.blobs,
+    evaluator_routes.router,
+    evaluator_routes.blobs,
     witness_routes.router,
     courier_routes.router,
     courier_routes.results,

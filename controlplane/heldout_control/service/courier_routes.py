@@ -5,10 +5,10 @@ from typing import Annotated
 from fastapi import Query, Response
 
 from heldout.formats.record import Summary
-from heldout_control.filestore import PIECE
 from heldout_control.interface import Work
 from heldout_control.service import guard, uploads, wire
 from heldout_control.service.guard import Plane
+from heldout_control.storage.file_store import PIECE
 
 router = guard.router("/v1/courier", "courier")
 results = uploads.router(

@@ -15,11 +15,11 @@ from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout_control import logs
 from heldout_control.console import browser
-from heldout_control.credentials import Credential, Credentials
-from heldout_control.desk import Desk
+from heldout_control.evaluator_view import Desk
 from heldout_control.plane import ControlPlane
 from heldout_control.service import limits
 from heldout_control.service.access import ACCESS
+from heldout_control.service.credentials import Credential, Credentials
 from heldout_control.service.problems import Refusal
 from heldout_control.service.wire import Denied, Problem, Role
 

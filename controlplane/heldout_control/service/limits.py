@@ -8,9 +8,9 @@ from collections.abc import Callable
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from heldout_control.filestore import PIECE
 from heldout_control.service.problems import Refusal
 from heldout_control.service.wire import Problem
+from heldout_control.storage.file_store import PIECE
 
 SMALL_BODY = 64 << 10  # all that is ever read before authentication
 JSON_BODY = 2 << 20  # one envelope, in base64

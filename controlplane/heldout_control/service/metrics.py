@@ -12,8 +12,8 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from heldout.formats.base import Outcome
+from heldout_control.ledger.run_state import State
 from heldout_control.service.guard import Service
-from heldout_control.state import State
 
 
 class Metrics(Collector):

@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 from heldout.errors import HeldoutError
 from heldout.formats.base import printable
 from heldout_control import logs
-from heldout_control.filestore import OverQuota, is_full
 from heldout_control.service.wire import Problem
+from heldout_control.storage.file_store import OverQuota, is_full
 
 
 class Refusal(Exception):

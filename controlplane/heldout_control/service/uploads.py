@@ -6,10 +6,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request
 
-from heldout_control.credentials import Credential
 from heldout_control.interface import Held, Receiver
 from heldout_control.plane import ControlPlane
 from heldout_control.service import guard
+from heldout_control.service.credentials import Credential
 from heldout_control.service.guard import Caller, Plane
 
 Offset = Annotated[int, Query(ge=0, lt=2**53)]

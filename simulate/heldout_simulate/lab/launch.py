@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from heldout.errors import InputError
-from heldout_control import tools
+from heldout_images import tools
 from heldout_simulate.lab import kernel, login, processes, site, software
 
 # Waits for the end of its input. If we were killed, the lab's last writers may still be ending.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from heldout.errors import InputError
 from heldout.keys import PrivateKey
-from heldout_control import tools
+from heldout_images import tools
 from heldout_simulate.lab import (
     accounting,
     etc,

@@ -22,6 +22,7 @@ _PACKAGES = (
     "heldout_app",
     "heldout_cli",
     "heldout_control",
+    "heldout_images",
     "heldout_node",
     "heldout_simulate",
 )

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from heldout.errors import HeldoutError, InputError
-from heldout_control import tools
+from heldout_images import tools
 
 STOPS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 WATCHED = STOPS | {signal.SIGCHLD}

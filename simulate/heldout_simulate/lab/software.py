@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from heldout_control import images, tools
+from heldout_images import images, tools
 from heldout_node import install
 from heldout_simulate.lab import etc, kernel, layout
 

@@ -11,7 +11,7 @@ from heldout.verdict.logged import trusted_checkpoint
 from heldout_app.home import creation
 from heldout_app.home.home import Home, connect
 from heldout_app.locking import locked
-from heldout_control.remote import RemoteWitness
+from heldout_control.client.remote import RemoteWitness
 
 _MOST_STEPS = 32  # in one round, however fast the others sign
 

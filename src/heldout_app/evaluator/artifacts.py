@@ -13,9 +13,9 @@ from heldout.errors import InputError
 from heldout.formats.plan import Blob, Plan
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
-from heldout_control.filestore import Write, upload
 from heldout_control.interface import Receiver
-from heldout_control.transport import SpoolBlobs
+from heldout_control.storage.file_store import Write, upload
+from heldout_control.transport.base import SpoolBlobs
 
 _PAGE = 4096
 

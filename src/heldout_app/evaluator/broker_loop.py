@@ -13,8 +13,8 @@ from heldout.formats.plan import Terms
 from heldout.reasons import explain
 from heldout_app.evaluator import dataset_checks
 from heldout_app.home.home import Home
-from heldout_control.broker import LedgerRewound
-from heldout_control.keydesk import read_answer
+from heldout_control.keys.broker import LedgerRewound
+from heldout_control.keys.release_log import read_answer
 
 _FRESH_SECONDS = 10  # for which a list of cases is believed
 

@@ -14,8 +14,8 @@ from heldout.statements import Signed
 from heldout_app.evaluator import artifacts
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter, warn
-from heldout_control.broker import LedgerRewound
 from heldout_control.interface import DatasetView, Unknown
+from heldout_control.keys.broker import LedgerRewound
 
 HOW_TO_CONFIRM = "Get the site's key from the centre itself, and run `heldout join --site-key KEY`."
 _HOW_TO_RESUME = (

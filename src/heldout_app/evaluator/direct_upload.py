@@ -7,8 +7,8 @@ from heldout.errors import InputError
 from heldout_app.evaluator import artifacts, dataset_checks, plaintext_guard
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
-from heldout_control.ssh import Ssh
-from heldout_control.transport import SpoolBlobs
+from heldout_control.transport.base import SpoolBlobs
+from heldout_control.transport.ssh import Ssh
 
 
 def send(home: Home, paths: list[Path], target: str, report: Reporter) -> tuple[str, list[str]]:

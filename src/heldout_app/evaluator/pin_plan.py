@@ -14,8 +14,8 @@ from heldout.statements import Signed
 from heldout_app.evaluator import artifacts, dataset_checks, outbox, plaintext_guard, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
-from heldout_control import images
 from heldout_control.interface import Unknown
+from heldout_images import images
 from heldout_node import harness as builtin
 from heldout_node.harness.dataset import Files
 

@@ -23,19 +23,19 @@ from heldout_app.home.site_connection import Link
 from heldout_app.locking import locked
 from heldout_app.operator.uploads import Uploads
 from heldout_app.trust import trust_file
-from heldout_control.board import Board
-from heldout_control.broker import Broker
 from heldout_control.courier import Courier
-from heldout_control.desk import Desk
-from heldout_control.filestore import FileStore
+from heldout_control.evaluator_view import Desk
 from heldout_control.interface import CourierPlane, EvaluatorPlane, SiteView
-from heldout_control.ledger import Ledger
+from heldout_control.keys.broker import Broker
+from heldout_control.ledger.log import Ledger
 from heldout_control.plane import ControlPlane
-from heldout_control.room import Room
 from heldout_control.site import Site
+from heldout_control.status_cache import Board
+from heldout_control.storage.disk_room import Room
+from heldout_control.storage.file_store import FileStore
 
 if TYPE_CHECKING:
-    from heldout_control.remote import Connection
+    from heldout_control.client.remote import Connection
 
 __all__ = ["Home", "connect", "create", "default_path", "exists"]
 
@@ -183,7 +183,7 @@ class Home:
     def desk(self) -> EvaluatorPlane:
         if not self.settings.url:
             return Desk(self.plane, None, self.link.blobs)
-        from heldout_control.remote import RemoteDesk
+        from heldout_control.client.remote import RemoteDesk
 
         return RemoteDesk(connect(self.path, self.settings.url))
 
@@ -191,7 +191,7 @@ class Home:
     def courier_plane(self) -> CourierPlane:
         if not self.settings.url:
             return self.plane
-        from heldout_control.remote import RemoteCourier
+        from heldout_control.client.remote import RemoteCourier
 
         return RemoteCourier(connect(self.path, self.settings.url))
 
@@ -200,7 +200,7 @@ class Home:
 
 
 def connect(home: Path, url: str) -> "Connection":
-    from heldout_control.remote import Connection  # httpx is slow to import
+    from heldout_control.client.remote import Connection  # httpx is slow to import
 
     credential = typed_files.load(creation.Credential, home / creation.CREDENTIAL, "credential")
     if credential.url != url:

@@ -15,8 +15,8 @@ from heldout_app.home.creation import CA, CREDENTIAL, Credential
 from heldout_app.home.home import Home, connect
 from heldout_app.locking import locked
 from heldout_app.trust import trust_file
+from heldout_control.client.remote import Connection, RemoteDesk, sign_in
 from heldout_control.interface import SiteView
-from heldout_control.remote import Connection, RemoteDesk, sign_in
 
 _DRAFT = ".joining"  # keeps the keys that a lost reply may have enrolled
 _OWN: tuple[KeyRole, ...] = ("evaluator", "broker")

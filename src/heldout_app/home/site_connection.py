@@ -7,12 +7,12 @@ from pathlib import Path, PurePosixPath
 from heldout_app.operator.uploads import SpoolUploads
 from heldout_control.courier import Courier
 from heldout_control.interface import CourierPlane, Receiver
-from heldout_control.pyslurm_driver import Pyslurm
-from heldout_control.scheduler import Scheduler
+from heldout_control.scheduler.base import Scheduler
+from heldout_control.scheduler.pyslurm_driver import Pyslurm
+from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_control.site import Site
-from heldout_control.slurm import SlurmCommands
-from heldout_control.ssh import Ssh
-from heldout_control.transport import Local, Transport
+from heldout_control.transport.base import Local, Transport
+from heldout_control.transport.ssh import Ssh
 
 
 class Link:

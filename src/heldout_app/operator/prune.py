@@ -19,7 +19,7 @@ from heldout_app.home.home import Home
 from heldout_app.locking import locked
 from heldout_app.operator import uploads
 from heldout_app.operator.prune_needs import CouriersNeeds, OpenRuns, OperatorsNeeds, files_of
-from heldout_control.transport import Entry, Local, Transport
+from heldout_control.transport.base import Entry, Local, Transport
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _NONCE = re.compile(r"[0-9a-f]{32}")

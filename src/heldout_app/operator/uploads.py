@@ -18,15 +18,15 @@ from heldout.formats.base import Format
 from heldout.formats.trust import Trust
 from heldout_app.locking import locked
 from heldout_control import logs
-from heldout_control.filestore import (
+from heldout_control.interface import Held
+from heldout_control.storage.file_store import (
     FileStore,
     OverQuota,
     left_by_uploads,
     sender_tag,
     size_in_words,
 )
-from heldout_control.interface import Held
-from heldout_control.transport import SpoolBlobs, Transport
+from heldout_control.transport.base import SpoolBlobs, Transport
 
 QUOTA_FILE = "quotas.toml"
 OWNER, WANTED = ".owner", ".wanted"

@@ -12,8 +12,8 @@ from heldout_app.home.home import Home
 from heldout_cli.output import progress
 from heldout_control import logs
 from heldout_control.console import sessions
-from heldout_control.credentials import Credentials
 from heldout_control.service import guard, server
+from heldout_control.service.credentials import Credentials
 
 HOLD_SECONDS = 15
 _FIRST_LOOK_SECONDS = 3  # from the link's use to the courier's first step

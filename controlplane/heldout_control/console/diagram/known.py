@@ -13,7 +13,7 @@ from heldout.verdict import chain
 from heldout.verdicts import Verdict
 from heldout_control.console.diagram.facts import UNKNOWN, Basis, event, member
 from heldout_control.interface import SILENT_SECONDS, Report
-from heldout_control.state import Run
+from heldout_control.ledger.run_state import Run
 
 LAPSED = "a key release came after the end, and was not delivered"
 

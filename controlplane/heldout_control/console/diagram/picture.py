@@ -8,7 +8,7 @@ from heldout.verdicts import Verdict
 from heldout_control.console.diagram import boundary, centre, control_plane, data_plane, timeline
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, Tone, event, member
 from heldout_control.console.diagram.known import LAPSED, Known
-from heldout_control.state import State
+from heldout_control.ledger.run_state import State
 
 _HEADLINES: dict[State, str] = {
     "admitted": "Admitted",

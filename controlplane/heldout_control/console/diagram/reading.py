@@ -8,8 +8,8 @@ from pathlib import Path
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError
 from heldout_control.console.diagram.known import Held
+from heldout_control.ledger.run_state import Run
 from heldout_control.plane import ControlPlane
-from heldout_control.state import Run
 
 
 def held(plane: ControlPlane, run: Run) -> Held:

@@ -12,10 +12,10 @@ from heldout.formats.trust import Trust
 from heldout_control.console import rendering, trusted
 from heldout_control.console.diagram import exhibits, facts, known, picture, reading
 from heldout_control.interface import Report
-from heldout_control.service import desk_routes, guard
+from heldout_control.ledger.run_state import Run
+from heldout_control.service import evaluator_routes, guard
 from heldout_control.service.access import ACCESS
 from heldout_control.service.guard import Caller, CallersDesk, Plane
-from heldout_control.state import Run
 
 router = guard.router("/console/runs/{number}", "console")
 
@@ -104,7 +104,7 @@ def report(request: Request, at: Glance) -> Response:
 
 @router.get("/bundle", dependencies=[Depends(trusted.read)])
 def bundle(number: int, desk: CallersDesk) -> Response:
-    return desk_routes.bundle(number, desk)
+    return evaluator_routes.bundle(number, desk)
 
 
 @router.post("/cancel")

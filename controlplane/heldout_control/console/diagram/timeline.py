@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from heldout.formats.ledger import EventKind
 from heldout.reasons import explain
 from heldout_control.console.diagram.facts import Fact, event
-from heldout_control.state import Run
+from heldout_control.ledger.run_state import Run
 
 _WORDS: dict[EventKind, str] = {
     "admitted": "The gate admitted the plan",

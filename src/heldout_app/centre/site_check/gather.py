@@ -16,10 +16,10 @@ from heldout.formats.plan import Resources
 from heldout_app.centre.site_check.cluster import Cluster, Visit
 from heldout_app.centre.site_check.findings import Facts
 from heldout_app.progress import Reporter
-from heldout_control.scheduler import JobRequest
+from heldout_control.scheduler.base import JobRequest
+from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_control.site import SlurmSettings
-from heldout_control.slurm import SlurmCommands
-from heldout_control.transport import Transport
+from heldout_control.transport.base import Transport
 
 SCRIPT = Path(__file__).with_name("facts.sh")
 _UNSHARED = 97  # the job's exit status

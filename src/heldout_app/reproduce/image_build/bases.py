@@ -5,7 +5,7 @@ from pathlib import Path
 
 from heldout.errors import InputError
 from heldout_app.reproduce.image_build import sandbox
-from heldout_control import images, tools
+from heldout_images import images, tools
 
 # Debian's essential packages, which every other takes for granted, and the installers.
 _PACKAGES = (

@@ -24,7 +24,7 @@ from heldout_app.reproduce.image_build import (
     source,
 )
 from heldout_app.reproduce.image_build.store import Failure, Store
-from heldout_control import images, tools
+from heldout_images import images, tools
 
 
 @dataclass(frozen=True)

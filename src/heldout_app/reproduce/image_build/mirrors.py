@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from heldout.errors import InputError
-from heldout_control import tools
+from heldout_images import tools
 
 KIT = "/.heldout"  # there during the set-up, and not in the image
 _CERTIFICATE_VARIABLES = ["SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]

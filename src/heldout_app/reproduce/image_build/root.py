@@ -10,7 +10,7 @@ from heldout.errors import InputError
 from heldout_app.reproduce.image_build import source
 from heldout_app.reproduce.image_build.mirrors import KIT
 from heldout_app.reproduce.image_build.recipe import Recipe
-from heldout_control import tools
+from heldout_images import tools
 
 SOURCE = "/source"
 _WORK = """#!/bin/sh

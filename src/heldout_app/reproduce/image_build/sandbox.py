@@ -16,7 +16,7 @@ from typing import Any
 import heldout_node
 import heldout_simulate
 from heldout.errors import InputError
-from heldout_control import tools
+from heldout_images import tools
 from heldout_node.proxy import Proxy
 from heldout_node.runner import seccomp
 

@@ -16,7 +16,7 @@ from heldout_app.progress import warn
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.output import progress, text
 from heldout_control.site import Site, SlurmSettings
-from heldout_control.transport import Local
+from heldout_control.transport.base import Local
 
 
 @click.command("check")

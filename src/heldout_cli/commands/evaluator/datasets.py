@@ -14,7 +14,7 @@ from heldout_app.evaluator.broker_loop import Keeper
 from heldout_app.home.home import Home
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.output import progress, text
-from heldout_control.broker import LedgerRewound
+from heldout_control.keys.broker import LedgerRewound
 
 
 @click.command("send")

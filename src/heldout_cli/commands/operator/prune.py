@@ -16,7 +16,7 @@ from heldout_app.operator.prune import Item, Pruner
 from heldout_app.progress import warn
 from heldout_cli.commands import json_option
 from heldout_cli.output import text
-from heldout_control.filestore import size_in_words
+from heldout_control.storage.file_store import size_in_words
 
 
 @click.command("prune")

@@ -13,7 +13,7 @@ from heldout.errors import InputError
 from heldout_app.home.home import Home, connect
 from heldout_app.operator import uploads
 from heldout_control.console import sessions
-from heldout_control.credentials import INVITATION_DAYS, Credentials
+from heldout_control.service.credentials import INVITATION_DAYS, Credentials
 from heldout_control.service.wire import ConsoleLink, Role
 
 _PORT = 8750
@@ -62,7 +62,7 @@ def serve_command(
 @_json
 def console_command(url: str | None, as_json: bool) -> None:
     """Print a single-use link that signs a browser in to the console."""
-    from heldout_control.connection import Connection  # httpx is slow to import
+    from heldout_control.client.connection import Connection  # httpx is slow to import
 
     home, hint = Home(), ""
     if not home.settings.url:

@@ -13,7 +13,7 @@ from heldout_app.home.creation import default_path
 from heldout_app.progress import warn
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.output import progress, text
-from heldout_control import images
+from heldout_images import images
 
 if TYPE_CHECKING:
     from heldout_app.reproduce.image_build.build import Failed

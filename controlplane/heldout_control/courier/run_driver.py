@@ -7,14 +7,14 @@ from heldout import slurm, spool
 from heldout.encoding import sha256
 from heldout.formats.base import printable
 from heldout.formats.record import Job, Member
-from heldout_control.courier.case import Case, job_seconds
-from heldout_control.courier.closing import close
-from heldout_control.courier.keying import Keying
+from heldout_control.courier.collect import close
+from heldout_control.courier.key_exchange import Keying
+from heldout_control.courier.retry import Backoff, SiteTrouble
+from heldout_control.courier.run_context import Case, job_seconds
 from heldout_control.courier.staging import Missing
 from heldout_control.courier.submission import Submission
-from heldout_control.courier.trouble import Backoff, SiteTrouble
 from heldout_control.interface import AWAITS_BROKER, Deferred, Report
-from heldout_control.scheduler import Ending, Rejected, Status
+from heldout_control.scheduler.base import Ending, Rejected, Status
 
 GRACE_SECONDS = 600  # for a job to end once it is overdue or cancelled, or a site to come back
 _CANCEL_AGAIN_SECONDS = 30

@@ -8,8 +8,8 @@ from heldout.formats.base import printable
 from heldout.formats.ledger import EventKind
 from heldout.formats.record import Job, Member, Record, Stop
 from heldout_control.interface import Unknown
-from heldout_control.ledger import Ledger
-from heldout_control.state import Run
+from heldout_control.ledger.log import Ledger
+from heldout_control.ledger.run_state import Run
 
 
 def stop_for(error: ReasonError) -> Stop:

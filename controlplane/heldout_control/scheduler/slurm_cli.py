@@ -9,9 +9,9 @@ from heldout import slurm, spool
 from heldout.errors import EvidenceError
 from heldout.formats.base import printable
 from heldout.formats.record import Job
-from heldout_control.scheduler import Ending, JobRequest, Rejected, Status
+from heldout_control.scheduler.base import Ending, JobRequest, Rejected, Status
 from heldout_control.site import SlurmSettings
-from heldout_control.transport import Transport
+from heldout_control.transport.base import Transport
 
 NAME = "heldout-"
 _NO_ANSWER = re.compile("timed out|Unable to contact|Zero Bytes|Connection re")

@@ -14,7 +14,7 @@ import weakref
 from typing import IO
 
 from heldout.formats.base import printable
-from heldout_control.transport import SECONDS
+from heldout_control.transport.base import SECONDS
 
 # One line with no `!`, since the login shell that passes it on may be a csh.
 _LOOP = (

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from heldout.formats.record import Job
-from heldout_control.courier.trouble import Backoff, Clock, SiteTrouble, at_site
-from heldout_control.scheduler import Ending, JobRequest, Scheduler, Status
+from heldout_control.courier.retry import Backoff, Clock, SiteTrouble, at_site
+from heldout_control.scheduler.base import Ending, JobRequest, Scheduler, Status
 
 _SUBMISSIONS = 2  # in a round
 _HURRY = 5  # times the site's rate

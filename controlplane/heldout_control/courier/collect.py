@@ -5,9 +5,14 @@ from functools import partial
 
 from heldout.formats.base import printable
 from heldout.formats.record import Job, Member, Stop
-from heldout_control.courier.case import Case
-from heldout_control.courier.mailbox import JOB_LOG, has_receipt, lacking_for_record, signed_results
-from heldout_control.courier.trouble import SiteTrouble
+from heldout_control.courier.retry import SiteTrouble
+from heldout_control.courier.run_context import Case
+from heldout_control.courier.run_folder import (
+    JOB_LOG,
+    has_receipt,
+    lacking_for_record,
+    signed_results,
+)
 
 _SMALL = (*(name for name in Member.FROM_NODE if name != Member.RESULTS), JOB_LOG)
 _LATE_RECEIPT_FACTOR = 3  # times the site's receipt_seconds, once a key has been released

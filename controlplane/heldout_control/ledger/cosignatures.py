@@ -5,7 +5,7 @@ import json
 from heldout import note
 from heldout.errors import EvidenceError, InputError
 from heldout_control.interface import Offer
-from heldout_control.ledger import Ledger
+from heldout_control.ledger.log import Ledger
 from heldout_control.site import CurrentTrust
 
 # In the ledger's database, so that a backup holds no cosignature of a checkpoint that it lacks.

@@ -8,15 +8,15 @@ from heldout import spool, statements
 from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Stop
-from heldout_control.courier.mailbox import Mailbox
+from heldout_control.courier.retry import TimeAwake
+from heldout_control.courier.run_folder import Mailbox
+from heldout_control.courier.scheduler_poll import Watch
 from heldout_control.courier.staging import Staging
 from heldout_control.courier.transfers import Lane
-from heldout_control.courier.trouble import TimeAwake
-from heldout_control.courier.watch import Watch
 from heldout_control.interface import CourierPlane, Report
+from heldout_control.ledger.run_state import Run
 from heldout_control.site import Site
-from heldout_control.state import Run
-from heldout_control.transport import Transport
+from heldout_control.transport.base import Transport
 
 _OVERHEAD_SECONDS = 900  # for the probes, the key, and sealing the results
 _SLOWEST_COPY = 20 << 20  # bytes a second

@@ -11,12 +11,12 @@ from heldout.formats.record import Job, Member, Record, Stop, Summary
 from heldout.keys import PrivateKey
 from heldout.verdict import chain
 from heldout.verdict.summary import summarise
-from heldout_control.cosignatures import Cosignatures
-from heldout_control.filestore import FileStore
-from heldout_control.ledger import Ledger
-from heldout_control.room import Room
-from heldout_control.runs import Runs
+from heldout_control.ledger.cosignatures import Cosignatures
+from heldout_control.ledger.log import Ledger
+from heldout_control.ledger.runs import Runs
 from heldout_control.site import CurrentKey, CurrentTrust
+from heldout_control.storage.disk_room import Room
+from heldout_control.storage.file_store import FileStore
 
 
 class Recorder:

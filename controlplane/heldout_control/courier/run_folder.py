@@ -16,10 +16,10 @@ from heldout.errors import EvidenceError
 from heldout.formats.base import Statement
 from heldout.formats.node import KeyRequest, Prolog, Receipt, RunStatement, Traffic
 from heldout.formats.record import Member
+from heldout_control.courier.retry import at_site
 from heldout_control.courier.transfers import copy
-from heldout_control.courier.trouble import at_site
 from heldout_control.interface import Receiver
-from heldout_control.transport import Transport
+from heldout_control.transport.base import Transport
 
 JOB_LOG = "job.log"
 _PROBE, _PROBE_BYTES = "write-test", 4096  # more than a receipt takes

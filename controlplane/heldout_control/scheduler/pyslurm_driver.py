@@ -16,10 +16,10 @@ from heldout import slurm, spool
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.formats.record import Job
-from heldout_control.scheduler import JobRequest, Status
+from heldout_control.scheduler.base import JobRequest, Status
+from heldout_control.scheduler.slurm_cli import NAME, SlurmCommands, ours, refusal
 from heldout_control.site import SlurmSettings
-from heldout_control.slurm import NAME, SlurmCommands, ours, refusal
-from heldout_control.transport import Transport
+from heldout_control.transport.base import Transport
 
 _OR_COMMANDS = 'or set driver = "commands" in site.toml.'
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from heldout import bundle, files, statements
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member, Stop
-from heldout_control import export
 from heldout_control.interface import DatasetView, Receiver, RunStatus, SiteView, Unknown
-from heldout_control.keydesk import KeyDesk
+from heldout_control.keys.release_log import KeyDesk
+from heldout_control.ledger import export
+from heldout_control.ledger.run_state import Run
 from heldout_control.plane import ControlPlane
-from heldout_control.state import Run
 
 
 class Desk(KeyDesk):

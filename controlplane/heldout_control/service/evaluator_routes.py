@@ -10,7 +10,7 @@ from fastapi import Query
 from fastapi.responses import StreamingResponse
 
 from heldout.bundle import zipping
-from heldout_control.desk import Desk
+from heldout_control.evaluator_view import Desk
 from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
 from heldout_control.service.guard import CallersDesk

@@ -16,8 +16,8 @@ from heldout import bounded_json
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Format, printable
-from heldout_control.filestore import Write
 from heldout_control.service.wire import Denied, Problem, is_loopback
+from heldout_control.storage.file_store import Write
 
 T = TypeVar("T")
 MAX_REPLY_BYTES = 64 << 20

@@ -14,8 +14,8 @@ from pathlib import PurePosixPath
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_control.site import SSH_HOST
-from heldout_control.ssh_session import Session
-from heldout_control.transport import KEPT_VARIABLES, SECONDS, Entry
+from heldout_control.transport.base import KEPT_VARIABLES, SECONDS, Entry
+from heldout_control.transport.ssh_session import Session
 
 _HASH_SECONDS = 6 * 3600  # ssh itself notices a dead connection meanwhile
 _ERRORS = {os.strerror(code): code for code in errno.errorcode}

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from heldout import shipped
 from heldout.errors import InputError
-from heldout_control import tools
+from heldout_images import tools
 
 _SIF_ARCHITECTURES = {"x86_64": "2", "aarch64": "4", "ppc64le": "6", "s390x": "11"}
 # Several times faster than the default, gzip, both to build and to start from.

@@ -12,8 +12,7 @@ from heldout import bundle, files
 from heldout.formats.node import Answer
 from heldout.formats.record import Job, Member, Stop, Summary
 from heldout.keys import PrivateKey
-from heldout_control.connection import Connection
-from heldout_control.filestore import PIECE
+from heldout_control.client.connection import Connection
 from heldout_control.interface import (
     Consistency,
     CourierEvent,
@@ -31,6 +30,7 @@ from heldout_control.interface import (
 )
 from heldout_control.service import wire
 from heldout_control.service.wire import Denied
+from heldout_control.storage.file_store import PIECE
 
 __all__ = [
     "Connection",

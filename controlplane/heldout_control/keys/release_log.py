@@ -12,13 +12,13 @@ from heldout.formats.ledger import EventKind
 from heldout.formats.node import Answer, Denial, Release
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member
-from heldout_control.board import Board, seconds_since
-from heldout_control.datasets import Datasets, check_standing
 from heldout_control.interface import AWAITS_BROKER, REPORT_SECONDS, Consistency, KeyCase, Logged
-from heldout_control.ledger import Ledger
-from heldout_control.runs import Runs
+from heldout_control.ledger.datasets import Datasets, check_standing
+from heldout_control.ledger.log import Ledger
+from heldout_control.ledger.run_state import Run
+from heldout_control.ledger.runs import Runs
 from heldout_control.site import CurrentTrust
-from heldout_control.state import Run
+from heldout_control.status_cache import Board, seconds_since
 
 LATELY_SECONDS = REPORT_SECONDS + 5  # a courier that is at work was heard within this time
 _MOST_CASE_BYTES = 32 << 20  # in one reply, of which a broker reads 64 MiB in base64

@@ -8,9 +8,9 @@ from heldout.errors import InputError
 from heldout.formats.base import Format
 from heldout.formats.export import MAX_DATASETS, Document, Header, Hidden
 from heldout.formats.ledger import Entry, Event
-from heldout_control.cosignatures import Cosignatures
 from heldout_control.interface import Unknown
-from heldout_control.ledger import Ledger
+from heldout_control.ledger.cosignatures import Cosignatures
+from heldout_control.ledger.log import Ledger
 
 _PAGE = 500  # events a query, so that no writer waits for an export
 _PIECE = 256 << 10

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from heldout import spool
 from heldout.errors import ReasonError
 from heldout.formats.record import Member
-from heldout_control.courier.case import Case
-from heldout_control.courier.mailbox import lacking_for_key
+from heldout_control.courier.run_context import Case
+from heldout_control.courier.run_folder import lacking_for_key
 from heldout_control.interface import AWAITS_BROKER
 
 # A job waits 600 s. A release that is signed in the last moments would reach it too late.

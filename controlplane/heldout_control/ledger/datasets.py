@@ -6,10 +6,10 @@ from heldout.errors import InputError, ReasonError
 from heldout.formats.ledger import RESUMPTION
 from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member, Stop
-from heldout_control.broker import Broker
 from heldout_control.interface import DatasetView, Unknown
-from heldout_control.ledger import Ledger
-from heldout_control.runs import Runs
+from heldout_control.keys.broker import Broker
+from heldout_control.ledger.log import Ledger
+from heldout_control.ledger.runs import Runs
 from heldout_control.site import CurrentTrust
 
 

@@ -1,0 +1,1 @@
+"""The interface to a batch scheduler, and its two forms for Slurm."""

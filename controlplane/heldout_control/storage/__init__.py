@@ -1,0 +1,1 @@
+"""The control plane's large files, and how they share its disk."""

@@ -1,0 +1,1 @@
+"""How the courier runs commands and moves files at a site: locally, or over ssh."""
