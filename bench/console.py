@@ -28,8 +28,8 @@ from typing import NamedTuple
 
 import httpx
 
-from heldout import merkle
-from heldout.keys import PrivateKey
+from heldout.crypto import merkle
+from heldout.crypto.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_control.console.listing import PAGE
 

@@ -26,7 +26,8 @@ from typing import Any
 import beside
 import measure
 
-from heldout import age, files, sealing, spool
+from heldout import files, sealing, spool
+from heldout.crypto import age
 from heldout.formats.plan import Extent
 from heldout_images import tools
 from heldout_node import ferry, forks, linux, procfs

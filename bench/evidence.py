@@ -28,12 +28,13 @@ import evidence_inputs as inputs
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from measure import HELDOUT
 
-from heldout import dsse, statements
+from heldout import statements
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.formats.node import Certificate, Prolog
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust, TrustedKey
-from heldout.keys import PrivateKey, PublicKey
-from heldout.verdict import logged
+from heldout.verdict import ledger_proof
 from heldout_app.home.home import Home
 from heldout_control.ledger.log import Ledger
 from heldout_images import tools
@@ -102,7 +103,7 @@ class Grown:
         run, started = random.randint(1, self._runs), time.perf_counter()
         proof = self._ledger.prove(run, ("admitted", "released", "recorded"))
         spent = time.perf_counter() - started
-        assert len(logged.proven(*proof, self._trust).entries) == 3
+        assert len(ledger_proof.proven(*proof, self._trust).entries) == 3
         return spent * 1e3
 
 

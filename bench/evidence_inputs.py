@@ -13,13 +13,14 @@ from typing import Any
 
 import measure
 
-from heldout import merkle, statements
+from heldout import statements
+from heldout.crypto import merkle
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.ledger import Event, dataset_tag
 from heldout.formats.node import KeyRequest, Prolog, Receipt, Release, RunStatement
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member, Record, Wipe
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_control.ledger.log import Ledger
 

@@ -5,12 +5,13 @@ import json
 import shutil
 from dataclasses import dataclass
 
-from heldout import merkle, note, statements
+from heldout import statements
 from heldout.audit.auditor import Asked, examine
+from heldout.crypto import merkle, signed_note
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.ledger import RESUMPTION, Entry, Event
 from heldout.formats.record import Member
-from heldout.keys import PrivateKey
 from office import Asker, Office, changed, denial
 
 
@@ -123,8 +124,8 @@ class Books:
             return merkle.node_hash(root(leaves[:half]), root(leaves[half:]))
 
         leaves = [entry.leaf() for entry in self.entries()][:size]
-        tree = note.Checkpoint(self.home.settings.origin, len(leaves), root(leaves))
-        return note.sign_checkpoint(tree, self.home.key("ledger"))
+        tree = signed_note.Checkpoint(self.home.settings.origin, len(leaves), root(leaves))
+        return signed_note.sign_checkpoint(tree, self.home.key("ledger"))
 
     def lines(self, checkpoint=None):
         signed = (checkpoint or self.checkpoint()).decode()

@@ -21,15 +21,16 @@ from pathlib import Path
 
 import tomli_w
 
-from heldout import bundle, dsse, verdicts
+from heldout import bundle
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import read_json, sha256
 from heldout.formats.node import Certificate, Denial, KeyRequest, Prolog, Receipt, Release
 from heldout.formats.node import RunStatement as Run
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Job, Member, Record, Stop
 from heldout.formats.trust import Trust
-from heldout.keys import PrivateKey, PublicKey
-from heldout.verdict import chain
+from heldout.verdict import chain, result
 from heldout.verdict.summary import summarise
 from heldout_control.ledger import export
 from heldout_control.ledger.cosignatures import Cosignatures
@@ -172,13 +173,13 @@ class Forged:
         self.members = self._hooked("after", self.members)
         assert not self._hooks, "no such hook"
 
-    def verdict(self, demands=verdicts.NO_DEMANDS):
+    def verdict(self, demands=result.NO_DEMANDS):
         digests = {name: sha256(data) for name, data in self.members.items()}
-        return verdicts.verify(self.members, digests, self.trust, demands)
+        return result.verify(self.members, digests, self.trust, demands)
 
     def verdict_from_zip(self):
         read = bundle.read_from(io.BytesIO(zipped(self.members.items())))
-        return verdicts.verify(read.content, read.digests, self.trust)
+        return result.verify(read.content, read.digests, self.trust)
 
     def _hooked(self, name, value):
         return changed(value, self._hooks.pop(name, {}))

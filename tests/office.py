@@ -3,12 +3,15 @@
 import copy
 import secrets
 
-from heldout import age, bundle, planfile, statements, verdicts
+from heldout import bundle, statements
+from heldout.config import planfile
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.node import Denial, KeyRequest, Prolog
 from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member
-from heldout.keys import PrivateKey
+from heldout.verdict import result
 from heldout_app.evaluator import artifacts, pin_plan
 from heldout_app.home.home import Home
 from heldout_app.progress import silent
@@ -69,7 +72,7 @@ class Office:
         path = self.desk.folder / f"run-{number}.zip"
         self.home.desk.write_bundle(number, path)
         read = bundle.read(path)
-        verdict = verdicts.verify(read.content, read.digests, self.home.trust)
+        verdict = result.verify(read.content, read.digests, self.home.trust)
         assert [check for check in verdict.checks if check.status == "failed"] == []
         assert bool(verdict.metrics) == (verdict.outcome == "succeeded")
         return verdict.outcome, verdict.reason

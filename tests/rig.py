@@ -12,7 +12,7 @@ from pathlib import Path
 
 import tomli_w
 
-from heldout import dsse
+from heldout.crypto import dsse
 from heldout_images import images
 
 HELDOUT = str(Path(sys.executable).with_name("heldout"))

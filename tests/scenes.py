@@ -1,10 +1,10 @@
 """Runs brought to any state on a real control plane, with a real run's evidence signed afresh."""
 
 from heldout import statements
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.node import Receipt, RunStatement, Traffic
 from heldout.formats.record import Member
-from heldout.keys import PrivateKey
 from heldout_control.interface import Report
 from office import Asker, Office, changed
 from rig import Desk

@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from heldout import files
-from heldout.keys import PrivateKey
+from heldout.crypto.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_control.client.remote import Connection, RemoteCourier, RemoteDesk, sign_in

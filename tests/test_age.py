@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from heldout import age
+from heldout.crypto import age
 from heldout.errors import EvidenceError
 from heldout_images import tools
 

@@ -9,15 +9,16 @@ import tracemalloc
 import pytest
 
 from books import Books, close, copied, failures, honest, released
-from heldout import note, statements
+from heldout import statements
 from heldout.audit.checks import PASSED
+from heldout.crypto import signed_note
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats import export
 from heldout.formats.node import Release
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Revocation, TrustedKey
-from heldout.keys import PrivateKey
 from heldout_app.auditor import bundle_checks, ledger_audit
 from heldout_cli.output import history_text
 from heldout_control.interface import Unknown
@@ -365,10 +366,12 @@ def test_two_checkpoints_prove_a_fork_with_no_export(office, books, tmp_path):
 
 def test_a_checkpoint_counts_only_from_this_trusted_ledger(books):
     key, trust, origin = PrivateKey.generate(), books.home.trust, books.home.settings.origin
-    false = note.sign_checkpoint(note.Checkpoint(origin, len(books.rows), bytes(32)), key)
+    false = signed_note.sign_checkpoint(
+        signed_note.Checkpoint(origin, len(books.rows), bytes(32)), key
+    )
     assert set(failures(books.audit(books.lines(false)))) == {"checkpoint"}
     assert set(failures(books.audit(checkpoints={"held": false}))) == {"held-checkpoints"}
-    foreign = note.sign_checkpoint(note.Checkpoint("elsewhere", 1, bytes(32)), key)
+    foreign = signed_note.sign_checkpoint(signed_note.Checkpoint("elsewhere", 1, bytes(32)), key)
     listed = TrustedKey(role="ledger", name="elsewhere", key=key.public.text)
     trust = changed(trust, keys=[*trust.keys, listed])
     found = failures(books.audit(trust=trust, checkpoints={"held": foreign}))
@@ -380,7 +383,7 @@ def test_the_witness_rule_holds(books):
     listed = TrustedKey(role="witness", name="w", key=key.public.text)
     trust = changed(trust, keys=[*trust.keys, listed], witnesses=1)
     assert set(failures(books.audit(trust=trust))) == {"witnesses"}
-    found = books.audit(books.lines(signed + note.cosignature(signed, "w", key, 1)), trust)
+    found = books.audit(books.lines(signed + signed_note.cosignature(signed, "w", key, 1)), trust)
     assert (found.verified, found.witnesses) == (True, ["w"])
     assert "no trusted witness" not in " ".join(found.not_established)
 

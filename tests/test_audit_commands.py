@@ -6,9 +6,9 @@ import zipfile
 import pytest
 
 from books import Books, close, copied, failures, released
-from heldout import note
+from heldout.crypto import signed_note
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import EvidenceError
-from heldout.keys import PrivateKey
 from heldout_app.auditor import ledger_audit
 from office import Office
 from rig import Desk
@@ -36,7 +36,7 @@ def test_the_head_is_exported_when_an_older_checkpoint_is_better_cosigned(office
     own = own.moved(own.home.path)
     ledger = own.plane.ledger
     size = ledger.size()
-    own.plane.cosignatures.add(size, note.cosignature(ledger.checkpoint(size), "w", key, 1))
+    own.plane.cosignatures.add(size, signed_note.cosignature(ledger.checkpoint(size), "w", key, 1))
     own.dataset(name="later")
     held.write_bytes(ledger.checkpoint(ledger.size()))
 

@@ -9,7 +9,7 @@ import pytest
 
 from forge import OTHER, Forged, real_run, zipped
 from heldout.formats.record import Member
-from heldout.verdict.demands import Demands
+from heldout.verdict.requirements import Demands
 from heldout_cli import api
 from rig import Desk
 

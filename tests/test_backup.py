@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from heldout import age, archive
+from heldout import archive
+from heldout.crypto import age
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout_app.home import backup
 from heldout_app.home.home import Home

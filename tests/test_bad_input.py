@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
-from heldout import planfile, shipped
+from heldout import shipped
+from heldout.config import planfile
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_cli import main
 from rig import ECHO_MODEL, HELDOUT, Desk

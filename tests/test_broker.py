@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from heldout import age, bundle, statements
+from heldout import bundle, statements
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.node import Denial, Release
 from heldout.formats.record import Member, Stop
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_control.interface import Logged
 from heldout_control.keys import release_log

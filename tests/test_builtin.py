@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from heldout import typed_files
-from heldout.builtin import Builtin
+from heldout.config import config_files
+from heldout.config.builtin_harness import Builtin
 from heldout.errors import InputError
 from heldout_node.harness.evaluate import evaluate
 from heldout_node.harness.settings import Mistake, Settings
@@ -27,7 +27,7 @@ TWO = {"t.csv": "text,label\neasy,1\nhard,0\n"}
 
 def settings(metrics=("accuracy",), protocol=None, routes=("GET /a", "POST /b"), **keys):
     typed = {key: value for key, value in (USUAL | keys).items() if value is not None}
-    table = typed_files.validate(Builtin, typed, "the plan")
+    table = config_files.validate(Builtin, typed, "the plan")
     return table.settings(list(routes), protocol, "tiny", list(metrics))
 
 

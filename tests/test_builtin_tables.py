@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from heldout import archive
-from heldout.builtin import Builtin
+from heldout.config.builtin_harness import Builtin
 from heldout_node.harness import check, dataset
 from heldout_node.harness.settings import Settings
 

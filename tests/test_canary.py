@@ -18,8 +18,9 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from canary import Search
-from heldout import dsse, spool
-from heldout.keys import PrivateKey
+from heldout import spool
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey
 from heldout_images import tools
 from heldout_node import procfs
 from heldout_node.runner.container import descendants

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from forge import KEYS, OTHER, Forged, frozen_run, lacking
-from heldout import note
 from heldout.audit.auditor import Asked, examine
+from heldout.crypto import signed_note
 from heldout.formats.record import Member as M
 from heldout.report import page, table
-from heldout.verdict.demands import Demands
+from heldout.verdict.requirements import Demands
 from heldout_cli.output import history_text, verdict_text
 from heldout_control.ledger import log
 
@@ -209,7 +209,9 @@ def test_an_admission_that_is_backdated_alone_is_pointed_out(monkeypatch):
 
 def test_a_ledger_dated_after_its_witness_is_pointed_out():
     def cosign(members):
-        members[M.CHECKPOINT] += note.cosignature(members[M.CHECKPOINT], "w", KEYS["w"], IN_2019)
+        members[M.CHECKPOINT] += signed_note.cosignature(
+            members[M.CHECKPOINT], "w", KEYS["w"], IN_2019
+        )
 
     witness = {"role": "witness", "name": "w", "key": KEYS["w"].public.text}
     [caution] = forged(after=cosign, trust={"keys": lambda k: [*k, witness]}).verdict().cautions

@@ -5,9 +5,11 @@ import json
 import pytest
 import tomli_w
 
-from heldout import archive, claims, planfile, relations, validation
+from heldout import archive, relations, validation
+from heldout.config import planfile
 from heldout.errors import InputError
 from heldout.formats.plan import Claim, Expected, Validation
+from heldout.verdict import claims
 from heldout_node.runner import expectations
 from rig import CLIENT
 

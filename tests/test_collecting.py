@@ -16,7 +16,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from heldout import age, archive, sealing
+from heldout import archive, sealing
+from heldout.crypto import age
 from heldout.errors import ReasonError
 from heldout.formats.plan import Extent, Limits
 from heldout_node.ferry import Ferry

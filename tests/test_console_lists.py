@@ -10,12 +10,13 @@ import pytest
 from starlette.testclient import TestClient
 
 from books import close, released
-from heldout import note, statements
+from heldout import statements
+from heldout.crypto import signed_note
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.node import Receipt
 from heldout.formats.record import Member
 from heldout.formats.trust import TrustedKey
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_control.console import comparing, listing, plot, sessions
@@ -262,7 +263,7 @@ def test_a_run_awaits_witnesses_and_is_drawn_again_once_cosigned(simulated):
         assert wrong not in page
     seen = re.search('data-tag="(.*?)"', page)[1]
     assert client.get(f"/console/runs/1/live?seen={seen}").status_code == 204
-    line = note.cosignature(office.plane.ledger.checkpoint(size), "w", key, 1)
+    line = signed_note.cosignature(office.plane.ledger.checkpoint(size), "w", key, 1)
     office.plane.cosignatures.add(size, line)
     page = get(client, "runs/1/live", seen=seen)
     assert "Succeeded, verified" in page and 'data-phase="ended"' in page
@@ -274,7 +275,7 @@ def test_the_ledger_shows_its_checkpoint_and_who_cosigned_how_much(world):
     assert plane.ledger.checkpoint(size).decode() in html.unescape(page)
     assert "heldout witness --entry" in page
     world.office.home.add_to_trust(TrustedKey(role="witness", name="<i>w", key=key.public.text))
-    line = note.cosignature(plane.ledger.checkpoint(5), "<i>w", key, 1)
+    line = signed_note.cosignature(plane.ledger.checkpoint(5), "<i>w", key, 1)
     plane.cosignatures.add(5, line)
     page = words(get(world.alice, "ledger"))
     assert f"Cosigned by <i>w : the first 5 of {size} events" in page

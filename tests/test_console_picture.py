@@ -7,11 +7,11 @@ import pytest
 
 import scenes
 from forge import real_run
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.observed import Interface
 from heldout.formats.record import Member
 from heldout.formats.trust import Revocation
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_control.console.diagram import facts, known, picture, reading
 from heldout_simulate.lab import layout

@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 
 import scenes
 from browser import Tab, chromium
-from heldout import bundle, verdicts
+from heldout import bundle
+from heldout.verdict import result
 from heldout_control.interface import SILENT_SECONDS
 from office import Office, changed
 from rig import CLIENT, until
@@ -217,7 +218,7 @@ def test_every_link_leads_to_its_evidence(office, served):
         for missing in ("1/members/denial.json", "1/events/denied", "0", "999999", "9" * 30):
             assert http.get(f"/console/runs/{missing}").status_code == 404
         read = bundle.read_from(io.BytesIO(http.get("/console/runs/1/bundle").content))
-        assert verdicts.verify(read.content, read.digests, office.home.trust).verified
+        assert result.verify(read.content, read.digests, office.home.trust).verified
 
 
 def test_an_unchanged_run_is_not_drawn_again(office, served):

@@ -1,7 +1,7 @@
 """Which checkpoint the control plane shows, and what finding it costs."""
 
+from heldout.crypto.keys import PrivateKey
 from heldout.formats.trust import Trust, TrustedKey
-from heldout.keys import PrivateKey
 from heldout_control.ledger.cosignatures import Cosignatures
 from heldout_control.ledger.log import Ledger
 

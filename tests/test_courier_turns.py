@@ -7,9 +7,10 @@ import time
 import pytest
 
 from courier_rig import Trip, raising
-from heldout import age, sealing, statements
+from heldout import sealing, statements
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.formats.trust import TrustedKey
-from heldout.keys import PrivateKey
 from heldout_control.evaluator_view import Desk as LocalDesk
 from heldout_control.keys.broker import Broker
 from heldout_control.storage.file_store import upload

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_app.home import home as homes
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_control.client.remote import Denied, RemoteDesk, sign_in

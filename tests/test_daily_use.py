@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from heldout import planfile
+from heldout.config import planfile
 from heldout_app.home.home import Home
 from heldout_cli import api
 from rig import CLIENT, HELDOUT, SERVE, predicate

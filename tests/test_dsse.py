@@ -10,13 +10,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from securesystemslib.dsse import Envelope
 
 from forge import KEYS, OTHER, changed
-from heldout import dsse, statements
+from heldout import statements
 from heldout.audit.signatures import Remembering
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import MAX_DEPTH, canonical, read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.node import Denial, Release
 from heldout.formats.record import Summary
-from heldout.keys import PrivateKey, PublicKey
 
 KEY = KEYS["broker"]
 BODY = Release(request=OTHER, plan=OTHER, terms=OTHER, number=1, time=0)

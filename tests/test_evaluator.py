@@ -15,10 +15,10 @@ from pathlib import Path
 import pytest
 
 from heldout import statements
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import sha256
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Job
-from heldout.keys import PrivateKey, PublicKey
 from heldout_app.evaluator import dataset_checks
 from heldout_app.evaluator.broker_loop import Keeper
 from heldout_app.home import joining

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from heldout import age, typed_files
+from heldout.config import config_files
+from heldout.crypto import age
 from heldout.errors import InputError
 from heldout_app.evaluator.sweep import folder
 from heldout_app.home import creation
@@ -90,7 +91,7 @@ def test_joined_homes_open(user):
     joined, witness = (Home(user.folder / name) for name in ("joined", "witness"))
     sealed = user.folder / "joined.sealed"
     assert b"an item" in age.decrypt(elsewhere(user, "joined").key(sealed), sealed.read_bytes())
-    credential = typed_files.load(
+    credential = config_files.load(
         creation.Credential, joined.path / creation.CREDENTIAL, "credential"
     )
     assert (credential.role, credential.url) == ("evaluator", joined.settings.url)

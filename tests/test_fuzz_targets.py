@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from forge import real_run
 from fuzz import archive_target, bundle_target, relay_target
-from heldout import archive, merkle
+from heldout import archive
+from heldout.crypto import merkle
 from heldout.verdict import verifier
 from heldout_node.relay import framing
 

@@ -2,11 +2,12 @@
 
 import pytest
 
-from heldout import age, statements
+from heldout import statements
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.plan import Plan
 from heldout.formats.trust import TrustedKey
-from heldout.keys import PrivateKey
 from office import Office, changed, keys_given
 from rig import ANY_HOST, Desk
 

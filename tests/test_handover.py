@@ -13,7 +13,7 @@ from importlib import resources
 import pytest
 import tomli_w
 
-from heldout import planfile
+from heldout.config import planfile
 from heldout.errors import EvidenceError, InputError
 from heldout_app import progress
 from heldout_app.auditor.bundle_checks import digest_of

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from heldout import shipped
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_images import images
 from heldout_node import install
 from heldout_simulate import lab

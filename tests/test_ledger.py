@@ -6,12 +6,12 @@ from contextlib import closing
 
 import pytest
 
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import canonical, read_json, sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.trust import Trust, TrustedKey
-from heldout.keys import PrivateKey
-from heldout.verdict import logged
-from heldout.verdict.logged import trusted_checkpoint
+from heldout.verdict import ledger_proof
+from heldout.verdict.ledger_proof import trusted_checkpoint
 from heldout_control.ledger.log import Ledger
 
 ORIGIN, KEY, TERMS = "heldout/test", PrivateKey.generate(), "a" * 64
@@ -32,7 +32,7 @@ def ledger(path):
 
 
 def proven(ledger, run, kinds=("admitted",)):
-    entries = logged.proven(*ledger.prove(run, kinds), TRUST).entries
+    entries = ledger_proof.proven(*ledger.prove(run, kinds), TRUST).entries
     return [(entry.event.run, entry.event.kind) for entry in entries]
 
 
@@ -59,7 +59,7 @@ def test_a_changed_proof_fails(ledger, change):
     content = read_json(proof)
     content["entries"][0] |= change
     with pytest.raises(EvidenceError, match="not under the checkpoint"):
-        logged.proven(checkpoint, canonical(content), TRUST)
+        ledger_proof.proven(checkpoint, canonical(content), TRUST)
 
 
 def test_an_event_rewritten_in_the_database_cannot_be_proven(ledger):

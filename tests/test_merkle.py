@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from heldout import merkle
+from heldout.crypto import merkle
 
 LEAVES = [b"leaf %d" % n for n in range(300)]
 OTHER = merkle.leaf_hash(b"other")

@@ -6,7 +6,7 @@ from books import failures
 from forge import KEYS, ORIGIN, Forged, frozen_run
 from heldout.audit.auditor import Asked, examine
 from heldout.formats.record import Member
-from heldout.verdict.demands import Demands
+from heldout.verdict.requirements import Demands
 from heldout_cli.output import verdict_text
 
 FIRST_NEEDED_BY = {

@@ -3,9 +3,9 @@ import hashlib
 
 import pytest
 
+from heldout.crypto.keys import PrivateKey
+from heldout.crypto.signed_note import Checkpoint, open_checkpoint, sign_checkpoint
 from heldout.errors import EvidenceError
-from heldout.keys import PrivateKey
-from heldout.note import Checkpoint, open_checkpoint, sign_checkpoint
 
 KEY = PrivateKey.generate()
 ORIGIN = "ledger.example/one"

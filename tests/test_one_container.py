@@ -12,9 +12,9 @@ import pytest
 import tomli_w
 
 from forge import Forged, RealRun
-from heldout import planfile
+from heldout.config import planfile
 from heldout.errors import InputError
-from heldout.verdict.demands import Demands
+from heldout.verdict.requirements import Demands
 from heldout_app.home.home import Home
 from rig import CLIENT, Desk, predicate
 from test_console_lists import signed_in

@@ -5,7 +5,9 @@ import typing
 
 import pytest
 
-from heldout import bundle, dsse, planfile, statements
+from heldout import bundle, statements
+from heldout.config import planfile
+from heldout.crypto import dsse
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind

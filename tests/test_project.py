@@ -62,7 +62,7 @@ def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
         *("functools", "hashlib", "itertools", "json", "math", "operator", "re", "tomllib"),
         *("typing", "unicodedata", "cryptography", "pydantic", "pydantic_core", "rfc8785"),
     }
-    waiting, read = {"heldout.verdicts", "heldout.audit.auditor"}, set()
+    waiting, read = {"heldout.verdict.result", "heldout.audit.auditor"}, set()
     while waiting:
         read.add(module := waiting.pop())
         imported, source = imports_of(module)
@@ -70,7 +70,11 @@ def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
         assert {name.partition(".")[0] for name in imported - ours} <= pure, module
         assert not re.search(r"(?<![\w.])(open|print)\(|\.(now|utcnow|today)\(", source), module
         waiting |= ours - read
-    assert {"heldout.verdict.conditions", "heldout.cautions", "heldout.bounded_toml"} <= read
+    assert {
+        "heldout.verdict.conditions",
+        "heldout.verdict.cautions",
+        "heldout.bounded_toml",
+    } <= read
 
 
 def test_the_default_dependencies_allow_our_licence():

@@ -4,7 +4,7 @@ import typing
 
 import pytest
 
-from heldout import protocols
+from heldout.config import protocols
 from relay_rig import without_routes
 from rig import CLIENT, ECHO_MODEL
 

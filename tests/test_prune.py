@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from heldout import age, statements
+from heldout import statements
+from heldout.crypto import age
 from heldout.encoding import sha256
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member

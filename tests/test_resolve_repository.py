@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from heldout import planfile
+from heldout.config import planfile
 from heldout.errors import InputError
 from heldout_app.reproduce.image_build import recipe, source
 from heldout_cli.main import cli

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 import pytest
 
 from courier_rig import Trip, raising
-from heldout import age
+from heldout.crypto import age
 from heldout.errors import InputError
 from heldout.formats.plan import Limits
 from heldout.formats.record import Member

@@ -12,10 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from heldout import dsse, spool
+from heldout import spool
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_node import linux
 from heldout_node.root import deliver, epilog, prolog
 from heldout_node.settings import Accounts, Node

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from heldout import bundle, files, statements
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError, ReasonError
 from heldout.formats.record import Member
-from heldout.keys import PrivateKey
 from heldout_app.home import joining
 from heldout_app.home.home import Home
 from heldout_app.trust import rotation

@@ -8,7 +8,8 @@ import jsonschema_rs
 import pytest
 
 from forge import STATEMENTS, Forged, real_run
-from heldout import dsse, schemas
+from heldout import schemas
+from heldout.crypto import dsse
 from heldout.formats.record import Member
 
 PUBLISHED = Path(__file__).parent.parent / "docs/schemas"

@@ -15,10 +15,12 @@ from hypothesis import HealthCheck, given, seed, settings
 from prometheus_client.parser import text_string_to_metric_families
 from schemathesis.checks import not_a_server_error
 
-from heldout import age, bundle, statements, verdicts
+from heldout import bundle, statements
+from heldout.crypto import age
 from heldout.encoding import sha256
 from heldout.errors import HeldoutError, InputError, ReasonError
 from heldout.formats.record import Member, Stop
+from heldout.verdict import result
 from heldout_control.client.remote import Denied
 from heldout_control.console.browser import is_console
 from heldout_control.evaluator_view import Desk as LocalDesk
@@ -265,7 +267,7 @@ def test_a_fetched_bundle_verifies(office, parties, tmp_path):
     office.home.desk.write_bundle(1, tmp_path / "local.zip")
     read = bundle.read(tmp_path / "remote.zip")
     assert read == bundle.read(tmp_path / "local.zip")
-    verdict = verdicts.verify(read.content, read.digests, office.home.trust)
+    verdict = result.verify(read.content, read.digests, office.home.trust)
     assert (verdict.verified, verdict.outcome) == (True, "succeeded")
 
 

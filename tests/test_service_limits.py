@@ -15,10 +15,11 @@ import pytest
 from fastapi import APIRouter, Request
 from fastapi.testclient import TestClient
 
-from heldout import age, statements
+from heldout import statements
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.plan import Terms
-from heldout.keys import PrivateKey
 from heldout_app.home import home as homes
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_control.client.remote import Connection, RemoteCourier, RemoteDesk

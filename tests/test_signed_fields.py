@@ -10,7 +10,7 @@ from typing import get_args, get_origin
 import pytest
 
 from forge import KEYS, OTHER, Forged, frozen_run, harness_on_node, lacking, seen, with_input
-from heldout import age
+from heldout.crypto import age
 from heldout.formats.base import Format
 from heldout.formats.plan import Limits, Plan, Terms
 from heldout.formats.record import Member, Record

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from heldout import slurm, statements
-from heldout.keys import PrivateKey
+from heldout.crypto.keys import PrivateKey
 from heldout_app.centre.site_check import report
 from heldout_app.centre.site_check.cluster import Cluster, Visit
 from heldout_app.centre.site_check.findings import CLUSTER, Facts

@@ -15,11 +15,11 @@ from click.testing import CliRunner
 
 from centre_rig import GUIDE, ROOT, SITE_FILE
 from heldout import shipped, statements
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.node import Certificate
 from heldout.formats.policy import Policy
 from heldout.formats.trust import Trust
-from heldout.keys import PrivateKey
 from heldout_cli.main import cli
 from heldout_images import tools
 from heldout_node.setup import changes, enrolment

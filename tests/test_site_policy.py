@@ -3,8 +3,8 @@
 import json
 
 from heldout import statements
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import tomlkit
 
-from heldout.keys import PrivateKey
+from heldout.crypto.keys import PrivateKey
 from heldout_app.auditor.bundle_checks import read_trust
 from test_evaluator import User
 

@@ -19,7 +19,7 @@ from forge import (
     seen,
     with_input,
 )
-from heldout import note
+from heldout.crypto import signed_note
 from heldout.encoding import canonical
 from heldout.errors import EvidenceError
 from heldout.formats.observed import NAMESPACES
@@ -97,7 +97,9 @@ def witnessed(*signers, required=1, listed=("w1", "w2"), spoil=bytes, **trust):
     def cosign(members):
         for name in signers:
             signed = spoil(members[M.CHECKPOINT])
-            members[M.CHECKPOINT] += note.cosignature(signed, name.partition("+")[0], KEYS[name], 1)
+            members[M.CHECKPOINT] += signed_note.cosignature(
+                signed, name.partition("+")[0], KEYS[name], 1
+            )
 
     return {"after": cosign, "trust": {"witnesses": required, "keys": lambda k: k + keys, **trust}}
 

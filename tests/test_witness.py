@@ -7,11 +7,12 @@ import shutil
 
 import pytest
 
-from heldout import bundle, note
+from heldout import bundle
+from heldout.crypto import signed_note
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
-from heldout.keys import PrivateKey
-from heldout.verdict import logged
+from heldout.verdict import ledger_proof
 from heldout_app.auditor import witness as witnessing
 from heldout_app.home.home import Home
 from heldout_control.client.remote import RemoteWitness
@@ -44,7 +45,7 @@ class Watched(World):
         db.rows("DELETE FROM cosignatures WHERE size > ?", size)
 
     def names(self, covering):
-        return logged.witnesses(self.plane.cosignatures.best(covering)[1], self.plane.trust())
+        return ledger_proof.witnesses(self.plane.cosignatures.best(covering)[1], self.plane.trust())
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +57,14 @@ def world(tmp_path_factory):
 
 def test_a_cosignature_is_as_the_specification_lays_it_out():
     key, text = PrivateKey.generate(), b"log\n3\n" + base64.b64encode(bytes(32)) + b"\n"
-    signed = note.sign_checkpoint(note.Checkpoint("log", 3, bytes(32)), PrivateKey.generate())
+    signed = signed_note.sign_checkpoint(
+        signed_note.Checkpoint("log", 3, bytes(32)), PrivateKey.generate()
+    )
     raw = hashlib.sha256(b"w\n\x04" + key.public.raw).digest()[:4] + bytes(6) + b"\x01\x02"
     raw += key.sign(b"cosignature/v1\ntime 258\n" + text)
     assert (
-        note.cosignature(signed, "w", key, 258) == "— w ".encode() + base64.b64encode(raw) + b"\n"
+        signed_note.cosignature(signed, "w", key, 258)
+        == "— w ".encode() + base64.b64encode(raw) + b"\n"
     )
 
 
@@ -91,7 +95,7 @@ def test_a_rollback_or_fork_is_reported_and_never_cosigned(world, regrown, found
     assert (user.home / "witness/checkpoint").read_bytes() == memory
     assert f"w{regrown}" not in world.names(world.plane.ledger.size())
     kept = [path.read_bytes() for path in user.home.glob("witness/conflict-*")]
-    trees = {logged.trusted_checkpoint(signed, world.plane.trust()) for signed in kept}
+    trees = {ledger_proof.trusted_checkpoint(signed, world.plane.trust()) for signed in kept}
     assert sum(tree.size == size for tree in trees) == (2 if found == "FORK" else 1) <= len(trees)
 
 
@@ -136,7 +140,7 @@ def test_the_plane_keeps_only_trusted_cosignatures_of_its_own_checkpoints(world)
         (size, "operator", Home(world.operator.home).key("operator"), InputError),
     ):
         with pytest.raises(error):
-            plane.cosign(claimed, note.cosignature(ours, name, signer, 1))
+            plane.cosign(claimed, signed_note.cosignature(ours, name, signer, 1))
     assert not world.plane.ledger.db.one("SELECT 1 FROM cosignatures WHERE size >= ?", size - 1)
     assert "another party" in world.operator.says(2, "witness")
 
@@ -160,6 +164,6 @@ def test_a_run_waits_for_the_witness_that_its_home_requires(tmp_path, monkeypatc
         eve.says(0, "fetch", 1)
         eve.says(0, "ledger", "-o", "ledger.jsonl")
     signed = bundle.read(eve.folder / "run-1.zip").content[Member.CHECKPOINT]
-    assert logged.trusted_checkpoint(signed, world.plane.trust()).size == covered
+    assert ledger_proof.trusted_checkpoint(signed, world.plane.trust()).size == covered
     assert eve.json("verify", "run-1.zip", "--trust", eve.trust)["witnesses"] == ["w"]
     assert eve.json("audit", "ledger.jsonl", "--trust", eve.trust)["witnesses"] == ["w"]

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from heldout import statements
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.formats.record import Job, Member, Record, Stop, Summary
-from heldout.keys import PrivateKey
 from heldout.verdict import chain
 from heldout.verdict.summary import summarise
 from heldout_control.ledger.cosignatures import Cosignatures

@@ -6,9 +6,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from heldout.crypto.keys import PrivateKey
 from heldout.formats.base import Count, Format, Positive, SiteKind, Version, Word
 from heldout.formats.trust import Trust
-from heldout.keys import PrivateKey
 
 CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
 CurrentKey = Callable[[], PrivateKey]  # and so may a signing key

@@ -9,9 +9,9 @@ import signal
 from pathlib import Path
 
 from heldout import files, statements
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
-from heldout.keys import PrivateKey
 from heldout_node import forks, linux
 from heldout_node.root.epilog import LAST_CHANCE_SECONDS, epilog
 from heldout_node.root.prolog import prolog

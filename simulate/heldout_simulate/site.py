@@ -8,8 +8,8 @@ from pathlib import Path
 import tomli_w
 
 from heldout import files, shipped, statements
+from heldout.crypto.keys import PrivateKey
 from heldout.formats.policy import Probes
-from heldout.keys import PrivateKey
 from heldout_control.gate import SIMULATOR_PARTITION
 
 NAME = "simulator"

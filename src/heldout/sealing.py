@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from heldout import age, archive, streams
+from heldout import archive, streams
 from heldout.bundle import MAX_RESULTS_BYTES
+from heldout.crypto import age
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Extent
 

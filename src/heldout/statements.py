@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from heldout import dsse
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.base import Statement
 from heldout.formats.node import Certificate
-from heldout.keys import PrivateKey, PublicKey
 
 S = TypeVar("S", bound=Statement)
 

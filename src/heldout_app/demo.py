@@ -5,8 +5,8 @@ import tomllib
 from pathlib import Path
 
 from heldout import shipped
+from heldout.config.planfile import PlanFile
 from heldout.formats.plan import Allowance
-from heldout.planfile import PlanFile
 from heldout_app.evaluator import run_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter

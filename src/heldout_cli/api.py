@@ -8,15 +8,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from heldout.cautions import Caution
-from heldout.claims import Finding
 from heldout.errors import EvidenceError, HeldoutError, InputError
 from heldout.formats.base import Level, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
-from heldout.layers import Layer
-from heldout.verdict.demands import Demands
+from heldout.verdict.cautions import Caution
+from heldout.verdict.claims import Finding
+from heldout.verdict.layers import Layer
+from heldout.verdict.requirements import Demands
+from heldout.verdict.result import Site, Verdict
 from heldout.verdict.verifier import Check
-from heldout.verdicts import Site, Verdict
 from heldout_app import output_paths as _destinations
 from heldout_app.auditor import bundle_checks as _auditor
 from heldout_app.evaluator import run_plan as _evaluator

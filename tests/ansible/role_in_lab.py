@@ -6,8 +6,8 @@ import subprocess
 
 from centre_rig import DESK, ROOT, SHARED, as_admin, look, prepare, step
 from heldout import statements
+from heldout.crypto.keys import PrivateKey
 from heldout.formats.node import Certificate
-from heldout.keys import PrivateKey
 from heldout_simulate.lab import layout
 from rig import HELDOUT, Lab
 

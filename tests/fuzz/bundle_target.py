@@ -14,10 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from forge import STATEMENTS, Forged, real_run, zipped
-from heldout import bundle, verdicts
+from heldout import bundle
 from heldout.encoding import canonical, read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.record import Member
+from heldout.verdict import result
 
 MAX_INPUT = 1024
 ZIP, ZIP_EDIT, MEMBER_EDIT, FIELD = range(4)
@@ -96,7 +97,7 @@ def check_zip(data):
     for name, content in read.content.items():
         assert 0 < len(content) <= bundle.MAX_MEMBER_BYTES
         assert sha256(content) == read.digests[name]
-    verdict = verdicts.verify(read.content, read.digests, sound().trust)
+    verdict = result.verify(read.content, read.digests, sound().trust)
     if accepts(verdict):
         assert verdict == sound().verdict
         for name, content in sound().members.items():

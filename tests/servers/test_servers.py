@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from heldout import protocols
+from heldout.config import protocols
 from heldout_node.runner.network import Network
 from relay_rig import Relay, without_routes
 from rig import CLIENT, until

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from heldout import bundle, files
+from heldout.crypto.keys import PrivateKey
 from heldout.formats.node import Answer
 from heldout.formats.record import Job, Member, Stop, Summary
-from heldout.keys import PrivateKey
 from heldout_control.client.connection import Connection
 from heldout_control.interface import (
     Consistency,

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from heldout import cautions, statements
+from heldout import statements
 from heldout.encoding import read_json
 from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.ledger import Entry, Event
 from heldout.formats.plan import Plan, Terms
+from heldout.verdict import cautions
 from heldout_control.evaluator_view import Desk
 from heldout_control.interface import DatasetView, RunStatus
 from heldout_control.plane import ControlPlane

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from heldout import age, merkle, statements
+from heldout import statements
+from heldout.crypto import age, merkle
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import printable
@@ -20,7 +21,7 @@ from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
-from heldout.verdict.logged import proven, trusted_checkpoint
+from heldout.verdict.ledger_proof import proven, trusted_checkpoint
 from heldout_control.database import Database
 from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, Unknown
 from heldout_control.site import CurrentKey, CurrentTrust

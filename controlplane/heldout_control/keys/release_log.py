@@ -5,7 +5,8 @@ The operator's broker and an evaluator's both come here, through `BrokerPlane`.
 
 from collections.abc import Mapping
 
-from heldout import dsse, statements
+from heldout import statements
+from heldout.crypto import dsse
 from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.ledger import EventKind

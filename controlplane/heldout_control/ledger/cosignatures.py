@@ -2,7 +2,7 @@
 
 import json
 
-from heldout import note
+from heldout.crypto import signed_note
 from heldout.errors import EvidenceError, InputError
 from heldout_control.interface import Offer
 from heldout_control.ledger.log import Ledger
@@ -25,7 +25,7 @@ class Cosignatures:
         signed = self.at(size) + line
         for key in (key for key in self._trust().live().keys if key.role == "witness"):
             try:
-                theirs = note.is_cosigned(signed, key.name, key.public)
+                theirs = signed_note.is_cosigned(signed, key.name, key.public)
             except ValueError as error:
                 raise EvidenceError(f"the cosignature is malformed: {error}") from None
             if theirs:

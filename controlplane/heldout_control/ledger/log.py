@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
-from heldout import bundle, merkle, note
+from heldout import bundle
+from heldout.crypto import merkle, signed_note
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import read_json, sha256
 from heldout.errors import InputError
 from heldout.formats.ledger import Entry, Event, EventKind, Proof, ProvenEntry
 from heldout.formats.record import Job, Stop
-from heldout.keys import PrivateKey
 from heldout_control.database import Database
 
 _SCHEMA = """
@@ -125,8 +126,8 @@ class Ledger:
         return bytes(self.db.one("SELECT data FROM documents WHERE digest = ?", digest))
 
     def checkpoint(self, size: int) -> bytes:
-        checkpoint = note.Checkpoint(self._origin, size, merkle.root(size, self._subtree))
-        return note.sign_checkpoint(checkpoint, self._key)
+        checkpoint = signed_note.Checkpoint(self._origin, size, merkle.root(size, self._subtree))
+        return signed_note.sign_checkpoint(checkpoint, self._key)
 
     def consistency(self, since: int, size: int | None = None) -> tuple[bytes, list[str]]:
         """A signed checkpoint, and the proof that it extends an earlier size, if there is one."""

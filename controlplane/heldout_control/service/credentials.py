@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.trust import TrustedKey
-from heldout.keys import PublicKey
 from heldout_control.database import Database
 from heldout_control.service.wire import Denied, Role, SignIn
 from heldout_control.site import CurrentTrust

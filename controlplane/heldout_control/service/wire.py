@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import canonical, sha256
 from heldout.errors import EvidenceError, HeldoutError, InputError, ReasonError
 from heldout.formats.base import (
@@ -20,7 +21,6 @@ from heldout.formats.base import (
 )
 from heldout.formats.node import Answer
 from heldout.formats.record import Job, Stop
-from heldout.keys import PrivateKey, PublicKey
 from heldout_control.interface import Bytes, CourierEvent, Deferred, Logged, Report, Unknown
 
 Role = Literal["operator", "evaluator", "courier", "auditor"]

@@ -8,8 +8,9 @@ import errno
 import shutil
 from pathlib import Path
 
-from heldout import age, statements
+from heldout import statements
 from heldout.bundle import MAX_RESULTS_BYTES
+from heldout.crypto import age
 from heldout.formats.plan import Limits, Plan
 from heldout.formats.record import Member
 from heldout_control.ledger.log import Ledger

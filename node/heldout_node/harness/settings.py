@@ -1,4 +1,4 @@
-"""What the plan tells the harness. `heldout.builtin` checks it and fills in the defaults."""
+"""What the plan tells the harness. `heldout.config.builtin_harness` checks it and fills in the defaults."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""Fills a request with one item's inputs. `heldout.builtin` has already parsed the template:
+"""Fills a request with one item's inputs. `heldout.config.builtin_harness` has already parsed the template:
 
 ["value", JSON]   ["object", {KEY: NODE}]   ["list", [NODE]]   ["join", [NODE]]
 ["cell", INDEX, "text" | "number" | "json"]

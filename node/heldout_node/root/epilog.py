@@ -8,9 +8,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from heldout import dsse, files
+from heldout import files
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
-from heldout.keys import PrivateKey
 from heldout_node.root import deliver, wipe
 from heldout_node.settings import JobFolder
 

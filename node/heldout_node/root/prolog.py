@@ -12,10 +12,11 @@ from pathlib import Path
 
 import heldout
 import heldout_node
-from heldout import dsse, files, spool
+from heldout import files, spool
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_node import linux, procfs
 from heldout_node.root import deliver
 from heldout_node.root.epilog import open_lock

@@ -12,10 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from heldout import archive, layers, sif
+from heldout import archive, sif
 from heldout.errors import ReasonError
 from heldout.formats.base import Role, printable
 from heldout.formats.plan import Plan
+from heldout.verdict import layers
 from heldout_node.runner import observe
 from heldout_node.runner.container import Container, descendants
 from heldout_node.runner.results import Notes

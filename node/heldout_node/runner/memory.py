@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from heldout import age, archive, layout, streams
+from heldout import archive, layout, streams
+from heldout.crypto import age
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import ROLES, Role
 from heldout.formats.observed import Copies

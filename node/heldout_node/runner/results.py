@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from heldout import age, archive
+from heldout import archive
+from heldout.crypto import age
 from heldout.formats.plan import Limits, Plan
 from heldout.formats.record import Member
 from heldout_node.ferry import Ferry

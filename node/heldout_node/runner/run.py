@@ -13,7 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from heldout import age, archive, spool, statements
+from heldout import archive, spool, statements
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Statement, printable
@@ -22,7 +24,6 @@ from heldout.formats.observed import Observed
 from heldout.formats.plan import Plan
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member
-from heldout.keys import PrivateKey
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
 from heldout_node.ferry import Ferry, NotStored

@@ -5,12 +5,13 @@ import socket
 import time
 from pathlib import Path
 
-from heldout import files, statements, typed_files
+from heldout import files, statements
+from heldout.config import config_files
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Format, KeyText, Word
 from heldout.formats.node import Certificate
 from heldout.formats.policy import Policy
-from heldout.keys import PrivateKey
 from heldout_node.settings import STATE
 from heldout_node.setup import paths
 
@@ -36,15 +37,15 @@ def enrol(config: Path, name: str | None, new_key: bool, certificate: Path | Non
         paths.require_roots(config.absolute() / file)
     if not (config / "policy.toml").exists():
         raise InputError(f"{config}/policy.toml is missing. Install heldout on this node first.")
-    site = typed_files.load(Policy, config / "policy.toml", "policy").site
+    site = config_files.load(Policy, config / "policy.toml", "policy").site
     if certificate and (name or new_key):
         raise InputError("--certificate answers an earlier request. Give it alone.")
     if certificate:
-        return _accept(config, site, typed_files.read_text(certificate, "certificate").encode())
+        return _accept(config, site, config_files.read_text(certificate, "certificate").encode())
     fields = {"site": site, "node": name or socket.gethostname().partition(".")[0]}
     fresh = new_key or not (config / KEY).exists()
     key = PrivateKey.generate() if fresh else read_key(config / KEY)
-    request = typed_files.validate(Request, fields | {"key": key.public.text}, "the request")
+    request = config_files.validate(Request, fields | {"key": key.public.text}, "the request")
     if fresh:
         if any(STATE.glob("runs/*")):
             raise InputError("a run is on this node, and its receipt needs the old key. Wait.")

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_images import tools
 from heldout_simulate.lab import (
     accounting,

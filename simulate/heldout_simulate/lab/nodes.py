@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
-from heldout.keys import PrivateKey
 from heldout_simulate.lab import etc, kernel, layout, network, processes, site
 
 _DONE = b"\0"

@@ -7,8 +7,8 @@ from pathlib import Path
 import tomli_w
 
 from heldout import shipped
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import HeldoutError, InputError
-from heldout.keys import PrivateKey
 from heldout.statements import certify_node
 from heldout_simulate.lab import etc, kernel, layout
 

@@ -8,12 +8,12 @@ from heldout.audit.checks import PASSED, Tally
 from heldout.audit.history import DatasetHistory, History, Place
 from heldout.audit.reading import Reader
 from heldout.audit.walk import Walk
+from heldout.crypto.signed_note import Checkpoint
 from heldout.errors import EvidenceError
 from heldout.formats.trust import Trust
-from heldout.note import Checkpoint
-from heldout.verdict import logged
+from heldout.verdict import ledger_proof
+from heldout.verdict.result import Verdict
 from heldout.verdict.verifier import Check, first_failed
-from heldout.verdicts import Verdict
 
 _OF_THE_TREE = ("export", "checkpoint", "witnesses", "root", "no-fork", "held-checkpoints")
 # These fail an audit, yet leave the runs that it found true.
@@ -78,7 +78,7 @@ def examine(lines: Iterable[bytes], trust: Trust, asked: Asked) -> History:
 
 def _walk(
     reader: Reader, trust: Trust, only: str | None, held: Mapping[str, Checkpoint], tally: Tally
-) -> tuple[logged.Log, list[DatasetHistory]] | None:
+) -> tuple[ledger_proof.Log, list[DatasetHistory]] | None:
     """None unless the events lie under a trusted checkpoint."""
     header = reader.header()
     if (log := _log(header.checkpoint.encode(errors="replace"), trust, tally)) is None:
@@ -100,16 +100,16 @@ def _failures(tally: Tally, among: Iterable[str]) -> list[Check]:
     return [tally.check(name) for name in among if name in tally.failed]
 
 
-def _log(signed: bytes, trust: Trust, tally: Tally) -> logged.Log | None:
+def _log(signed: bytes, trust: Trust, tally: Tally) -> ledger_proof.Log | None:
     try:
-        tree = logged.trusted_checkpoint(signed, trust)
+        tree = ledger_proof.trusted_checkpoint(signed, trust)
     except EvidenceError as error:
         tally.fail("checkpoint", str(error))
         return None
-    log = logged.Log(tree, [], ())
+    log = ledger_proof.Log(tree, [], ())
     try:
-        log = logged.under(tree, signed, trust, ())
-        logged.check_witnessed(log.witnesses, trust)
+        log = ledger_proof.under(tree, signed, trust, ())
+        ledger_proof.check_witnessed(log.witnesses, trust)
     except EvidenceError as error:
         tally.fail("witnesses", str(error))
     return log
@@ -146,7 +146,10 @@ def _demands(asked: Asked, datasets: list[DatasetHistory], tally: Tally) -> None
 
 
 def _not_established(
-    log: logged.Log, trust: Trust, held: Mapping[str, Checkpoint], datasets: list[DatasetHistory]
+    log: ledger_proof.Log,
+    trust: Trust,
+    held: Mapping[str, Checkpoint],
+    datasets: list[DatasetHistory],
 ) -> Iterator[str]:
     yield (
         f"That there were no runs after this checkpoint, of {log.tree.size} events. An old export "

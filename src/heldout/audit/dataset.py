@@ -7,18 +7,18 @@ from heldout.audit.checks import Tally
 from heldout.audit.history import AuditedRun, DatasetHistory, Standing
 from heldout.audit.numbering import Releases, Sequences
 from heldout.audit.run import FIRST, Run
-from heldout.cautions import LATE_RELEASE
-from heldout.clocks import SKEW_SECONDS
+from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import RESUMPTION, Entry
 from heldout.formats.node import Release
 from heldout.formats.plan import Plan, Resumption, Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.keys import PublicKey
 from heldout.statements import S, Signed, Verifier
+from heldout.verdict.cautions import LATE_RELEASE
 from heldout.verdict.chain import require
-from heldout.verdict.logged import Log
+from heldout.verdict.clocks import SKEW_SECONDS
+from heldout.verdict.ledger_proof import Log
 from heldout.verdict.missing_keys import signed_by
 
 _OF_NO_RUN = ("registered", "revoked", "restored", "resumed")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-from heldout import merkle
 from heldout.audit.checks import Tally
+from heldout.crypto import merkle
+from heldout.crypto.signed_note import Checkpoint
 from heldout.errors import EvidenceError
 from heldout.formats.trust import Trust
-from heldout.note import Checkpoint
-from heldout.verdict.logged import trusted_checkpoint
+from heldout.verdict.ledger_proof import trusted_checkpoint
 
 
 class Tree:

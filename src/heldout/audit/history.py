@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-from heldout.cautions import Caution
 from heldout.formats.base import Level, Outcome, SiteKind
 from heldout.formats.plan import KeyHolder
+from heldout.verdict.cautions import Caution
 from heldout.verdict.verifier import Check
 
 Standing = Literal["open", "frozen", "revoked"]

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from heldout import cautions
 from heldout.audit.history import AuditedRun
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry, EventKind
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust
 from heldout.statements import Verifier
+from heldout.verdict import cautions
 from heldout.verdict.chain import need, require
-from heldout.verdict.demands import Demands
-from heldout.verdict.logged import Log
+from heldout.verdict.ledger_proof import Log
+from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import Findings, examine, first_failed
 
 FIRST = ("admitted", "refused")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, cast
 
-from heldout.keys import PublicKey
+from heldout.crypto.keys import PublicKey
 from heldout.statements import S, Signed, verified
 
 _STATEMENTS = 256

@@ -18,7 +18,7 @@ from heldout.formats.ledger import Entry, dataset_tag
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict.logged import Log
+from heldout.verdict.ledger_proof import Log
 
 _NAMED = 3  # of a dataset's namesakes
 

@@ -12,9 +12,9 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema
 
+from heldout.crypto.keys import PublicKey
 from heldout.encoding import canonical
 from heldout.errors import EvidenceError
-from heldout.keys import PublicKey
 from heldout.reasons import REASONS
 
 Level = Literal["simulated", "operator", "centre"]

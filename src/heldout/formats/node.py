@@ -1,5 +1,6 @@
 """What the centre, the node and the job sign, and the broker's two answers."""
 
+from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.formats.base import (
     Count,
@@ -18,7 +19,6 @@ from heldout.formats.base import (
 )
 from heldout.formats.observed import Observed
 from heldout.formats.plan import MetricName
-from heldout.keys import PublicKey
 
 
 class Certificate(Statement):

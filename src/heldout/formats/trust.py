@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from heldout.crypto.keys import PublicKey
 from heldout.formats.base import Count, Format, KeyId, KeyText, SiteKind, Version, Word
-from heldout.keys import PublicKey
 
 KeyRole = Literal["operator", "evaluator", "ledger", "broker", "witness"]
 Name = Annotated[str, Field(pattern=r"^[!-*,-~]{1,200}$")]

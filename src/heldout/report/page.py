@@ -10,8 +10,8 @@ import jinja2
 from markupsafe import Markup
 
 from heldout.audit import History
-from heldout.clocks import utc
-from heldout.verdicts import Verdict
+from heldout.verdict.clocks import utc
+from heldout.verdict.result import Verdict
 
 START = b"<!DOCTYPE html><!-- heldout report -->"
 

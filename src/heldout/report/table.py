@@ -6,9 +6,9 @@ import re
 from typing import Any
 
 from heldout.audit import History
-from heldout.clocks import utc
 from heldout.formats.base import printable
-from heldout.verdicts import Verdict
+from heldout.verdict.clocks import utc
+from heldout.verdict.result import Verdict
 
 _FIRST = (
     *("dataset", "run", "position", "of", "time_utc", "name", "sequence", "outcome", "reason"),

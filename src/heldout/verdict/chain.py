@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from heldout import bounded_toml
+from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
 from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level
 from heldout.formats.node import (
@@ -26,7 +27,6 @@ from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust, TrustedSite
-from heldout.keys import PublicKey
 from heldout.statements import S, Signed, Verifier, verified
 from heldout.verdict.missing_keys import MissingKey, signed_by
 

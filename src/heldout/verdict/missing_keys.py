@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Iterable
 
-from heldout import dsse
+from heldout.crypto import dsse
+from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
 from heldout.formats.base import KEY_ID
 from heldout.formats.trust import Trust
-from heldout.keys import PublicKey
 from heldout.statements import S, Signed, Verifier
 
 _COMMANDS = {

@@ -6,7 +6,7 @@ other code run behind the images that the plan pins.
 
 from collections.abc import Iterator
 
-from heldout import ambient
+from heldout.config import pinned_env
 from heldout.formats.plan import Plan
 
 BUILTIN_SETTINGS = "HELDOUT_BUILTIN"  # the one reserved variable that a plan gives its harness
@@ -23,7 +23,7 @@ def faults(plan: Plan) -> Iterator[str]:
         if getattr(plan.relay, field):
             yield f"no plan may set the relay's {field}"
     for name, value in plan.ambient.items():
-        if name not in ambient.NAMES:
+        if name not in pinned_env.NAMES:
             yield f"no plan may set ambient.{name}, which is not a pinned variable"
         elif not value.isprintable():
             yield f"no plan may put a control character in ambient.{name}"

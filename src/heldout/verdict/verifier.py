@@ -10,7 +10,7 @@ from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import printable
 from heldout.formats.record import Member, Record
 from heldout.reasons import REFUSALS, explain
-from heldout.verdict import logged
+from heldout.verdict import ledger_proof
 from heldout.verdict.chain import (
     LINKS,
     Evidence,
@@ -22,8 +22,8 @@ from heldout.verdict.chain import (
     require,
 )
 from heldout.verdict.conditions import CONDITIONS, Case
-from heldout.verdict.demands import Demands
 from heldout.verdict.missing_keys import MissingKey
+from heldout.verdict.requirements import Demands
 from heldout.verdict.summary import summarise
 
 _LINK_CHECKS = frozenset(link.check for link in LINKS)
@@ -43,7 +43,7 @@ def first_failed(checks: Iterable[Check]) -> Check | None:
 
 @dataclass
 class Findings(Evidence):
-    log: logged.Log | None = None  # an audit gives it; a bundle proves its own
+    log: ledger_proof.Log | None = None  # an audit gives it; a bundle proves its own
     failed: list[str] = field(default_factory=list)  # the checks that have, so far
     missing_keys: list[str] = field(default_factory=list)  # those of them that lacked a key
 
@@ -119,7 +119,7 @@ def _members(e: Findings, record: Record) -> str:
 
 
 def _ledger(e: Findings, record: Record) -> str:
-    e.log = e.log or logged.proven(
+    e.log = e.log or ledger_proof.proven(
         need(e.content.get(Member.CHECKPOINT), "the checkpoint"),
         need(e.content.get(Member.PROOF), "the proof"),
         e.trust,
@@ -142,7 +142,7 @@ def _ledger(e: Findings, record: Record) -> str:
 
 
 def _witnesses(e: Findings, _: Record) -> str:
-    return logged.check_witnessed(need(e.log, "the checkpoint").witnesses, e.trust)
+    return ledger_proof.check_witnessed(need(e.log, "the checkpoint").witnesses, e.trust)
 
 
 def _tag(e: Findings, _: Record) -> str:

@@ -5,19 +5,22 @@ import re
 from pathlib import Path
 from typing import Any
 
-from heldout import bundle, dsse, typed_files, verdicts
+from heldout import bundle
+from heldout.config import config_files
+from heldout.crypto import dsse
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict.demands import Demands
+from heldout.verdict import result
+from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import first_failed
 
 _EXPORT_START = b'{"checkpoint":"'
 
 
 def read_trust(path: Path) -> Trust:
-    return typed_files.load(Trust, path, "trust file")
+    return config_files.load(Trust, path, "trust file")
 
 
 def is_export(path: Path) -> bool:
@@ -39,18 +42,18 @@ def read_bundle(path: Path) -> bundle.Bundle:
         raise
 
 
-def verify(path: Path, trust: Trust, demands: Demands = verdicts.NO_DEMANDS) -> verdicts.Verdict:
+def verify(path: Path, trust: Trust, demands: Demands = result.NO_DEMANDS) -> result.Verdict:
     try:
         read = read_bundle(path)
     except EvidenceError as error:
-        return verdicts.unreadable(str(error))
-    return verdicts.verify(read.content, read.digests, trust, demands)
+        return result.unreadable(str(error))
+    return result.verify(read.content, read.digests, trust, demands)
 
 
-def verified(path: Path, trust: Trust, what: str = "") -> tuple[verdicts.Verdict, bundle.Bundle]:
+def verified(path: Path, trust: Trust, what: str = "") -> tuple[result.Verdict, bundle.Bundle]:
     """For a bundle that must be a true record. Raises EvidenceError."""
     read = bundle.read(path)
-    verdict = verdicts.verify(read.content, read.digests, trust)
+    verdict = result.verify(read.content, read.digests, trust)
     if failed := first_failed(verdict.checks):
         raise EvidenceError(
             f"{what or path} does not verify against the trust file ({failed.id}: {failed.detail})"

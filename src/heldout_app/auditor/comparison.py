@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from heldout import statements
-from heldout.cautions import Caution
-from heldout.claims import Finding
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import Part, Plan
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.relations import exact
 from heldout.verdict import chain
-from heldout.verdicts import Verdict
+from heldout.verdict.cautions import Caution
+from heldout.verdict.claims import Finding
+from heldout.verdict.result import Verdict
 from heldout_app.auditor import bundle_checks
 
 Layers = dict[str, dict[str, object]]

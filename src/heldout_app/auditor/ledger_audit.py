@@ -5,14 +5,16 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from heldout import bundle, note, verdicts
+from heldout import bundle
 from heldout.audit import History
 from heldout.audit.auditor import Asked, conflicts, examine
 from heldout.audit.reading import Reader
+from heldout.crypto import signed_note
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.export import MAX_LINE_BYTES
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
+from heldout.verdict import result
 from heldout_app.auditor import bundle_checks
 
 
@@ -31,9 +33,9 @@ def audit(
         try:
             read = bundle_checks.read_bundle(each)
         except EvidenceError as error:
-            found[str(each)] = verdicts.unreadable(str(error))
+            found[str(each)] = result.unreadable(str(error))
             continue
-        found[str(each)] = verdicts.verify(read.content, read.digests, trust)
+        found[str(each)] = result.verify(read.content, read.digests, trust)
         held[str(each)] = read.content.get(Member.CHECKPOINT, b"")
     if path is None:
         if faults := conflicts(held, trust):
@@ -54,7 +56,7 @@ def _checkpoint_in(path: Path) -> bytes:
             header = Reader([file.readline(MAX_LINE_BYTES + 1)]).header()
             return header.checkpoint.encode(errors="replace")
         file.seek(0)
-        data = file.read(note.MAX_NOTE + 1)
+        data = file.read(signed_note.MAX_NOTE + 1)
     if not data.startswith(b"PK\x03\x04"):
         return data
     try:

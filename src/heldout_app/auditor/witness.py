@@ -3,11 +3,13 @@
 import time
 from contextlib import suppress
 
-from heldout import files, merkle, note, typed_files
+from heldout import files
+from heldout.config import config_files
+from heldout.crypto import merkle, signed_note
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.trust import TrustedKey
-from heldout.verdict.logged import trusted_checkpoint
+from heldout.verdict.ledger_proof import trusted_checkpoint
 from heldout_app.home import creation
 from heldout_app.home.home import Home, connect
 from heldout_app.locking import locked
@@ -27,7 +29,7 @@ class Witness:
                 "a witness is another party than the operator. Run it in a home made by "
                 "`heldout join` with an auditor's code."
             )
-        credential = typed_files.load(
+        credential = config_files.load(
             creation.Credential, home.path / creation.CREDENTIAL, "credential"
         )
         if credential.role != "auditor":
@@ -46,7 +48,7 @@ class Witness:
             self._key = creation.own_key(home.path, "witness")
         self.entry = TrustedKey(role="witness", name=credential.name, key=self._key.public.text)
 
-    def round(self) -> tuple[note.Checkpoint, bool]:
+    def round(self) -> tuple[signed_note.Checkpoint, bool]:
         """Catch up with the ledger. Gives its checkpoint, and whether anything was cosigned."""
         signed_any = False
         with locked(self._folder):
@@ -60,21 +62,23 @@ class Witness:
                 if new != old:
                     files.write(self._memory, offer.checkpoint)  # on disk before it is signed
                 name = self.entry.name
-                if not note.is_cosigned(offer.checkpoint, name, self._key.public):
-                    line = note.cosignature(offer.checkpoint, name, self._key, int(time.time()))
+                if not signed_note.is_cosigned(offer.checkpoint, name, self._key.public):
+                    line = signed_note.cosignature(
+                        offer.checkpoint, name, self._key, int(time.time())
+                    )
                     self._plane.cosign(new.size, line)
                     signed_any = True
                 if not offer.more:
                     break
         return new, signed_any
 
-    def _opened(self, signed: bytes) -> note.Checkpoint:
+    def _opened(self, signed: bytes) -> signed_note.Checkpoint:
         tree = trusted_checkpoint(signed, self._home.trust)
         if tree.origin != self._home.settings.origin:
             raise EvidenceError(f"the checkpoint is of another ledger, {tree.origin}")
         return tree
 
-    def _recall(self) -> tuple[bytes, note.Checkpoint]:
+    def _recall(self) -> tuple[bytes, signed_note.Checkpoint]:
         try:
             if signed := self._memory.read_bytes():
                 return signed, self._opened(signed)
@@ -83,10 +87,14 @@ class Witness:
                 f"cannot read the last checkpoint in {self._memory} ({error}). Without it this key "
                 "could cosign a fork. Put it back, or witness from a new home, with a new key."
             ) from None
-        return b"", note.Checkpoint(self._home.settings.origin, 0, merkle.EMPTY_ROOT)
+        return b"", signed_note.Checkpoint(self._home.settings.origin, 0, merkle.EMPTY_ROOT)
 
     def _inconsistent(
-        self, remembered: bytes, old: note.Checkpoint, shown: bytes, new: note.Checkpoint
+        self,
+        remembered: bytes,
+        old: signed_note.Checkpoint,
+        shown: bytes,
+        new: signed_note.Checkpoint,
     ) -> EvidenceError:
         if not remembered:
             return EvidenceError("the consistency proof from an empty ledger is wrong")
@@ -118,7 +126,7 @@ class Witness:
             + "".join(f"\n  {path}" for path in kept)
         )
 
-    def _keep(self, signed: bytes, tree: note.Checkpoint) -> str:
+    def _keep(self, signed: bytes, tree: signed_note.Checkpoint) -> str:
         path = self._folder / f"conflict-{tree.size}-{sha256(tree.root)[:16]}.checkpoint"
         files.write(path, signed)
         return str(path)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import tomli_w
 
-from heldout import files, shipped, typed_files
+from heldout import files, shipped
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
 from heldout_app.home import creation
@@ -41,7 +42,7 @@ def set_up(
     slurm = {"partition": partition, "options": options, "job_script": str(folder / "job")}
     paths = {"spool": str(folder / "spool"), "policy": str(folder / "policy.toml")}
     fields = {"version": 1, "name": name, "kind": "account", **paths, "slurm": slurm}
-    site = typed_files.validate(Site, fields, "the site")
+    site = config_files.validate(Site, fields, "the site")
     policy = _policy(site, partition, apptainer)
     key = home.trust_own_site(name, "account")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,7 +69,7 @@ def _policy(site: Site, partition: str, apptainer: Path | None) -> Policy:
     fields = tomllib.loads((shipped.SLURM_CONF / "policy.toml").read_text())
     fields |= {"site": site.name, "spool": site.spool, "apptainer": os.path.abspath(program)}
     fields |= {"users": [user], "runner": user, "partitions": [partition]}
-    return typed_files.validate(Policy, fields, "the site's policy")
+    return config_files.validate(Policy, fields, "the site's policy")
 
 
 def _install(folder: Path) -> None:

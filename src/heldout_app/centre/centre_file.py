@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, ValidationError, ValidationInfo, field_validator
 
-from heldout import shipped, typed_files
+from heldout import shipped
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.base import Format, Word
 from heldout.formats.policy import Policy
@@ -91,16 +92,16 @@ class Centre(Policy):
 def load(path: Path) -> Centre:
     template = tomllib.loads((shipped.SLURM_CONF / "policy.toml").read_text())
     fields = {name: template[name] for name in (*_DEFAULTED, "probes")}
-    fields |= typed_files.read_toml(path, _WHAT)
+    fields |= config_files.read_toml(path, _WHAT)
     try:
-        return typed_files.validate(Centre, fields, f"the {_WHAT} {path}")
+        return config_files.validate(Centre, fields, f"the {_WHAT} {path}")
     except InputError as error:
         cause = error.__context__
         assert isinstance(cause, ValidationError)
         head, *problems = str(error).split("\n  ")
         if not problems:  # too many to list
             raise
-        starts = _starts(typed_files.read_text(path, _WHAT))
+        starts = _starts(config_files.read_text(path, _WHAT))
         for problem, found in zip(problems, cause.errors(), strict=False):
             keys = found["loc"]
             line = next(starts[keys[:n]] for n in range(len(keys), -1, -1) if keys[:n] in starts)

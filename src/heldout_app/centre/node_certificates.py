@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from heldout import files, statements, typed_files
+from heldout import files, statements
+from heldout.config import config_files
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.errors import InputError
-from heldout.keys import PrivateKey, PublicKey
 from heldout_node.setup.enrolment import REQUEST, Request, read_key
 
 
@@ -12,7 +13,7 @@ def read_requests(paths: list[Path], site: str) -> list[Request]:
     """Any number to a file. A line may start with `NODE:`, as pdsh and clush print it."""
     found: dict[str, Request] = {}
     for path in paths:
-        lines = typed_files.read_text(path, "file of requests").splitlines()
+        lines = config_files.read_text(path, "file of requests").splitlines()
         for number, words in enumerate(map(str.split, lines), 1):
             if not words:
                 continue
@@ -21,7 +22,7 @@ def read_requests(paths: list[Path], site: str) -> list[Request]:
             if len(words) != 5 or words[0] != REQUEST:
                 raise InputError(f"{where} is not a request. Give what `enrol` printed.")
             fields = {"site": words[1], "node": words[2], "key": " ".join(words[3:])}
-            request = typed_files.validate(Request, fields, where)
+            request = config_files.validate(Request, fields, where)
             if request.site != site:
                 raise InputError(f"{where} is for the site {request.site}, not {site}. Remove it.")
             if sender not in (None, request.node):

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from heldout import age, files, statements
+from heldout import files, statements
+from heldout.crypto import age
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.plan import KeyHolder, Resumption, Terms

@@ -8,12 +8,13 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from heldout import dsse, files, statements
+from heldout import files, statements
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import canonical, sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import printable
 from heldout.formats.plan import Harness, Limits, Metric, Part, Plan, Resources
-from heldout.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_app.locking import locked
 from heldout_app.progress import warn

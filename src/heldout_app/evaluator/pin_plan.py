@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import heldout_node
-from heldout import age, ambient, archive, planfile, typed_files, validation
+from heldout import archive, validation
+from heldout.config import config_files, pinned_env, planfile
+from heldout.crypto import age
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.formats.plan import PUBLIC_INPUT
@@ -75,7 +77,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         metrics=typed.metrics,
         limits=typed.limits,
         resources=typed.resources,
-        ambient=ambient.pinned(typed.seed, typed.resources.cpus, typed.ambient),
+        ambient=pinned_env.pinned(typed.seed, typed.resources.cpus, typed.ambient),
         address_randomisation=typed.address_randomisation,
         validation=expected,
         claims=typed.claims,
@@ -105,7 +107,7 @@ def _is_sealed(path: Path) -> bool:
 
 def _validation(typed: planfile.Validation, folder: Path) -> formats.Validation:
     def schema(name: str) -> str:
-        text = typed_files.read_text(folder / name, "JSON Schema")
+        text = config_files.read_text(folder / name, "JSON Schema")
         try:
             return validation.checked_schema(text)
         except ValueError as error:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from heldout import bundle, planfile
+from heldout import bundle
+from heldout.config import planfile
 from heldout.errors import InputError
 from heldout.formats.plan import Allowance
 from heldout.formats.record import Member

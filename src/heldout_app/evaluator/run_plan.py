@@ -6,15 +6,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import bundle, files, planfile, sealing, statements, verdicts
-from heldout.cautions import Caution
-from heldout.claims import Finding
+from heldout import bundle, files, sealing, statements
+from heldout.config import planfile
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Level, Outcome
 from heldout.formats.node import Release
 from heldout.formats.plan import KeyHolder, Plan
 from heldout.formats.record import Member
 from heldout.reasons import explain
+from heldout.verdict import result
+from heldout.verdict.cautions import Caution
+from heldout.verdict.claims import Finding
 from heldout_app.auditor import bundle_checks
 from heldout_app.evaluator import (
     artifacts,
@@ -153,7 +155,7 @@ def fetch(
     )
 
 
-def _learn(home: Home, verdict: verdicts.Verdict, read: bundle.Bundle) -> None:
+def _learn(home: Home, verdict: result.Verdict, read: bundle.Bundle) -> None:
     if Member.RELEASE in read.content:
         release = statements.unverified(Release, read.content[Member.RELEASE])
         home.broker.hear(release.terms, release.number)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from heldout import age, files, sealing, statements, typed_files
+from heldout import files, sealing, statements
+from heldout.config import config_files
+from heldout.crypto import age
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import HIGHEST_LEVEL, Level, SiteKind, printable
@@ -125,7 +127,7 @@ def _register(
                 "broker": broker,
                 "salt": secrets.token_hex(16),
             }
-            terms = typed_files.validate(Terms, fields, "the dataset's terms")
+            terms = config_files.validate(Terms, fields, "the dataset's terms")
             envelope = statements.sign(evaluator, terms)
             home.broker.hold(envelope, age.encrypt(home.broker.recipient, sealed.key.encode()))
             dataset_checks.register(home, envelope, sealed.key)

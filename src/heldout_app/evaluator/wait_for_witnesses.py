@@ -7,7 +7,7 @@ from contextlib import suppress
 from heldout import bundle
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.record import Member
-from heldout.verdict import logged
+from heldout.verdict import ledger_proof
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
 
@@ -25,7 +25,9 @@ def awaited(home: Home, read: bundle.Bundle, number: int, seconds: int, report: 
     """True if the bundle lacked cosignatures, and has them when it is fetched again."""
     trust = home.trust
     try:
-        log = logged.proven(read.content[Member.CHECKPOINT], read.content[Member.PROOF], trust)
+        log = ledger_proof.proven(
+            read.content[Member.CHECKPOINT], read.content[Member.PROOF], trust
+        )
         covering, names = log.entries[-1].index + 1, log.witnesses
     except (LookupError, EvidenceError):
         return False  # the verifier says what is wrong with it
@@ -44,6 +46,6 @@ def awaited(home: Home, read: bundle.Bundle, number: int, seconds: int, report: 
         time.sleep(1)
         with suppress(OSError):  # only the checkpoint is asked for: a bundle may be large
             signed = home.desk.cosigned(covering)
-            if logged.trusted_checkpoint(signed, trust).size >= covering:
-                names = logged.witnesses(signed, trust)
+            if ledger_proof.trusted_checkpoint(signed, trust).size >= covering:
+                names = ledger_proof.witnesses(signed, trust)
     return True

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from heldout import age, archive, files, typed_files
+from heldout import archive, files
+from heldout.config import config_files
+from heldout.crypto import age
 from heldout.errors import EvidenceError, InputError
 from heldout_app.home.home import Home
 
@@ -66,7 +68,7 @@ def restore(backup: Path, storage_key: Path, path: Path) -> Home:
         raise InputError(
             f"{path} is in use. Move it aside, or point $HELDOUT_HOME at a new folder."
         )
-    key = typed_files.read_text(storage_key, "storage key").strip()
+    key = config_files.read_text(storage_key, "storage key").strip()
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".restoring-", dir=path.parent))
     try:

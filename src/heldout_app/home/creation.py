@@ -9,11 +9,12 @@ from pathlib import Path
 
 import tomli_w
 
-from heldout import age, files
+from heldout import files
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.base import Digest, Format, Version, Word
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
-from heldout.keys import PrivateKey
 from heldout_app.locking import locked
 from heldout_control.site import Site
 from heldout_simulate import site as simulator

@@ -10,13 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from heldout import age, files, typed_files
+from heldout import files
+from heldout.config import config_files
+from heldout.crypto import age
+from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.policy import Policy
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
-from heldout.keys import PrivateKey
 from heldout_app.home import creation
 from heldout_app.home.creation import Settings, create, default_path, exists
 from heldout_app.home.site_connection import Link
@@ -48,7 +50,7 @@ class Home:
                 f"{self.path} is not a heldout home. Run `heldout init` or `heldout join`, "
                 "or set $HELDOUT_HOME."
             )
-        self.settings = typed_files.load(Settings, self.path / "home.toml", "home's settings")
+        self.settings = config_files.load(Settings, self.path / "home.toml", "home's settings")
         self._trust: tuple[object, Trust] | None = None
 
     @property
@@ -62,7 +64,7 @@ class Home:
         found = path.stat()
         stamp = (found.st_ino, found.st_mtime_ns, found.st_size)
         if not (self._trust and self._trust[0] == stamp):
-            self._trust = stamp, typed_files.load(Trust, path, "trust file")
+            self._trust = stamp, config_files.load(Trust, path, "trust file")
         return self._trust[1]
 
     def add_to_trust(self, *entries: TrustedKey | TrustedSite) -> None:
@@ -77,13 +79,13 @@ class Home:
     def site(self) -> Site:
         if self.joined and not (self.path / "site.toml").exists():
             return self.site_view.site
-        return typed_files.load(Site, self.path / "site.toml", "site file")
+        return config_files.load(Site, self.path / "site.toml", "site file")
 
     @cached_property
     def policy(self) -> Policy:
         if self.joined:
             return self.site_view.policy
-        return typed_files.load(Policy, self.path / self.site.policy, "site policy")
+        return config_files.load(Policy, self.path / self.site.policy, "site policy")
 
     def key(self, name: str) -> PrivateKey:
         return creation.read_key(self.path, name)
@@ -202,7 +204,7 @@ class Home:
 def connect(home: Path, url: str) -> "Connection":
     from heldout_control.client.remote import Connection  # httpx is slow to import
 
-    credential = typed_files.load(creation.Credential, home / creation.CREDENTIAL, "credential")
+    credential = config_files.load(creation.Credential, home / creation.CREDENTIAL, "credential")
     if credential.url != url:
         raise InputError(
             f"this home's credential is for {credential.url}. "

@@ -5,11 +5,12 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from heldout import files, typed_files
+from heldout import files
+from heldout.config import config_files
+from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
-from heldout.keys import PublicKey
 from heldout_app.home import creation
 from heldout_app.home.creation import CA, CREDENTIAL, Credential
 from heldout_app.home.home import Home, connect
@@ -73,7 +74,7 @@ def _sign_in(folder: Path, url: str, code: str, ca: Path | None) -> Credential:
     creation.make_identities(folder)
     authority, spent = ca.read_bytes() if ca else None, sha256(code.encode())
     held = folder / CREDENTIAL
-    credential = typed_files.load(Credential, held, "credential") if held.exists() else None
+    credential = config_files.load(Credential, held, "credential") if held.exists() else None
     if not credential or (credential.url, credential.code) != (url, spent):
         ca = ca or (folder / CA if (folder / CA).exists() else None)
         given = sign_in(Connection(url, None, ca), code, evaluator, broker)

@@ -12,7 +12,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from heldout import typed_files
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.base import Format
 from heldout.formats.trust import Trust
@@ -47,7 +47,7 @@ class Quotas(Format):
 
 def read_quotas(home: Path) -> Quotas:
     path = home / QUOTA_FILE
-    return typed_files.load(Quotas, path, "quota file") if path.exists() else Quotas()
+    return config_files.load(Quotas, path, "quota file") if path.exists() else Quotas()
 
 
 def evaluator_names(trust: Trust) -> dict[str, str]:

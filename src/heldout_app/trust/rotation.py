@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from heldout import files
+from heldout.crypto.keys import PrivateKey
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.trust import KeyRole, Revocation, TrustedKey
-from heldout.keys import PrivateKey
-from heldout.verdict.logged import trusted_checkpoint
+from heldout.verdict.ledger_proof import trusted_checkpoint
 from heldout_app.evaluator import dataset_checks
 from heldout_app.home import creation
 from heldout_app.home.home import Home

@@ -9,7 +9,8 @@ from typing import Any
 
 import tomlkit
 
-from heldout import files, typed_files
+from heldout import files
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.trust import Revocation, Trust, TrustedKey, TrustedSite
 from heldout_app.locking import locked
@@ -76,7 +77,9 @@ class Draft:
 
         Parsed as one, tomlkit would gather the tables of each kind, away from their comments.
         """
-        meant = typed_files.validate(Trust, vars(self.trust) | changes, "with that, the trust file")
+        meant = config_files.validate(
+            Trust, vars(self.trust) | changes, "with that, the trust file"
+        )
         try:
             whole = self.text.removesuffix("\n") + "\n"
             yield (pieces := [tomlkit.parse(piece) for piece in _BEFORE_TABLE.split(whole)])
@@ -97,8 +100,8 @@ def editing(path: Path, *, create: bool = False) -> Iterator[Draft]:
         if create and not path.exists():
             saved, trust, mode = EMPTY, Trust(version=1), 0o644
         else:
-            trust = typed_files.load(Trust, path, "trust file")
-            saved, mode = typed_files.read_text(path, "trust file"), path.stat().st_mode & 0o777
+            trust = config_files.load(Trust, path, "trust file")
+            saved, mode = config_files.read_text(path, "trust file"), path.stat().st_mode & 0o777
         draft = Draft(path, before := re.sub("\r\n?", "\n", saved), trust)
         yield draft
         if draft.text != before:

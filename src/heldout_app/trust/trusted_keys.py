@@ -11,14 +11,16 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from heldout import bundle, note, statements, typed_files, verdicts
+from heldout import bundle, statements
+from heldout.config import config_files
+from heldout.crypto import signed_note
+from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.node import Certificate
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust, TrustedKey, TrustedSite
-from heldout.keys import PublicKey
-from heldout.verdict import logged
+from heldout.verdict import ledger_proof, result
 from heldout_app.trust.trust_file import Draft
 
 Listed = TrustedKey | TrustedSite
@@ -51,7 +53,7 @@ def read_key(given: str) -> PublicKey:
                 f"{given} is a zip. Nothing in a bundle can make a key trusted: "
                 "get the key from its owner."
             )
-        given = typed_files.read_text(Path(given), "key file")
+        given = config_files.read_text(Path(given), "key file")
     if "PRIVATE KEY" in given or "AGE-SECRET-KEY" in given:
         raise InputError("that is a private key. Keep it secret, and give its .pub file.")
     with suppress(ValueError, UnsupportedAlgorithm):
@@ -98,10 +100,10 @@ def _entry(
     fields: dict[str, Any] = {"name": name, "key": key.text}
     if role != "site":
         fields |= {"role": role, "replaces": lineage(trust, earlier)}
-        return typed_files.validate(TrustedKey, fields, "the entry")
+        return config_files.validate(TrustedKey, fields, "the entry")
     if not (kind := kind or getattr(trust.site(name), "kind", None)):
         raise InputError("a new site needs --kind, which caps the level of its runs.")
-    return typed_files.validate(TrustedSite, fields | {"kind": kind}, "the entry")
+    return config_files.validate(TrustedSite, fields | {"kind": kind}, "the entry")
 
 
 def lineage(trust: Trust, brokers: Sequence[str]) -> list[str]:
@@ -148,22 +150,22 @@ def place(trust: Trust, path: Path) -> tuple[str, int]:
     """A ledger's name and a count of its events: a checkpoint's, or up to a bundle's record."""
     try:
         if not zipfile.is_zipfile(path):
-            tree = logged.trusted_checkpoint(signed := _head(path), trust)
-            logged.check_witnessed(logged.witnesses(signed, trust), trust)
+            tree = ledger_proof.trusted_checkpoint(signed := _head(path), trust)
+            ledger_proof.check_witnessed(ledger_proof.witnesses(signed, trust), trust)
             return tree.origin, tree.size
         read = bundle.read(path)
-        for check in verdicts.verify(read.content, read.digests, trust).checks:
+        for check in result.verify(read.content, read.digests, trust).checks:
             if check.status == "failed":
                 raise EvidenceError(f"{check.id}: {check.detail}")
     except EvidenceError as error:
         raise EvidenceError(f"{path} does not verify, so nothing was revoked ({error})") from None
-    log = logged.proven(read.content[Member.CHECKPOINT], read.content[Member.PROOF], trust)
+    log = ledger_proof.proven(read.content[Member.CHECKPOINT], read.content[Member.PROOF], trust)
     return log.tree.origin, log.entries[-1].index + 1
 
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(note.MAX_NOTE + 1)
+        return file.read(signed_note.MAX_NOTE + 1)
 
 
 def kept(trust: Trust, key_id: str) -> dict[str, int] | None:

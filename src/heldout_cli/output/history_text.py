@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from heldout import cautions
 from heldout.audit import AuditedRun, DatasetHistory, History
 from heldout.formats.base import printable
+from heldout.verdict import cautions
 from heldout_cli.output import text, verdict_text
 
 _HEADS = ("#", "RUN", "NAME", "MODEL", "OUTCOME", "LEVEL", "SITE", "RELEASE", "RESULT")

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from heldout.cautions import Caution
-from heldout.claims import Finding
 from heldout.formats.base import printable
+from heldout.verdict.cautions import Caution
+from heldout.verdict.claims import Finding
 
 PUBLIC = "data: public, not held out"
 

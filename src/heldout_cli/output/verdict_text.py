@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from heldout import cautions
 from heldout.formats.base import printable
+from heldout.verdict import cautions
+from heldout.verdict.result import Verdict
 from heldout.verdict.verifier import Check, first_failed
-from heldout.verdicts import Verdict
 from heldout_cli.output import text
 
 _MARKS = {"passed": "ok  ", "failed": "FAIL", "not-checked": "-   "}

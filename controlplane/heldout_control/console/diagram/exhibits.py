@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from heldout import dsse
+from heldout.crypto import dsse
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry

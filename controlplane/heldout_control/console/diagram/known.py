@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from heldout import verdicts
 from heldout.errors import EvidenceError
 from heldout.formats.base import SiteKind
 from heldout.formats.ledger import EventKind
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import chain
-from heldout.verdicts import Verdict
+from heldout.verdict import chain, result
+from heldout.verdict.result import Verdict
 from heldout_control.console.diagram.facts import UNKNOWN, Basis, event, member
 from heldout_control.interface import SILENT_SECONDS, Report
 from heldout_control.ledger.run_state import Run
@@ -91,14 +90,14 @@ def examine(
     doubted, verdict = chain.follow_all(e), None
     faults, unwitnessed = list(doubted.values()), False
     if "recorded" in run:
-        verdict, report = verdicts.verify(held.content, held.digests, trust), None
+        verdict, report = result.verify(held.content, held.digests, trust), None
         failed = [c.id for c in verdict.checks if c.status == "failed"]
         rest = verdict
         if failed == ["witnesses"]:  # this second verdict is never shown: it would give a score
             alone = trust.model_copy(update={"witnesses": 0})
-            rest = verdicts.verify(held.content, held.digests, alone)
+            rest = result.verify(held.content, held.digests, alone)
         if rest.verified and rest.run != run.number:
-            verdict = rest = verdicts.unreadable(f"the record is that of run {rest.run}")
+            verdict = rest = result.unreadable(f"the record is that of run {rest.run}")
         believed = rest.verified
         unwitnessed = believed and not verdict.verified
         faults = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout.verdicts import Verdict
+from heldout.verdict.result import Verdict
 from heldout_control.console.diagram import boundary, centre, control_plane, data_plane, timeline
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, Tone, event, member
 from heldout_control.console.diagram.known import LAPSED, Known

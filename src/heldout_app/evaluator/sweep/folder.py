@@ -10,13 +10,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from heldout import typed_files
+from heldout.config import config_files
+from heldout.config.planfile import Seed
 from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Count, Digest, Format, Label, Version
 from heldout.formats.plan import MetricName, Plan
 from heldout.formats.trust import Trust
-from heldout.planfile import Seed
 from heldout_app.auditor import comparison
 from heldout_app.evaluator.sweep import ranking
 from heldout_app.evaluator.sweep.grid import MOST_RUNS
@@ -57,10 +57,10 @@ def listing(folder: Path) -> Listing:
     if not path.is_file():
         raise InputError(f"{folder} has no {LIST}. Name a folder that `heldout sweep` wrote.")
     try:
-        table = read_json(typed_files.read_text(path, "list of runs").encode())
+        table = read_json(config_files.read_text(path, "list of runs").encode())
     except EvidenceError as error:
         raise InputError(f"{path} is damaged: {error}. Put the original back.") from None
-    return typed_files.validate(Listing, table, str(path))
+    return config_files.validate(Listing, table, str(path))
 
 
 def run_of(

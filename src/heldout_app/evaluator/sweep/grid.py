@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from heldout import planfile, typed_files
+from heldout.config import config_files, planfile
+from heldout.config.planfile import Seed
 from heldout.errors import InputError
 from heldout.formats.base import Format, Version, Word
 from heldout.formats.plan import MetricName, Variable
-from heldout.planfile import Seed
 from heldout_app.evaluator.sweep.ranking import Better
 
 MOST_RUNS = 1000
@@ -56,15 +56,15 @@ class Grid:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        table = typed_files.read_toml(path, "sweep file")
+        table = config_files.read_toml(path, "sweep file")
         if "harness" in table and "plan" not in table:
             raise InputError(
                 f'{path} is a plan. Name a sweep file, which has plan = "{path.name}".'
             )
-        typed = self._typed = typed_files.validate(SweepFile, table, f"the sweep file {path}")
+        typed = self._typed = config_files.validate(SweepFile, table, f"the sweep file {path}")
         plan = path.parent / typed.plan
-        self._table = typed_files.read_toml(plan, "plan")
-        base = typed_files.validate(planfile.PlanFile, self._table, f"the plan {plan}")
+        self._table = config_files.read_toml(plan, "plan")
+        base = config_files.validate(planfile.PlanFile, self._table, f"the plan {plan}")
         self.folder, self.name, self.better = plan.parent, base.name, typed.better
         self.seeds = typed.seeds or [(base.seed + n) % 2**32 for n in range(typed.repeats or 1)]
         if "HELDOUT_SEED" in base.ambient:
@@ -97,7 +97,7 @@ class Grid:
                 table = _merged(table, {"model": self._anchored(models[model])})
             for role, name, value in settings:
                 table = _merged(table, {role: {"env": {name: value}}})
-            variants[label] = typed_files.validate(
+            variants[label] = config_files.validate(
                 planfile.PlanFile, table, f"the variant '{label}' of {self._path}"
             )
         return variants

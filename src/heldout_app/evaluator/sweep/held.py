@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import cautions
 from heldout.errors import InputError
 from heldout.formats.trust import Trust
+from heldout.verdict import cautions
 from heldout_app.auditor import comparison
 from heldout_app.evaluator.sweep import folder
 from heldout_app.evaluator.sweep.grid import chosen_metric

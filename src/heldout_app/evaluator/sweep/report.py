@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import cautions, files
+from heldout import files
+from heldout.verdict import cautions
 from heldout_app.auditor import comparison
 from heldout_app.evaluator.sweep import folder, plot
 from heldout_app.evaluator.sweep.ranking import METHOD, Better, Standing

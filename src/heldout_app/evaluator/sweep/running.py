@@ -3,7 +3,8 @@
 import secrets
 from pathlib import Path
 
-from heldout import ambient, files
+from heldout import files
+from heldout.config import pinned_env
 from heldout.errors import InputError
 from heldout.formats.plan import Plan
 from heldout_app import output_paths
@@ -42,7 +43,7 @@ class Sweep:
             except InputError as error:
                 raise InputError(f"in the variant '{label}', {error}") from None
             for seed in grid.seeds:  # without hashing the images again
-                pinned = ambient.pinned(seed, typed.resources.cpus, typed.ambient)
+                pinned = pinned_env.pinned(seed, typed.resources.cpus, typed.ambient)
                 plan = resolved.plan.model_copy(update={"ambient": pinned})
                 self._plans.append((plan, resolved.sources))
                 cells.append(folder.Cell(variant=label, seed=seed, plan=folder.pin(plan)))

@@ -12,8 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from heldout import archive, files, planfile, sif, typed_files
+from heldout import archive, files, sif
 from heldout.bounded_json import count_values
+from heldout.config import config_files, planfile
 from heldout.errors import InputError
 from heldout_app import output_paths
 from heldout_app.auditor import bundle_checks
@@ -51,7 +52,7 @@ def export(
     with files.replacing(output) as file, zipfile.ZipFile(file, "w") as zipped:
         stored: set[str] = set()
         listed["files"] = [_store(zipped, stored, e, report) for e in entries if not e.is_dir]
-        whole = typed_files.validate(manifest.Manifest, listed, "a file's name")
+        whole = config_files.validate(manifest.Manifest, listed, "a file's name")
         data = whole.encode()
         if len(data) > manifest.MAX_BYTES or count_values(data) > manifest.most_values(len(stored)):
             raise InputError("there are too many files to list. Put the small ones in an archive.")

@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from heldout import bounded_json, bounded_zip, planfile, sif
+from heldout import bounded_json, bounded_zip, sif
+from heldout.config import planfile
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import printable
 from heldout_app.progress import Reporter

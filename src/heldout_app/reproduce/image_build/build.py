@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import files, sif, typed_files
+from heldout import files, sif
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout_app import output_paths, progress
 from heldout_app.evaluator import plaintext_guard
@@ -149,7 +150,7 @@ def _script(home: Path, typed: recipe.Recipe, beside: Path, folder: Path) -> str
     if path.exists() and not path.is_file():
         raise InputError(f"the set-up script {path} is not a file. Check the path.")
     _refuse_private(home, path)
-    return typed_files.read_text(path, "set-up script").replace("\r\n", "\n")
+    return config_files.read_text(path, "set-up script").replace("\r\n", "\n")
 
 
 def _keep_data_out(home: Path, folder: Path, members: dict[str, source.Member]) -> None:

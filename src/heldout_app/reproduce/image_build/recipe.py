@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from heldout import typed_files
+from heldout.config import config_files
 from heldout.formats.base import Digest, Format, Version
 
 MIRRORS = ("@apt", "@pip", "@conda")
@@ -50,4 +50,4 @@ class Recipe(Format):
 
 
 def read(path: Path) -> Recipe:
-    return typed_files.load(Recipe, path, "recipe")
+    return config_files.load(Recipe, path, "recipe")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import typed_files
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout_app.reproduce.image_build import source
 from heldout_app.reproduce.image_build.recipe import Recipe
@@ -81,7 +81,7 @@ def propose(repository: Path, output: Path, use: Sequence[str] = ()) -> Proposal
     text = "Declare the metrics that the command writes to /out/metrics.json."
     survey.flag("choice", text, stops="run")
     links = [["ln", "-sT", "/data", name] for name in data if len(data) == 1]
-    checked = typed_files.validate(Recipe, recipe, f"the recipe for {repository}")
+    checked = config_files.validate(Recipe, recipe, f"the recipe for {repository}")
     commands = installation.commands + links
     return Proposal(survey, checked, commands, installation.hosts, data, public, gpus)
 

@@ -9,8 +9,8 @@ from heldout.audit import History
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.report import page, table
+from heldout.verdict.result import Verdict
 from heldout.verdict.verifier import first_failed
-from heldout.verdicts import Verdict
 from heldout_app.auditor import bundle_checks, ledger_audit
 from heldout_cli.commands import PATH
 from heldout_cli.commands.auditor.verify import trust_option

@@ -7,7 +7,7 @@ import click
 
 from heldout.errors import InputError
 from heldout.formats.base import LEVELS, SiteKind, printable
-from heldout.verdict.demands import Demands
+from heldout.verdict.requirements import Demands
 from heldout_app.auditor import bundle_checks
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.output import text, verdict_text

@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 import click
 
-from heldout import typed_files
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
 from heldout_app.centre.site_check import report
@@ -40,7 +40,7 @@ def check_command(
     settings = site.slurm if site else None
     apptainer = None
     if site and site.kind == "account":
-        apptainer = typed_files.load(Policy, home / site.policy, "site policy").apptainer
+        apptainer = config_files.load(Policy, home / site.policy, "site policy").apptainer
     folder = spool or (home / site.spool if site else Path.home())
     transport = Local(settings.submit_as if settings else None)
     gatherer = Gatherer(transport, PurePosixPath(folder.resolve()), apptainer)
@@ -59,7 +59,7 @@ def check_command(
             signal.signal(ending, signal.default_int_handler)
         with progress.shown() as doing:
             visit = gatherer.visit(
-                typed_files.validate(SlurmSettings, fields, "the job"), wait, doing
+                config_files.validate(SlurmSettings, fields, "the job"), wait, doing
             )
     result = report.judge(here, slurm, visit, on_node)
     if as_json:
@@ -72,7 +72,7 @@ def _site_here(home: Path) -> Site | None:
     """The home's site, if that is a cluster which this host belongs to."""
     if not (home / "site.toml").exists():
         return None
-    site = typed_files.load(Site, home / "site.toml", "site file")
+    site = config_files.load(Site, home / "site.toml", "site file")
     if site.slurm and site.slurm.ssh:
         warn(f"this checks this host. To check the site, run it on {site.slurm.ssh}.")
         return None

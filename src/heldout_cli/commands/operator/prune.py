@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from heldout import typed_files
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_app.home import creation
@@ -61,7 +61,7 @@ def prune_command(dry_run: bool, keep_hours: int, as_json: bool) -> int:
 def _refuse_other_roles(home: Home) -> None:
     if not home.joined:
         return
-    credential = typed_files.load(
+    credential = config_files.load(
         creation.Credential, home.path / creation.CREDENTIAL, "credential"
     )
     if credential.role != "courier":

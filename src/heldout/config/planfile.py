@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from heldout import ambient, protocols, typed_files
-from heldout.builtin import Builtin
+from heldout.config import config_files, pinned_env, protocols
+from heldout.config.builtin_harness import Builtin
 from heldout.formats.base import Format, Label, Version, Word
 from heldout.formats.plan import (
     PUBLIC_INPUT,
@@ -186,8 +186,10 @@ class PlanFile(Format):
     @classmethod
     def _pinnable(cls, changes: dict[str, Any]) -> dict[str, Any]:
         for name, value in changes.items():
-            if name not in ambient.NAMES:
-                raise ValueError(f"{name} is not one of {', '.join(ambient.NAMES)}; put it in env")
+            if name not in pinned_env.NAMES:
+                raise ValueError(
+                    f"{name} is not one of {', '.join(pinned_env.NAMES)}; put it in env"
+                )
             if value is not False and not (isinstance(value, str) and value.isprintable()):
                 raise ValueError(f'write {name} as "text" in quotes, or as false to unpin it')
         return changes
@@ -269,4 +271,4 @@ def dumps(plan: PlanFile) -> str:
 
 
 def read(path: Path) -> PlanFile:
-    return typed_files.load(PlanFile, path, "plan")
+    return config_files.load(PlanFile, path, "plan")

@@ -8,9 +8,9 @@ import base64
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import canonical, read_json
 from heldout.errors import EvidenceError
-from heldout.keys import PrivateKey, PublicKey
 
 PAYLOAD_TYPE = "application/vnd.in-toto+json"
 MAX_ENVELOPE_BYTES = 1 << 20

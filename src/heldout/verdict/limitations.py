@@ -7,7 +7,7 @@ from heldout.formats.plan import Plan
 from heldout.formats.record import Record
 from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
-from heldout.verdict.logged import Log
+from heldout.verdict.ledger_proof import Log
 
 _BY_LEVEL = {
     None: "Anything about a node: no site signed anything.",

@@ -16,9 +16,9 @@ import hashlib
 import re
 from dataclasses import dataclass
 
+from heldout.crypto.keys import PrivateKey, PublicKey
+from heldout.crypto.merkle import HASH_SIZE
 from heldout.errors import EvidenceError
-from heldout.keys import PrivateKey, PublicKey
-from heldout.merkle import HASH_SIZE
 
 MAX_NOTE = 64 * 1024
 

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from heldout import cautions, gaps, layers, plan_settings
-from heldout.cautions import Caution
-from heldout.claims import Finding, judge
 from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
-from heldout.layers import Layer
 from heldout.reasons import explain
-from heldout.verdict.demands import Demands
+from heldout.verdict import cautions, layers, limitations, plan_settings
+from heldout.verdict.cautions import Caution
+from heldout.verdict.claims import Finding, judge
+from heldout.verdict.layers import Layer
+from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import Check, Findings, examine
 
 NO_DEMANDS = Demands()
@@ -88,7 +88,7 @@ def verify(
     for role, part in plan.parts().items() if plan else ():
         pinned[role] = part.image.digest
         pinned |= {f"{role} input {name}": blob.digest for name, blob in part.inputs.items()}
-    on_word = list(gaps.operators_word(e, record, e.log))
+    on_word = list(limitations.operators_word(e, record, e.log))
     return Verdict(
         verified=True,
         run=record.run,
@@ -112,6 +112,6 @@ def verify(
         layers=layers.of(plan) if plan and e.release else [],
         calls=summary.counts.model_dump() if summary.counts else None,
         checks=checks,
-        not_established=[*gaps.not_established(e, record), *on_word],
+        not_established=[*limitations.not_established(e, record), *on_word],
         operators_word=on_word,
     )

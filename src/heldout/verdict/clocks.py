@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from itertools import combinations
 
 from heldout.verdict.chain import Evidence
-from heldout.verdict.logged import Log
+from heldout.verdict.ledger_proof import Log
 
 SKEW_SECONDS = 600  # by which honest clocks may differ
 _LONG_WAIT_SECONDS = 86400  # from admission to start; a busy queue can take longer

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from heldout import ambient
+from heldout.config import pinned_env
 from heldout.formats.plan import Plan
 
 _UNSET = ("", "random")  # as Python reads PYTHONHASHSEED
@@ -18,7 +18,7 @@ class Layer:
 
 def of(plan: Plan) -> list[Layer]:
     given = [plan.ambient | part.env for role, part in plan.parts().items() if role != "relay"]
-    unpinned = [n for n in ambient.NAMES if any(env.get(n, "") in _UNSET for env in given)]
+    unpinned = [n for n in pinned_env.NAMES if any(env.get(n, "") in _UNSET for env in given)]
     folders = [r for r, p in plan.parts().items() if r != "relay" and p.image.kind == "folder"]
     environment = [f"{name} is not pinned" for name in unpinned if name not in _SEEDS]
     environment += [f"the {role} is a folder on the host's system files" for role in folders]

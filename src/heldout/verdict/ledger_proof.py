@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from heldout import merkle, note
+from heldout.crypto import merkle, signed_note
 from heldout.encoding import read_json
 from heldout.formats.ledger import Entry, Proof
 from heldout.formats.trust import Trust
@@ -15,20 +15,20 @@ from heldout.verdict.missing_keys import MissingKey
 class Log:
     """Entries that lie under a trusted checkpoint, in the ledger's order."""
 
-    tree: note.Checkpoint
+    tree: signed_note.Checkpoint
     witnesses: list[str]
     entries: Sequence[Entry]
     cosigned_at: int | None = None  # the earliest time that one of those witnesses signed
 
 
-def trusted_checkpoint(signed: bytes, trust: Trust) -> note.Checkpoint:
+def trusted_checkpoint(signed: bytes, trust: Trust) -> signed_note.Checkpoint:
     origin = signed.partition(b"\n")[0].decode(errors="replace")
     keys = [k.public for k in trust.live().keys if (k.role, k.name) == ("ledger", origin)]
     fault = f"the checkpoint is of ledger {origin[:80]!r}, which is not trusted"
     if not any((k.role, k.name) == ("ledger", origin) for k in trust.keys):
         raise MissingKey(fault, "ledger")
     require(keys, fault)
-    return note.open_checkpoint(signed, origin, keys[0])
+    return signed_note.open_checkpoint(signed, origin, keys[0])
 
 
 def witnesses(signed: bytes, trust: Trust) -> list[str]:
@@ -36,7 +36,9 @@ def witnesses(signed: bytes, trust: Trust) -> list[str]:
     return sorted({name for name, _ in _cosignatures(signed, trust)})
 
 
-def under(tree: note.Checkpoint, signed: bytes, trust: Trust, entries: Sequence[Entry]) -> Log:
+def under(
+    tree: signed_note.Checkpoint, signed: bytes, trust: Trust, entries: Sequence[Entry]
+) -> Log:
     """The log of these entries, with the witnesses of the checkpoint `signed`."""
     found = _cosignatures(signed, trust)
     earliest = min((time for _, time in found), default=None)
@@ -45,7 +47,9 @@ def under(tree: note.Checkpoint, signed: bytes, trust: Trust, entries: Sequence[
 
 def _cosignatures(signed: bytes, trust: Trust) -> list[tuple[str, int]]:
     listed = (k for k in trust.live().keys if k.role == "witness")
-    return [(k.name, time) for k in listed for time in note.cosigned_at(signed, k.name, k.public)]
+    return [
+        (k.name, time) for k in listed for time in signed_note.cosigned_at(signed, k.name, k.public)
+    ]
 
 
 def check_witnessed(names: list[str], trust: Trust) -> str:

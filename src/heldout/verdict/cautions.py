@@ -6,12 +6,13 @@ A caution never changes a verdict's status. Every report that shows the run show
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from heldout import ambient, clocks
+from heldout.config import pinned_env
 from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Summary
+from heldout.verdict import clocks
 from heldout.verdict.chain import Evidence
-from heldout.verdict.logged import Log
+from heldout.verdict.ledger_proof import Log
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
 
 _FEW_DECIMALS = 2  # with fewer, rounding can move a share by five points or more
@@ -132,7 +133,7 @@ def _programs(plan: Plan) -> Iterator[Caution]:
                 f"the plan changed the {role}'s environment, which can change what its image "
                 f"does. It set: {_variables(env)}",
             )
-    if changed := ambient.changed(plan.ambient, plan.resources.cpus):
+    if changed := pinned_env.changed(plan.ambient, plan.resources.cpus):
         yield Caution(
             "ambient",
             "pinned environment changed",

@@ -1,0 +1,1 @@
+"""The files that people type, and the defaults that fill them in."""
