@@ -30,7 +30,7 @@ from heldout import files, sealing, spool
 from heldout.crypto import age
 from heldout.formats.plan import Extent
 from heldout_images import tools
-from heldout_node import ferry, forks, linux, procfs
+from heldout_node import linux, procfs, spool_pipe, unprivileged
 from heldout_node.root import wipe
 from heldout_node.runner.memory import Memory
 from heldout_node.settings import Accounts
@@ -63,16 +63,16 @@ def open_step(folder: str, memory: str, note: str) -> None:
         node = Memory(Path(memory), Accounts(os.getuid(), os.getgid(), None, None))
         Path(memory, "harness").mkdir()
         with open(their_replies, "rb") as source, open(their_requests, "wb") as sink:
-            digest = node.copy_ciphertext(ferry.Ferry(source, sink), plan)
+            digest = node.copy_ciphertext(spool_pipe.Ferry(source, sink), plan)
         node.open_data(given["key"], plan)
         return digest != plan.ciphertext
 
-    child = forks.fork(runner)
+    child = unprivileged.fork(runner)
     os.close(their_requests)
     os.close(their_replies)
     with open(requests, "rb") as source, open(replies, "wb") as sink:
-        ferry.serve(Path(folder), "0" * 32, source, sink)
-    require(forks.status_of(child) == 0, "the data did not open, or has another digest")
+        spool_pipe.serve(Path(folder), "0" * 32, source, sink)
+    require(unprivileged.status_of(child) == 0, "the data did not open, or has another digest")
 
 
 def wipe_step(memory: str) -> None:

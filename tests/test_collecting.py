@@ -20,10 +20,10 @@ from heldout import archive, sealing
 from heldout.crypto import age
 from heldout.errors import ReasonError
 from heldout.formats.plan import Extent, Limits
-from heldout_node.ferry import Ferry
 from heldout_node.runner import outputs, results
 from heldout_node.runner.memory import Memory
 from heldout_node.settings import Accounts
+from heldout_node.spool_pipe import Ferry
 from rig import ANY_HOST, CLIENT
 
 NAME = "patient-7c1f09e2b6a4"

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from heldout import files
-from heldout_node import ferry
-from heldout_node.runner import watch
+from heldout_node import spool_pipe
+from heldout_node.runner import watchdog
 from heldout_simulate import node
 from spool_rig import HeldRun, is_cancelled_with_a_full_spool, outlasts_a_full_spool
 
@@ -38,14 +38,14 @@ def test_the_job_waits_for_a_bounded_time_in_all(tmp_path, monkeypatch):
     pauses = []
 
     def refuse():
-        raise ferry.NotStored("spool-error")
+        raise spool_pipe.NotStored("spool-error")
 
     clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: sum(pauses))
-    monkeypatch.setattr(watch, "time", clock)
-    monkeypatch.setattr(watch.signal, "signal", lambda *_: None)
-    waiting = watch.Watch(tmp_path)
+    monkeypatch.setattr(watchdog, "time", clock)
+    monkeypatch.setattr(watchdog.signal, "signal", lambda *_: None)
+    waiting = watchdog.Watch(tmp_path)
     for _ in range(2):
-        with pytest.raises(ferry.NotStored):
+        with pytest.raises(spool_pipe.NotStored):
             waiting.stored(refuse)
         assert sum(pauses) == 120
 

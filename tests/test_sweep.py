@@ -2,7 +2,7 @@
 
 import os
 
-from heldout_node.root import sweep
+from heldout_node.root import orphans
 from heldout_node.settings import JobFolder
 
 
@@ -14,7 +14,7 @@ def test_an_idle_job_keeps_its_marker_and_a_damaged_run_stops_no_other(tmp_path)
         job.notes.write_text("" if number == "9000002" else '{"uids": []}')
         os.utime(job.notes, (0, 0))
         (tmp_path / "jobs" / number).touch()
-    sweep.wipe_ended_runs(tmp_path, tmp_path, "1")
+    orphans.wipe_ended_runs(tmp_path, tmp_path, "1")
     assert os.listdir(tmp_path / "runs") == ["9000002"]
     assert len(os.listdir(tmp_path / "jobs")) == 3
 
@@ -25,6 +25,6 @@ def test_a_link_in_node_memory_is_judged_without_being_followed(tmp_path, monkey
     job.notes.write_text('{"uids": []}')
     job.run_digest.symlink_to(tmp_path / "nowhere")
     swept = []
-    monkeypatch.setattr(sweep, "epilog", lambda run, *_, **__: swept.append(run.id))
-    sweep.wipe_ended_runs(tmp_path, tmp_path, "1")
+    monkeypatch.setattr(orphans, "epilog", lambda run, *_, **__: swept.append(run.id))
+    orphans.wipe_ended_runs(tmp_path, tmp_path, "1")
     assert swept == [job.id]

@@ -14,7 +14,7 @@ from heldout_node.settings import CONFIG, STATE, JobFolder, Node, read_policy
 
 
 def _prolog() -> int:
-    from heldout_node.root import sweep
+    from heldout_node.root import orphans
     from heldout_node.root.prolog import prolog
 
     job = os.environ
@@ -28,15 +28,15 @@ def _prolog() -> int:
         return 0
     if ours and re.fullmatch(r"[0-9a-f]{32}", nonce):
         uid, gid = int(job["SLURM_JOB_UID"]), int(job["SLURM_JOB_GID"])
-        sweep.drop_stale_markers(STATE, CONFIG)
-        prolog(Node.installed(), job["SLURM_JOB_ID"], nonce, uid, gid, sweep.jobs_with_steps())
+        orphans.drop_stale_markers(STATE, CONFIG)
+        prolog(Node.installed(), job["SLURM_JOB_ID"], nonce, uid, gid, orphans.jobs_with_steps())
     return 0
 
 
 def _sweep() -> int:
-    from heldout_node.root import sweep
+    from heldout_node.root import orphans
 
-    sweep.wipe_ended_runs(STATE, CONFIG, os.environ["SLURM_JOB_ID"])
+    orphans.wipe_ended_runs(STATE, CONFIG, os.environ["SLURM_JOB_ID"])
     return 0
 
 
@@ -59,7 +59,7 @@ def _job(nonce: str) -> int:
     import signal
     import subprocess
 
-    from heldout_node import ferry
+    from heldout_node import spool_pipe
 
     policy = read_policy(CONFIG)[1]
     runner = [f"{Path(__file__).parents[2]}/bin/runner", os.environ["SLURM_JOB_ID"]]
@@ -68,7 +68,7 @@ def _job(nonce: str) -> int:
     signal.signal(signal.SIGTERM, lambda *_: None)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={}) as sudo:
         assert sudo.stdin and sudo.stdout
-        ferry.serve(Path(policy["spool"]), nonce, sudo.stdout, sudo.stdin)
+        spool_pipe.serve(Path(policy["spool"]), nonce, sudo.stdout, sudo.stdin)
     return sudo.returncode
 
 

@@ -12,7 +12,7 @@ from heldout import files, statements
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
-from heldout_node import forks, linux
+from heldout_node import linux, unprivileged
 from heldout_node.root.epilog import LAST_CHANCE_SECONDS, epilog
 from heldout_node.root.prolog import prolog
 from heldout_node.runner import userns
@@ -43,10 +43,12 @@ def job(folder: Path, nonce: str) -> int:
         linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
         prolog(node, job_id, nonce, os.geteuid(), os.getegid())
         spool = Path(policy.spool)
-        status = _relaying(forks.fork(lambda: forks.batch(node, runtime, job_id, nonce, spool)))
+        status = _relaying(
+            unprivileged.fork(lambda: unprivileged.batch(node, runtime, job_id, nonce, spool))
+        )
         return status if epilog(node.job(job_id), node.config, LAST_CHANCE_SECONDS) else 1
 
-    return _relaying(forks.fork(as_init))
+    return _relaying(unprivileged.fork(as_init))
 
 
 def _certified(
@@ -64,6 +66,6 @@ def _certified(
 def _relaying(child: int) -> int:
     """A cancelled job must live long enough to wipe, so the signal only goes down."""
     signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGTERM))
-    status = forks.status_of(child)
+    status = unprivileged.status_of(child)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return status

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from heldout import files
 from heldout.formats.policy import Policy
-from heldout_node import forks, linux
+from heldout_node import linux, unprivileged
 from heldout_node.root.epilog import LAST_CHANCE_SECONDS, epilog
 from heldout_node.root.prolog import prolog
 from heldout_node.runner import userns
@@ -48,15 +48,15 @@ def main(job: Path) -> None:
             listener.close()
         linux.mount("proc", "/proc", "proc", linux.NOSUID | linux.NODEV | linux.NOEXEC)
         prolog(node, order["id"], job.name, 0, 0)
-        batch = forks.fork(
-            lambda: forks.batch(node, runtime, order["id"], job.name, Path(policy.spool))
+        batch = unprivileged.fork(
+            lambda: unprivileged.batch(node, runtime, order["id"], job.name, Path(policy.spool))
         )
         ending = _supervise(batch, order["seconds"])
         epilog(node.job(order["id"]), node.config, LAST_CHANCE_SECONDS)
         _note_ending(json.dumps(ending).encode())
         return 0
 
-    if os.waitstatus_to_exitcode(os.waitpid(forks.fork(as_init), 0)[1]) > 0:
+    if os.waitstatus_to_exitcode(os.waitpid(unprivileged.fork(as_init), 0)[1]) > 0:
         files.write(_JOB / "ended.json", _FAILED)
 
 
@@ -119,5 +119,5 @@ def _supervise(batch: int, seconds: int) -> tuple[str, str]:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    if forks.reporting(lambda: main(folder)):
+    if unprivileged.reporting(lambda: main(folder)):
         files.write(folder / "ended.json", _FAILED)

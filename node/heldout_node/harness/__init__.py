@@ -6,7 +6,7 @@ other by relative imports.
 
 from typing import Any
 
-from . import dataset, doubts
+from . import dataset, dataset_checks
 from .item import Item
 from .settings import Mistake, Settings
 
@@ -24,7 +24,7 @@ def check(settings: dict[str, Any], files: dataset.Files, calls: int | None = No
         raise Mistake(f"there are {len(items)} items and limits.calls is {calls}. Raise it.")
     labels = len({item.label.key for item in items})
     summary = f"{_counted(len(items), 'item')}, {_counted(labels, 'label')}"
-    return summary + (_rare(doubts.alone(items)) if parsed.classifies else "")
+    return summary + (_rare(dataset_checks.alone(items)) if parsed.classifies else "")
 
 
 def _rare(items: list[Item]) -> str:

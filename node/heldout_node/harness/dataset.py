@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from . import doubts, table, template, values
+from . import dataset_checks, table, template, values
 from .item import Item
 from .settings import Mistake, Settings
 from .values import Value
@@ -37,8 +37,8 @@ def read(settings: Settings, files: Files) -> list[Item]:
     try:
         rows = table.read(name, data, settings)
         items = [_from_row(row, settings, posixpath.dirname(name), fit) for row in rows]
-        doubts.check_rows(items, settings)
-        doubts.check_labels(items, settings)
+        dataset_checks.check_rows(items, settings)
+        dataset_checks.check_labels(items, settings)
     except Mistake as mistake:
         raise Mistake(f"the table {name!r}: {mistake}") from None
     return items
@@ -105,7 +105,7 @@ def _from_folders(settings: Settings, fit: dict[str, bool]) -> list[Item]:
     if len({item.label.key for item in items}) < 2:
         raise Mistake("the dataset has fewer than two label folders. Lay it out as LABEL/FILE.")
     _check_papers(names, settings)
-    doubts.check_labels(items, settings)
+    dataset_checks.check_labels(items, settings)
     return items
 
 

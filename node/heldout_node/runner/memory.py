@@ -13,9 +13,9 @@ from heldout.formats.base import ROLES, Role
 from heldout.formats.observed import Copies
 from heldout.formats.plan import Blob, Part, Plan
 from heldout_node import linux
-from heldout_node.ferry import Ferry
 from heldout_node.runner.sandbox import Runtime, User
 from heldout_node.settings import Accounts
+from heldout_node.spool_pipe import Ferry
 
 _RETURN_EVERY = 16 << 20
 

@@ -9,7 +9,7 @@ from heldout import archive
 from heldout.crypto import age
 from heldout.formats.plan import Limits, Plan
 from heldout.formats.record import Member
-from heldout_node.ferry import Ferry
+from heldout_node.spool_pipe import Ferry
 
 Notes = dict[str, tuple[bytes, int]]  # by name, a file's content and the most that it could be
 

@@ -26,16 +26,16 @@ from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
-from heldout_node.ferry import Ferry, NotStored
 from heldout_node.root.epilog import UNSENT_RUN
 from heldout_node.runner import container, expectations, observe, outputs, results
+from heldout_node.runner.containers import Parts
 from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
-from heldout_node.runner.parts import Parts
 from heldout_node.runner.sandbox import Runtime
 from heldout_node.runner.traffic import Ticker
-from heldout_node.runner.watch import Watch
+from heldout_node.runner.watchdog import Watch
 from heldout_node.settings import Accounts, JobFolder, read_policy
+from heldout_node.spool_pipe import Ferry, NotStored
 
 KEY_SECONDS = 600
 

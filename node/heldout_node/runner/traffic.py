@@ -11,7 +11,7 @@ from contextlib import suppress
 from heldout import spool
 from heldout.errors import ReasonError
 from heldout.formats.node import Counts, Traffic
-from heldout_node.ferry import Ferry
+from heldout_node.spool_pipe import Ferry
 
 
 def coarse(count: int) -> int:

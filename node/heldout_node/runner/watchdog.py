@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from heldout.errors import ReasonError
 from heldout_node import procfs
-from heldout_node.ferry import NotStored
 from heldout_node.runner.container import descendants
+from heldout_node.spool_pipe import NotStored
 
 T = TypeVar("T")
 

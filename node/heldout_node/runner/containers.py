@@ -22,7 +22,7 @@ from heldout_node.runner.memory import Memory
 from heldout_node.runner.network import Network
 from heldout_node.runner.results import log_limit
 from heldout_node.runner.sandbox import Runtime, Sandbox
-from heldout_node.runner.watch import Watch
+from heldout_node.runner.watchdog import Watch
 
 if TYPE_CHECKING:
     from heldout_node.proxy import Proxy

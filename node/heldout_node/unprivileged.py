@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from heldout.errors import HeldoutError
-from heldout_node import ferry
+from heldout_node import spool_pipe
 from heldout_node.runner.run import run
 from heldout_node.runner.sandbox import Runtime
 from heldout_node.settings import Node
@@ -29,7 +29,7 @@ def batch(node: Node, runtime: Runtime, job_id: str, nonce: str, spool: Path) ->
     os.close(their_requests)
     os.close(their_replies)
     with open(requests, "rb") as source, open(replies, "wb") as sink:
-        ferry.serve(spool, nonce, source, sink)
+        spool_pipe.serve(spool, nonce, source, sink)
     return status_of(child)
 
 
