@@ -67,7 +67,7 @@ def prepare(folder: Path) -> tuple[Office, dict[str, tuple[str, str]]]:
     close(released(office, office.plan))
     office.admit(office.fresh(), PrivateKey.generate())
     office.admit(office.fresh())
-    assert [office.home.desk.status(n).outcome or "open" for n in REAL.values()] == list(REAL)
+    assert [office.home.view.status(n).outcome or "open" for n in REAL.values()] == list(REAL)
     plans = {name: office.dataset(name=name) for name in "abcd"}
     query = "UPDATE datasets SET owner = 'another' WHERE terms = ?"
     office.plane.ledger.db.rows(query, plans[THEIRS.dataset].terms)

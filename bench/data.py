@@ -63,7 +63,7 @@ def open_step(folder: str, memory: str, note: str) -> None:
         node = Memory(Path(memory), Accounts(os.getuid(), os.getgid(), None, None))
         Path(memory, "harness").mkdir()
         with open(their_replies, "rb") as source, open(their_requests, "wb") as sink:
-            digest = node.copy_ciphertext(spool_pipe.Ferry(source, sink), plan)
+            digest = node.copy_ciphertext(spool_pipe.SpoolPipe(source, sink), plan)
         node.open_data(given["key"], plan)
         return digest != plan.ciphertext
 

@@ -56,7 +56,7 @@ def verify(folder: Path, options: argparse.Namespace) -> bool:
     count, home = options.bundles, inputs.home_with(folder, options.bundles)
     bundles = [folder / f"{number}.zip" for number in range(1, count + 1)]
     for number, path in enumerate(bundles, 1):
-        home.desk.write_bundle(number, path)
+        home.view.write_bundle(number, path)
     cosign = [*OFFLINE, tools.conda("cosign=3") / "bin/cosign", "verify-blob-attestation"]
     cosign += ["--key", home.path / "keys/operator.pub", "--insecure-ignore-tlog"]
     cosign += ["--type", "urn:heldout:record:v1", "--signature"]
@@ -142,9 +142,9 @@ def signatures(export: Path, trust: Trust) -> list[tuple[Ed25519PublicKey, bytes
 def audit(folder: Path, options: argparse.Namespace) -> bool:
     runs = options.runs
     home = inputs.home_with(folder, runs // 10)
-    home.desk.write_ledger(None, folder / "tenth")
+    home.view.write_ledger(None, folder / "tenth")
     inputs.add_runs(home.path, runs - runs // 10)
-    home.desk.write_ledger(None, folder / "whole")
+    home.view.write_ledger(None, folder / "whole")
     return compare_audits(folder, home, runs, options.rounds)
 
 

@@ -84,7 +84,7 @@ def drain(home: Home, length: int) -> tuple[bool, float, float]:
     command = [measure.HELDOUT, "courier", "--until-idle"]
     with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as courier:
         last = numbers[min(length, home.site.max_jobs) - 1]
-        while courier.poll() is None and not home.desk.status(last).job:
+        while courier.poll() is None and not home.view.status(last).job:
             time.sleep(0.2)
         before = calls().total()
         time.sleep(HELD_SECONDS)

@@ -38,7 +38,7 @@ class Trip(Simulator):
         office.stage()
         self.plan = office.fresh(plan)
         self.number = office.admit(self.plan, signer)
-        self.mailbox = Path(spool.mailbox(self.home.link.spool, self.plan.nonce))
+        self.run_folder = Path(spool.run_folder(self.home.link.spool, self.plan.nonce))
         self.job = self.home.path / "simulator/jobs" / self.plan.nonce
         self.before = self.after = lambda: None
         self.transport, self.submissions, self.ahead, self.ticks = Local(), 0, 0, 0
@@ -102,12 +102,12 @@ class Trip(Simulator):
     def clear_up(self):
         """End every open run, since each counts towards the site's `max_jobs`."""
         for run in self.office.plane.runs.open():
-            self.home.desk.cancel(run.number)
+            self.home.view.cancel(run.number)
         self.home.link.courier(self.office.plane).follow(lambda words: None)
 
     def await_request(self):
         self.reach("started")
-        until((self.mailbox / Member.REQUEST).exists)
+        until((self.run_folder / Member.REQUEST).exists)
 
     def await_end(self):
         until((self.job / "ended.json").exists, 30)

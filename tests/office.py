@@ -55,7 +55,7 @@ class Office:
         """A plan for a new dataset on these terms. Its ciphertext exists only as a digest."""
         terms = changed(self.resolved.terms, ciphertext=secrets.token_hex(32), **fields)
         envelope = statements.sign(self.home.key("evaluator"), terms)
-        self.home.desk.register(envelope, age.encrypt(self.home.broker.recipient, b"the data key"))
+        self.home.view.register(envelope, age.encrypt(self.home.broker.recipient, b"the data key"))
         digest = statements.verified(Terms, envelope, self.home.trust.keys_of("evaluator")).digest
         return changed(self.plan, terms=digest, ciphertext=terms.ciphertext)
 
@@ -70,7 +70,7 @@ class Office:
     def ending(self, number):
         """Outcome and reason, as an auditor finds them in a bundle that verifies."""
         path = self.desk.folder / f"run-{number}.zip"
-        self.home.desk.write_bundle(number, path)
+        self.home.view.write_bundle(number, path)
         read = bundle.read(path)
         verdict = result.verify(read.content, read.digests, self.home.trust)
         assert [check for check in verdict.checks if check.status == "failed"] == []

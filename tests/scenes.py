@@ -84,4 +84,6 @@ def altered(office):
 
 
 def courier_last_heard(office, number, seconds):
-    office.plane.board._db.rows("UPDATE reports SET time = time - ? WHERE run = ?", seconds, number)
+    office.plane.status_cache._db.rows(
+        "UPDATE reports SET time = time - ? WHERE run = ?", seconds, number
+    )

@@ -20,7 +20,7 @@ from heldout import files
 from heldout.crypto.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_cli.commands.operator.service import credentials_of
-from heldout_control.client.remote import Connection, RemoteCourier, RemoteDesk, sign_in
+from heldout_control.client.remote import Connection, RemoteCourier, RemoteView, sign_in
 from heldout_control.console import sessions
 from heldout_control.service.wire import ConsoleLink
 from rig import HELDOUT, until
@@ -66,7 +66,7 @@ class Party:
 
     @property
     def desk(self):
-        return RemoteDesk(self.connection)
+        return RemoteView(self.connection)
 
     @property
     def courier(self):

@@ -27,7 +27,7 @@ class HeldRun:
         """The oldest process that sees the run's node memory shares its mounts with the epilog."""
         _, self.pid, self.held = min(until(lambda: list(self._seeing())))
         self.job = self.held.parents[3]
-        self.mailbox = json.loads((self.job / "notes.json").read_text())["mailbox"]
+        self.run_folder = json.loads((self.job / "notes.json").read_text())["mailbox"]
 
     def _seeing(self):
         pattern = f"{self._state}/runs/*/memory/harness/tmp/held"
@@ -46,18 +46,18 @@ class HeldRun:
             def cover():
                 linux.unshare(linux.NEWNS)  # a thread must have its own root before it can move
                 linux.setns(mounts.fileno(), linux.NEWNS)
-                linux.mount("full", self.mailbox, "tmpfs", options="size=4k")
-                Path(self.mailbox, "filler").write_text("x")
+                linux.mount("full", self.run_folder, "tmpfs", options="size=4k")
+                Path(self.run_folder, "filler").write_text("x")
 
             thread.submit(cover).result()
             try:
                 yield
             finally:
-                thread.submit(linux.unmount, self.mailbox, linux.DETACH).result()
+                thread.submit(linux.unmount, self.run_folder, linux.DETACH).result()
 
     def await_refused_writes(self, count):
         """Each attempt makes a file and removes it. Also returns if the job gives up."""
-        folder, seen = Path(f"/proc/{self.pid}/root{self.mailbox}"), set()
+        folder, seen = Path(f"/proc/{self.pid}/root{self.run_folder}"), set()
 
         def enough():
             with suppress(OSError):

@@ -40,7 +40,7 @@ class Job:
 
     def __init__(self, lab):
         nonce = secrets.token_hex(16)
-        folder = spool.mailbox(layout.SPOOL, nonce)
+        folder = spool.run_folder(layout.SPOOL, nonce)
         self.lab, self.folder = lab, lab.path(folder)
         options = f"--partition=forced --nodelist={NODE} --comment={spool.COMMENT_PREFIX}{nonce}"
         submit = f"mkdir -p {folder}; cd {folder}; sbatch --parsable {options} --wrap '{OBEY}'"

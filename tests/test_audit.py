@@ -21,7 +21,7 @@ from heldout.formats.record import Member, Record
 from heldout.formats.trust import Revocation, TrustedKey
 from heldout_app.auditor import bundle_checks, ledger_audit
 from heldout_cli.output import history_text
-from heldout_control.interface import Unknown
+from heldout_control.interface import NotFound
 from office import Asker, changed
 from rig import Desk
 from service_rig import Served
@@ -50,7 +50,7 @@ def own(office, tmp_path):
 
 
 def exported(office, folder, ciphertext=None):
-    office.home.desk.write_ledger(ciphertext, path := folder / "export.jsonl")
+    office.home.view.write_ledger(ciphertext, path := folder / "export.jsonl")
     return path
 
 
@@ -59,7 +59,7 @@ def audited(office, folder, **asked):
 
 
 def bundle_of(office, run, folder):
-    office.home.desk.write_bundle(run, path := folder / f"run-{run}.zip")
+    office.home.view.write_bundle(run, path := folder / f"run-{run}.zip")
     return path
 
 
@@ -136,7 +136,7 @@ def test_each_role_exports_its_own_view_through_the_service(own, tmp_path):
     with Served(own.home.path) as served:
         bob, reader = served.party("bob", "evaluator"), served.party("reader", "auditor")
         for ciphertext in (None, own.plan.ciphertext):
-            with pytest.raises(Unknown):
+            with pytest.raises(NotFound):
                 bob.desk.write_ledger(ciphertext, path)
         assert not path.exists()
         keys = {"broker": bob.broker.public.id, "signers": [bob.evaluator.public.id]}
@@ -446,7 +446,7 @@ def test_a_restore_is_stated_with_what_it_lost(own, tmp_path):
     found = audited(restored, tmp_path, max_releases=9)
     assert "not resumed" in failures(found)["required-max-releases"]
     assert [dataset.standing for dataset in found.datasets] == ["frozen", "revoked", "frozen"]
-    restored.home.desk.resume(plan.ciphertext, own.resumption(plan.terms, 1, 1))
+    restored.home.view.resume(plan.ciphertext, own.resumption(plan.terms, 1, 1))
     restored.home.skip_sequences(plan.terms, 1)
     close(released(restored, plan))
     found = audited(restored, tmp_path)

@@ -23,8 +23,8 @@ def office(tmp_path_factory):
     made.home.courier(made.admit(made.fresh())).follow(lambda words: None)
     close(released(made, made.plan))
     made.export, made.zip = desk.folder / "export.jsonl", desk.folder / "run.zip"
-    made.home.desk.write_ledger(None, made.export)
-    made.home.desk.write_bundle(2, made.zip)
+    made.home.view.write_ledger(None, made.export)
+    made.home.view.write_bundle(2, made.zip)
     return made
 
 
@@ -45,7 +45,7 @@ def test_the_head_is_exported_when_an_older_checkpoint_is_better_cosigned(office
         return failures(ledger_audit.audit(path, own.home.trust, checkpoints=[held]))
 
     with Served(own.home.path) as served:
-        for through in (own.home.desk, served.party("reader", "auditor").desk):
+        for through in (own.home.view, served.party("reader", "auditor").desk):
             assert "`heldout ledger --head`" in faults(through)["held-checkpoints"]
             assert faults(through, head=True) == {}
 

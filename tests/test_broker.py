@@ -212,7 +212,7 @@ def signed_but_undelivered(office):
 
 def test_a_revocation_first_logs_the_release_that_a_crash_held_back(office):
     asker, _ = signed_but_undelivered(office)
-    assert office.home.desk.revoke(asker.plan.ciphertext).releases == 1
+    assert office.home.view.revoke(asker.plan.ciphertext).releases == 1
     query = "SELECT kind FROM events WHERE terms = ? ORDER BY position"
     kinds = [kind for (kind,) in office.plane.ledger.db.rows(query, asker.plan.terms)]
     assert kinds[-3:] == ["released", "revoked", "stopping"]
@@ -226,7 +226,7 @@ def test_a_key_that_is_on_its_way_goes_no_further_after_a_revocation(office, giv
     assert keys.log_answer(release, 0)
     if given == "before":
         keys.give_key(release, "AAAA")
-    office.home.desk.revoke(asker.plan.ciphertext)
+    office.home.view.revoke(asker.plan.ciphertext)
     assert keys.log_answer(release, 0) is None
     if given == "after":
         keys.give_key(release, "AAAA")

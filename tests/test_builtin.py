@@ -17,7 +17,7 @@ from heldout.config import config_files
 from heldout.config.builtin_harness import Builtin
 from heldout.errors import InputError
 from heldout_node.harness.evaluate import evaluate
-from heldout_node.harness.settings import Mistake, Settings
+from heldout_node.harness.settings import DatasetError, Settings
 from rig import ANY_HOST, SERVE
 
 USUAL = {"input": "text", "label": "label", "request": "{input}", "answer": "label"}
@@ -227,12 +227,12 @@ def test_any_reply_scores_as_a_wrong_answer_and_spoils_no_other_call(kind, keys)
     ("keys", "message"), [({"unanswered": "fail"}, '"fail"'), ({"metrics": ["mae"]}, "no worst")]
 )
 def test_one_unanswered_item_can_fail_the_run(keys, message):
-    with pytest.raises(Mistake, match=message):
+    with pytest.raises(DatasetError, match=message):
         run(TWO, lambda body: HOSTILE["error"] if b"hard" in body else ONE, **keys)
 
 
 def test_with_no_answer_at_all_the_log_says_why(capsys):
-    with pytest.raises(Mistake, match="no item was answered"):
+    with pytest.raises(DatasetError, match="no item was answered"):
         run(TWO, lambda _: ok(b'{"class": 1}'))
     log = capsys.readouterr().err
     assert "2 unanswered: the reply has no 'label'" in log

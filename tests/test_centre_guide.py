@@ -186,14 +186,14 @@ def test_what_a_skipped_epilog_left_is_wiped_before_the_next_job(centre):
 @pytest.mark.parametrize("hook", ["prolog", "epilog"])
 def test_any_later_job_delivers_a_receipt_that_the_node_kept(centre, hook):
     spool = f"{SHARED}/heldout/spool"
-    mailbox = f"{spool}/runs/{'0' * 32}"
-    centre.sh(f"mkdir -p {mailbox}", user="operator")
+    run_folder = f"{spool}/runs/{'0' * 32}"
+    centre.sh(f"mkdir -p {run_folder}", user="operator")
     centre.prepare_run(910)
     centre.sh(f"{CLAIM.format(910)}; mount -t tmpfs absent {spool}", "n1")
     assert centre.hook("prolog", 911).returncode == 0  # which wipes after the skipped epilog
-    centre.sh(f"umount {spool}; test ! -e {STATE}/runs/910 -a ! -e {mailbox}/receipt.json", "n1")
+    centre.sh(f"umount {spool}; test ! -e {STATE}/runs/910 -a ! -e {run_folder}/receipt.json", "n1")
     assert centre.hook(hook, 911).returncode == 0
-    assert centre.sh(f"stat -c %U {mailbox}/receipt.json; rm -r {mailbox}") == "operator"
+    assert centre.sh(f"stat -c %U {run_folder}/receipt.json; rm -r {run_folder}") == "operator"
     assert centre.sh(f"rm -f {STATE}/jobs/911; ls -A {STATE}/undelivered", "n1") == ""
 
 

@@ -23,7 +23,7 @@ from heldout.formats.plan import Extent, Limits
 from heldout_node.runner import outputs, results
 from heldout_node.runner.memory import Memory
 from heldout_node.settings import Accounts
-from heldout_node.spool_pipe import Ferry
+from heldout_node.spool_pipe import SpoolPipe
 from rig import ANY_HOST, CLIENT
 
 NAME = "patient-7c1f09e2b6a4"
@@ -235,9 +235,9 @@ def send(out, logs):
     """All that crosses to the spool, the sealed results in it, and their key."""
     key, crossed = age.generate_identity(), io.BytesIO()
     plan = SimpleNamespace(limits=LIMITS, recipient=age.recipient_of(key))
-    ferry = Ferry(io.BytesIO(b'{"stored": true}\n'), crossed)
+    pipe = SpoolPipe(io.BytesIO(b'{"stored": true}\n'), crossed)
     found, notes = outputs.collect(out, LIMITS), results.logs(LIMITS, logs)
-    digest = results.send(ferry, plan, found, notes, out / "no-calls")
+    digest = results.send(pipe, plan, found, notes, out / "no-calls")
     announcement, _, sealed = crossed.getvalue().partition(b"\n")
     assert json.loads(announcement)["size"] == len(sealed)
     assert hashlib.sha256(sealed).hexdigest() == digest

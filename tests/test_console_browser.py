@@ -43,7 +43,7 @@ def filled(tmp_path_factory):
         office.stage()
         office.admit(office.fresh())
         if number == 3:
-            office.home.desk.cancel(number)
+            office.home.view.cancel(number)
         office.home.courier(number).follow(lambda words: None)
     assert office.ending(2) == ("succeeded", None)
     office.admit(office.fresh())

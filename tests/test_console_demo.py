@@ -27,7 +27,7 @@ def ends_cleanly(process, number):
 
 
 def test_the_link_leads_to_the_run_before_it_starts_and_it_then_succeeds(simulated):
-    desk = Home(simulated.home).desk
+    desk = Home(simulated.home).view
     with demo(simulated) as (process, said), httpx.Client(trust_env=False, timeout=60) as client:
         page = client.get(said["link"], follow_redirects=True)
         assert (page.status_code, page.url.path) == (200, f"/console/runs/{said['run']}")
@@ -40,7 +40,7 @@ def test_the_link_leads_to_the_run_before_it_starts_and_it_then_succeeds(simulat
 def test_an_early_end_leaves_no_run_open(simulated):
     with demo(simulated) as (process, said):
         ends_cleanly(process, signal.SIGTERM)
-    status = Home(simulated.home).desk.status(said["run"])
+    status = Home(simulated.home).view.status(said["run"])
     assert (status.state, status.reason) == ("recorded", "cancelled")
 
 

@@ -76,7 +76,7 @@ def populate(folder):
     broker = next(k for k in home.trust.keys if (k.role, k.name) == ("broker", "bob"))
     own = {"broker": broker.public.id, "key_holder": "evaluator", "signers": [key.public.id]}
     terms = changed(office.resolved.terms, name="bobs-data", ciphertext="b" * 64, **own)
-    view = home.desk.register(statements.sign(key, terms), None)
+    view = home.view.register(statements.sign(key, terms), None)
     office.admit(changed(plan, name="bobs-plan", terms=view.terms), key)
     clients = {"operator": signed_in(home), "alice": alice, "bob": bob}
     return SimpleNamespace(office=office, main=plan.ciphertext, odd=odd.ciphertext, **clients)

@@ -26,7 +26,7 @@ def office(tmp_path_factory):
 
 def drawn(office, which, silent=False, trust=None, **held):
     plane, number = office.plane, getattr(which, "number", which)
-    run, report = plane.runs.get(number), plane.board.read(number)[0]
+    run, report = plane.runs.get(number), plane.status_cache.read(number)[0]
     members = replace(reading.held(plane, run), **held)
     return picture.draw(known.examine(run, members, trust or plane.trust(), report, silent), "host")
 
@@ -233,7 +233,7 @@ def test_a_release_that_lapsed_is_shown(office):
 
 
 def test_sealed_results_that_are_changed_or_lost_are_noticed(office):
-    path = office.home.desk.bundle(1)[Member.RESULTS]
+    path = office.home.view.bundle(1)[Member.RESULTS]
     whole = path.read_bytes()
     assert drawn(office, 1).faults == []
     try:
@@ -274,7 +274,7 @@ def test_with_a_silent_courier_nothing_moves(office):
 
 def test_a_cancelled_run_is_stopping(office):
     scene = Scene(office).asks().reports(calls=10)
-    office.home.desk.cancel(scene.number)
+    office.home.view.cancel(scene.number)
     p = drawn(office, scene)
     assert (p.headline, p.stoppable, p.data_path.value) == ("Stopping", False, "open")
 

@@ -82,7 +82,7 @@ def test_a_real_run_from_queued_to_verified_without_a_reload(office, visit):
     def carry_until(reached):
         def step():
             courier.step()
-            return reached(slow.home.desk.status(number))
+            return reached(slow.home.view.status(number))
 
         until(step)
 

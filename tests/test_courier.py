@@ -56,7 +56,7 @@ def empty(path):
 )
 def test_a_message_damaged_before_the_key_gets_no_key(trip, name, damage):
     trip.await_request()
-    damage(trip.mailbox / name)
+    damage(trip.run_folder / name)
     assert trip.finish() == ("refused", "bad-key-request", 0)
 
 
@@ -76,12 +76,12 @@ def test_a_message_damaged_before_the_key_gets_no_key(trip, name, damage):
 def test_a_message_damaged_after_the_key_gives_no_success(trip, name, damage, reason):
     trip.reach("released")
     trip.await_end()
-    damage(trip.mailbox / name)
+    damage(trip.run_folder / name)
     assert trip.finish() == ("failed", reason, 1)
 
 
 def test_a_plan_cut_in_the_spool_gets_no_key(trip):
-    trip.before = lambda: cut(trip.mailbox / Member.PLAN)
+    trip.before = lambda: cut(trip.run_folder / Member.PLAN)
     assert trip.finish() == ("failed", "spool-error", 0)
 
 
@@ -94,9 +94,9 @@ def test_a_plan_cut_in_the_spool_gets_no_key(trip):
 )
 def test_a_changed_answer_gives_no_success(trip, change, reason):
     trip.await_request()
-    members = {name: (trip.mailbox / name).read_bytes() for name in Member.FOR_KEY}
+    members = {name: (trip.run_folder / name).read_bytes() for name in Member.FOR_KEY}
     answer = changed(trip.plane.request_key(trip.number, members), **change)
-    (trip.mailbox / spool.ANSWER).write_bytes(answer.encode())
+    (trip.run_folder / spool.ANSWER).write_bytes(answer.encode())
     trip.await_end()
     assert trip.finish() == ("failed", reason, 1)
 
@@ -104,7 +104,7 @@ def test_a_changed_answer_gives_no_success(trip, change, reason):
 def test_a_new_courier_at_every_step_submits_once_and_gets_one_key(trip):
     until(lambda: trip.courier().step() and "recorded" in trip.run)
     assert (trip.finish(), trip.submissions) == (("succeeded", None, 1), 1)
-    assert not trip.mailbox.exists()
+    assert not trip.run_folder.exists()
 
 
 def test_a_courier_that_takes_over_finds_the_submitted_job(trip):
@@ -147,7 +147,7 @@ def test_a_job_forgotten_after_its_end_is_judged_on_the_nodes_evidence(trip):
 
 def test_a_job_past_its_time_limit_is_ended_and_wiped(trip):
     trip.reach("started")
-    until((trip.mailbox / Member.PROLOG).exists)
+    until((trip.run_folder / Member.PROLOG).exists)
     trip.observe = raising(OSError("the controller is down"))
     trip.plane.request_key = lambda number, members: None
     assert "the controller is down" in trip.watch(job_seconds(trip.plan) + 700)
@@ -236,5 +236,5 @@ def test_sbatch_gets_the_plans_resources_and_our_options_override_the_sites():
 
 
 def test_results_that_cannot_be_stored_still_leave_a_signed_statement(trip):
-    trip.before = (trip.mailbox / Member.RESULTS).mkdir
+    trip.before = (trip.run_folder / Member.RESULTS).mkdir
     assert trip.finish() == ("failed", "spool-error", 1)

@@ -79,7 +79,7 @@ def test_a_run_at_a_site_that_is_gone_can_be_cancelled_and_sleep_does_not_hasten
     trip.reach("released")
     trip.await_end()
     trip.observe = trip.transport.sizes = DOWN
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     trip.watch(GRACE_SECONDS + 300)
     trip.ahead += NIGHT
     trip.step(NIGHT)  # a process that was stopped finds both clocks moved
@@ -90,7 +90,7 @@ def test_a_run_at_a_site_that_is_gone_can_be_cancelled_and_sleep_does_not_hasten
 
 def test_a_cancelled_job_that_ends_during_a_sleep_is_recorded_as_it_ended(trip):
     withhold_key(trip)
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     trip.step()
     trip.await_end()
     trip.sleep(NIGHT)
@@ -126,7 +126,7 @@ def test_a_job_that_is_still_queued_at_its_deadline_ends_only_on_a_fresh_answer(
 
 def test_a_job_that_the_spool_shows_as_started_is_not_past_its_queue_deadline(trip):
     keep_pending(trip)
-    until((trip.mailbox / Member.PROLOG).exists)
+    until((trip.run_folder / Member.PROLOG).exists)
     trip.observe = DOWN
     trip.outlast_grace()
     trip.sleep(NIGHT)
@@ -141,7 +141,7 @@ def test_a_deadline_is_kept_when_the_spools_pauses_miss_the_schedulers_rounds(tr
     trip.step(15)
     trip.cancel = lambda nonce: None
     trip.transport.sizes = DOWN
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     for _ in range(3 * GRACE_SECONDS // 15):
         trip.ahead += 15
         trip.step(15)
@@ -166,7 +166,7 @@ def test_sleep_does_not_use_up_the_patience_for_a_late_receipt(trip):
     trip.set_site(receipt_seconds=90)
     trip.reach("released")
     trip.await_end()
-    receipt = trip.mailbox / Member.RECEIPT
+    receipt = trip.run_folder / Member.RECEIPT
     hidden = receipt.rename(receipt.with_suffix(".late"))
     trip.says("the wipe receipt")
     trip.sleep(NIGHT)

@@ -40,7 +40,7 @@ def calls(holder, name):
 
 
 def report(trip, number=None):
-    return trip.home.desk.status(number or trip.number).report
+    return trip.home.view.status(number or trip.number).report
 
 
 def with_input(office, data):
@@ -152,7 +152,7 @@ def test_a_plane_that_is_away_or_full_for_days_loses_nothing(trip):
 def test_messages_that_show_late_or_in_part_are_waited_for(trip, late):
     def withhold(names, event):
         for name in names:
-            path = trip.mailbox / name
+            path = trip.run_folder / name
             whole = path.read_bytes()
             path.unlink()
             if late == "cut" or name == Member.REQUEST:
@@ -173,7 +173,7 @@ def test_messages_that_show_late_or_in_part_are_waited_for(trip, late):
 def test_a_request_waits_for_an_evaluators_broker(trip):
     trip.plane.request_key = lambda number, members: None
     trip.says("waiting for the evaluator's key broker")
-    assert not (trip.mailbox / spool.ANSWER).exists()
+    assert not (trip.run_folder / spool.ANSWER).exists()
     del trip.plane.request_key
     assert trip.finish() == SUCCESS
 
@@ -202,7 +202,7 @@ def test_a_spoilt_copy_in_the_spool_is_replaced_before_submission(trip, whole):
 def test_results_go_on_from_where_they_were_cut_off(trip):
     trip.reach("released")
     trip.await_end()
-    data = (trip.mailbox / Member.RESULTS).read_bytes()
+    data = (trip.run_folder / Member.RESULTS).read_bytes()
     trip.plane.results.append(hashlib.sha256(data).hexdigest(), 0, data[:100])
     reads = calls(trip.transport, "read")
     assert trip.finish() == SUCCESS
@@ -210,7 +210,7 @@ def test_results_go_on_from_where_they_were_cut_off(trip):
 
 
 def test_a_missing_blob_holds_up_its_own_run_alone_until_the_queue_deadline(trip):
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     plan, digest = with_input(trip.office, os.urandom(10))
     waiting = trip.office.admit(trip.office.fresh(plan))
     behind = Trip(trip.office)
@@ -221,11 +221,11 @@ def test_a_missing_blob_holds_up_its_own_run_alone_until_the_queue_deadline(trip
     behind.ahead = behind.plane.site.queue_seconds + 5
     until(lambda: behind.step() is None)
     assert trip.office.ending(waiting) == ("failed", "queue-timeout")
-    assert digest in trip.home.desk.status(waiting).detail
+    assert digest in trip.home.view.status(waiting).detail
 
 
 def test_neither_a_long_transfer_nor_a_bug_in_another_run_holds_up_a_key(trip):
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     office, data, go_on = trip.office, os.urandom(10), threading.Event()
     plan, digest = with_input(office, data)
     upload(office.plane.blobs, digest, lambda write: write(data))
@@ -283,7 +283,7 @@ def test_a_report_goes_when_it_changes_and_every_fifteen_seconds(trip):
 def test_a_job_that_a_restored_ledger_does_not_know_is_cancelled(trip):
     trip.plane.claim = lambda number, token: True  # the claim lies in the part that was lost
     trip.step()
-    until((trip.mailbox / Member.PROLOG).exists)
+    until((trip.run_folder / Member.PROLOG).exists)
     trip.plane.note(trip.number, "stopping", stop=Stop(reason="ledger-restored"))
     trip.courier()
     assert trip.finish() == ("failed", "ledger-restored", 0)

@@ -11,7 +11,7 @@ from heldout import sealing, statements
 from heldout.crypto import age
 from heldout.crypto.keys import PrivateKey
 from heldout.formats.trust import TrustedKey
-from heldout_control.evaluator_view import Desk as LocalDesk
+from heldout_control.evaluator_view import EvaluatorView as LocalView
 from heldout_control.keys.broker import Broker
 from heldout_control.storage.file_store import upload
 from heldout_node.runner.run import KEY_SECONDS
@@ -54,7 +54,7 @@ class HeldTrip(Trip):
             TrustedKey(name=name, role="evaluator", key=self.signer.public.text),
             TrustedKey(name=name, role="broker", key=key.public.text),
         )
-        self.desk = LocalDesk(office.plane, self.signer.public.id)
+        self.desk = LocalView(office.plane, self.signer.public.id)
         self.broker = Broker(
             folder / "broker.sqlite", lambda: key, lambda: home.trust, age.generate_identity()
         )
@@ -89,7 +89,7 @@ def held(office, tmp_path):
 
 
 def doing(trip):
-    return trip.home.desk.status(trip.number).report.doing
+    return trip.home.view.status(trip.number).report.doing
 
 
 @pytest.mark.parametrize("seen_before", [False, True])
@@ -97,7 +97,7 @@ def test_a_run_is_submitted_only_once_its_broker_has_been_seen_lately(held, late
     if seen_before:
         held.wake_broker()
         later(151)
-    held.home.desk.key_cases()  # somebody else's broker
+    held.home.view.key_cases()  # somebody else's broker
     held.watch(300)
     assert (list(held.run.events), held.submissions) == (["admitted"], 0)
     assert "key broker has not been seen lately" in doing(held)
@@ -115,7 +115,7 @@ def test_a_run_without_its_broker_holds_up_no_other_and_ends_at_the_queue_deadli
     behind.courier(every_run=True)
     until(lambda: behind.step(1) and behind.submissions)
     assert ("submitting" in held.run, "submitting" in behind.run) == (False, True)
-    behind.home.desk.cancel(behind.number)
+    behind.home.view.cancel(behind.number)
     behind.reach("recorded")
     behind.step()
     behind.step(10)
@@ -127,7 +127,7 @@ def test_a_run_without_its_broker_holds_up_no_other_and_ends_at_the_queue_deadli
 
 
 def test_a_service_that_notes_no_brokers_has_its_runs_submitted(held):
-    held.plane.board._db.rows("DROP TABLE IF EXISTS brokers")
+    held.plane.status_cache._db.rows("DROP TABLE IF EXISTS brokers")
     held.step()
     assert held.submissions == 1
 
@@ -195,7 +195,7 @@ def test_a_run_carries_those_that_keep_it_from_its_turn_only_if_nobody_else_does
     behind.reach("submitting")
     assert trip.office.ending(trip.number) == ("succeeded", None)
     behind.step()
-    assert not trip.mailbox.exists()
+    assert not trip.run_folder.exists()
 
 
 def test_a_run_with_no_room_for_its_results_waits_says_why_and_can_be_cancelled(trip, monkeypatch):
@@ -206,7 +206,7 @@ def test_a_run_with_no_room_for_its_results_waits_says_why_and_can_be_cancelled(
         trip.step(1)
     assert (len(tries), trip.submissions) == (5, 0)  # after 0, 2, 4, 8 and 16 s
     assert "no room for the results" in doing(trip)
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     assert trip.finish() == ("failed", "cancelled", 0)
 
 
@@ -215,7 +215,7 @@ def test_a_job_that_gets_no_key_for_lack_of_room_can_be_cancelled(trip, monkeypa
     monkeypatch.setattr(trip.plane.recorder, "reserve_room", FULL)
     monkeypatch.setattr(trip.plane.results, "append", FULL)
     trip.says("no room for the results")
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     assert trip.finish() == ("failed", "cancelled", 0)
     assert trip.record.summary.wipe.clean
 
@@ -224,7 +224,7 @@ def test_a_cancelled_runs_results_get_ten_minutes_to_find_room(trip, monkeypatch
     trip.reach("released")
     trip.await_end()
     monkeypatch.setattr(trip.plane.results, "append", FULL)
-    trip.home.desk.cancel(trip.number)
+    trip.home.view.cancel(trip.number)
     trip.says("no room for the results")
     assert "recorded" not in trip.run
     trip.ahead += 601

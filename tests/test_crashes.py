@@ -126,7 +126,7 @@ def test_no_key_is_released_twice(crashed):
 def test_every_run_ends_in_a_record_and_every_job_succeeds(crashed):
     for run in crashed.runs:
         path = crashed.folder / f"{run.number}.zip"
-        crashed.home.desk.write_bundle(run.number, path)
+        crashed.home.view.write_bundle(run.number, path)
         verdict = bundle_checks.verify(path, crashed.home.trust)
         # A courier that dies between its claim and sbatch cannot know that no job exists.
         assert (verdict.verified, verdict.reason) == (True, None if run.job else "submit-failed")

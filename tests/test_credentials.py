@@ -10,7 +10,7 @@ from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout_app.home import home as homes
 from heldout_cli.commands.operator.service import credentials_of
-from heldout_control.client.remote import Denied, RemoteDesk, sign_in
+from heldout_control.client.remote import Denied, RemoteView, sign_in
 from heldout_control.service.credentials import DAY
 from heldout_control.service.wire import SignIn
 from office import changed
@@ -152,7 +152,7 @@ def test_the_commands_act_on_a_running_service_at_once(simulated):
         ann = sign_in(connection, json.loads(invited.stdout)["code"], *new_keys())
         assert (ann.name, ann.role, len(replies)) == ("ann", "auditor", 2)
         assert DAY < ann.expires - time.time() <= 2 * DAY
-        desk = RemoteDesk(served.connection(ann.token))
+        desk = RemoteView(served.connection(ann.token))
         assert desk.runs() == []
         listed = json.loads(simulated.heldout("credentials", "--revoke", "ann", "--json").stdout)
         assert [(row["name"], row["standing"]) for row in listed] == [("ann", "revoked")]

@@ -20,12 +20,12 @@ from heldout.encoding import sha256
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Job
 from heldout_app.evaluator import dataset_checks
-from heldout_app.evaluator.broker_loop import Keeper
+from heldout_app.evaluator.broker_loop import BrokerLoop
 from heldout_app.home import joining
 from heldout_app.home.home import Home
 from heldout_cli import api, main
-from heldout_control.client.remote import RemoteDesk
-from heldout_control.evaluator_view import Desk as LocalDesk
+from heldout_control.client.remote import RemoteView
+from heldout_control.evaluator_view import EvaluatorView as LocalView
 from heldout_control.interface import Deferred, KeyCase, Report
 from office import changed
 from rig import Desk, predicate, until
@@ -122,7 +122,7 @@ def world(tmp_path_factory):
 def eve(world, tmp_path):
     user = world.evaluator(tmp_path)
     yield user
-    desk = LocalDesk(Home(world.operator.home).plane, None)
+    desk = LocalView(Home(world.operator.home).plane, None)
     for run in desk.runs():  # so that no later courier starts them
         desk.cancel(run.run)
 
@@ -236,7 +236,7 @@ def test_a_changed_key_is_not_taken(world, eve, whose):
 
 
 def test_a_courier_gets_the_site_file_without_ssh(world, tmp_path, monkeypatch):
-    real = RemoteDesk.site_view
+    real = RemoteView.site_view
 
     def far(desk):
         view = real(desk)
@@ -246,7 +246,7 @@ def test_a_courier_gets_the_site_file_without_ssh(world, tmp_path, monkeypatch):
         }
         return changed(view, site=type(view.site).parse(site))
 
-    monkeypatch.setattr(RemoteDesk, "site_view", far)
+    monkeypatch.setattr(RemoteView, "site_view", far)
     user = User(tmp_path)
     user.says(0, *world.joining("carrier", "courier"))
     assert tomllib.loads((user.home / "site.toml").read_text())["slurm"] == {"partition": "p"}
@@ -254,7 +254,7 @@ def test_a_courier_gets_the_site_file_without_ssh(world, tmp_path, monkeypatch):
 
 
 def test_a_failed_seal_leaves_no_file_and_no_key(eve, monkeypatch):
-    lose_reply(monkeypatch, RemoteDesk, "register", arrives=False)
+    lose_reply(monkeypatch, RemoteView, "register", arrives=False)
     eve.says(2, "seal", __file__, "-o", "x.sealed", *HELD)
     assert [path.name for path in eve.folder.iterdir()] == ["home"]
     assert eve.json("datasets") == {"datasets": []}
@@ -264,11 +264,11 @@ def test_a_failed_seal_leaves_no_file_and_no_key(eve, monkeypatch):
 def test_a_submit_that_was_cut_off_makes_one_run_and_no_gap(world, eve, monkeypatch, arrives):
     sealed = eve.seal()
     plan, other = eve.plan(sealed=sealed), eve.plan(sealed=sealed, name="other")
-    lose_reply(monkeypatch, RemoteDesk, "admit", arrives)
+    lose_reply(monkeypatch, RemoteView, "admit", arrives)
     assert "will not make a second run" in eve.says(2, "submit", plan)
     eve.says(0, "submit", plan)
     assert len(eve.json("list")["runs"]) == 1
-    lose_reply(monkeypatch, RemoteDesk, "admit", arrives)
+    lose_reply(monkeypatch, RemoteView, "admit", arrives)
     eve.says(2, "submit", plan)
     assert "was cut off" in eve.says(0, "submit", other)
     assert sequences(world.operator, eve.json("list")["runs"]) == [3, 2, 1]
@@ -303,10 +303,10 @@ def test_status_says_what_a_run_waits_for(world, eve):
 
 def test_other_terms_from_the_plane_are_refused(eve, monkeypatch):
     sealed, home = eve.seal("--max-runs", 1), Home(eve.home)
-    view = home.desk.dataset(sha256(sealed.read_bytes()))
+    view = home.view.dataset(sha256(sealed.read_bytes()))
     looser = changed(statements.unverified(Terms, view.envelope), max_runs=None)
     forged = changed(view, envelope=statements.sign(home.key("evaluator"), looser))
-    monkeypatch.setattr(RemoteDesk, "dataset", lambda *_: forged)
+    monkeypatch.setattr(RemoteView, "dataset", lambda *_: forged)
     assert "other terms" in eve.says(4, "submit", eve.plan(sealed=sealed))
 
 
@@ -319,7 +319,7 @@ def test_fetch_keeps_only_a_true_bundle_of_that_run(eve, monkeypatch):
     assert "not of your run" in eve.says(4, "fetch", first)
     shutil.rmtree(eve.home / "runs")
     for given, fault in ((kept, "not of your run"), (kept[:-99], "")):
-        monkeypatch.setattr(RemoteDesk, "write_bundle", lambda _, n, p, b=given: p.write_bytes(b))
+        monkeypatch.setattr(RemoteView, "write_bundle", lambda _, n, p, b=given: p.write_bytes(b))
         assert fault in eve.says(4, "fetch", second, "--bundle", "a.zip")
     assert [path.read_bytes() for path in eve.folder.glob("*.zip")] == [kept]
     assert not list(eve.folder.glob(".*"))
@@ -335,12 +335,12 @@ def test_a_key_that_the_evaluator_holds(world, eve):
             "evaluator",
         )
         number = eve.json("submit", plan)["run"]
-        until(lambda: Home(eve.home).desk.status(number).state == "awaiting-key")
+        until(lambda: Home(eve.home).view.status(number).state == "awaiting-key")
         assert "is waiting for your broker" in eve.says(0, "status", number)
         with running(eve, "broker", "--poll-seconds", 0.2) as broker:
             broker.stdout.readline()
             assert "release 2 of 2" in broker.stdout.readline()
-            until(lambda: Home(eve.home).desk.status(number).outcome)
+            until(lambda: Home(eve.home).view.status(number).outcome)
         assert broker.returncode == 0
     assert eve.json("fetch", number)["outcome"] == "succeeded"
     terms = predicate(eve.folder / "a.zip", "plan.json")["terms"]
@@ -364,23 +364,23 @@ def test_the_broker_goes_on_past_a_bad_case(eve, monkeypatch):
     case = {"terms": "0" * 64, "members": {}, "job": None, "releases": 0}
     brokers = (home.broker.id, home.site_view.broker, home.broker.id)
     cases = [KeyCase(run=n, broker=broker, **case) for n, broker in enumerate(brokers, 1)]
-    monkeypatch.setattr(RemoteDesk, "key_cases", lambda _: cases)
-    keeper = Keeper(home, said.append)
-    keeper.step()
-    keeper.step()
+    monkeypatch.setattr(RemoteView, "key_cases", lambda _: cases)
+    broker_loop = BrokerLoop(home, said.append)
+    broker_loop.step()
+    broker_loop.step()
     assert [line.partition(":")[0] for line in said] == ["run 1", "run 3"]
 
 
 def test_the_broker_does_not_believe_a_list_from_before_it_slept(eve, monkeypatch):
     home, said, real = Home(eve.home), [], time.time
     case = {"terms": "0" * 64, "members": {}, "job": None, "releases": 0, "broker": home.broker.id}
-    monkeypatch.setattr(RemoteDesk, "key_cases", lambda _: [KeyCase(run=n, **case) for n in (1, 2)])
+    monkeypatch.setattr(RemoteView, "key_cases", lambda _: [KeyCase(run=n, **case) for n in (1, 2)])
 
     def sleep(line):
         said.append(line)
         monkeypatch.setattr(time, "time", lambda: real() + 600)
 
-    Keeper(home, sleep).step()
+    BrokerLoop(home, sleep).step()
     assert [line.partition(":")[0] for line in said] == ["run 1"]
 
 
@@ -393,11 +393,11 @@ def test_a_remote_courier_is_told_to_wait_for_the_broker(world, eve):
 def test_a_revocation_after_a_lost_answer_leaves_a_history_that_audits(world, eve, monkeypatch):
     sealed, operator = eve.seal(*HELD), Home(world.operator.home)
     number = eve.json("submit", eve.plan(sealed=sealed))["run"]
-    courier, keeper = operator.courier(number), Keeper(Home(eve.home), lambda line: None)
-    keeper.step()
+    courier, broker_loop = operator.courier(number), BrokerLoop(Home(eve.home), lambda line: None)
+    broker_loop.step()
     until(lambda: "evaluator's key broker" in courier.step())
-    lose_reply(monkeypatch, RemoteDesk, "log_answer", arrives=False)
-    keeper.step()
+    lose_reply(monkeypatch, RemoteView, "log_answer", arrives=False)
+    broker_loop.step()
     eve.says(0, "revoke", sealed, "--yes")
     assert list(operator.plane.runs.get(number).events)[-2:] == ["released", "stopping"]
     courier.follow(lambda words: None)
@@ -492,7 +492,7 @@ def test_a_restored_evaluator_gives_the_count_and_the_operator_cannot_lower_it(w
     eve.home.rename(eve.folder / "old")
     assert "frozen" in eve.says(0, "restore", "backup", "--storage-key", "old/keys/storage.key")
     assert "heldout resume" in eve.says(2, "submit", plan)
-    LocalDesk(Home(world.operator.home).plane, None).cancel(later)
+    LocalView(Home(world.operator.home).plane, None).cancel(later)
     with world.carrying():
         assert eve.json("wait", waiting, status=3)["reason"] == "dataset-frozen"
     eve.says(0, "resume", sealed, "--releases", 1)
@@ -508,7 +508,7 @@ def test_a_restored_evaluator_gives_the_count_and_the_operator_cannot_lower_it(w
 
 def test_a_cancel_that_the_operator_ignores_still_gets_no_key(world, eve, monkeypatch):
     run = eve.json("submit", eve.plan(sealed=eve.seal(*HELD)))["run"]
-    monkeypatch.setattr(RemoteDesk, "cancel", RemoteDesk.status)
+    monkeypatch.setattr(RemoteView, "cancel", RemoteView.status)
     eve.says(0, "cancel", run, "--no-wait")
     with world.carrying():
         assert eve.json("wait", run, status=3)["reason"] == "cancelled"
@@ -516,14 +516,14 @@ def test_a_cancel_that_the_operator_ignores_still_gets_no_key(world, eve, monkey
 
 
 def test_a_plane_that_hangs_cannot_put_off_a_revocation(eve, monkeypatch):
-    sealed, real = eve.seal(*HELD), RemoteDesk.consistency
+    sealed, real = eve.seal(*HELD), RemoteView.consistency
 
     def meanwhile(desk, since):
-        monkeypatch.setattr(RemoteDesk, "consistency", real)
+        monkeypatch.setattr(RemoteView, "consistency", real)
         eve.says(0, "revoke", sealed, "--yes")
         return real(desk, since)
 
-    monkeypatch.setattr(RemoteDesk, "consistency", meanwhile)
+    monkeypatch.setattr(RemoteView, "consistency", meanwhile)
     dataset_checks.follow(Home(eve.home))
     assert eve.key(sealed) is None
 

@@ -26,7 +26,7 @@ def test_a_job_that_cannot_wait_has_its_statement_and_receipt_sent_by_the_epilog
         if anywhere.lab:
             anywhere.lab.sh(f"scancel {run.job.name}")
         else:
-            (anywhere.home / "simulator/jobs" / Path(run.mailbox).name / "cancel").touch()
+            (anywhere.home / "simulator/jobs" / Path(run.run_folder).name / "cancel").touch()
 
     ran = is_cancelled_with_a_full_spool(anywhere, run, cancel)
     assert ran.ending == (3, "failed", "cancelled"), ran.stderr

@@ -96,8 +96,8 @@ def test_an_unregistered_dataset_gets_no_run(office):
 
 def test_a_ciphertext_cannot_get_looser_terms(office):
     looser = changed(office.resolved.terms, allow=["node-network", *ANY_HOST[1::2]])
-    before = office.home.desk.dataset(looser.ciphertext)
+    before = office.home.view.dataset(looser.ciphertext)
     with pytest.raises(InputError, match="other terms"):
         key = age.encrypt(office.home.broker.recipient, b"the data key")
-        office.home.desk.register(statements.sign(office.home.key("evaluator"), looser), key)
-    assert office.home.desk.dataset(looser.ciphertext) == before
+        office.home.view.register(statements.sign(office.home.key("evaluator"), looser), key)
+    assert office.home.view.dataset(looser.ciphertext) == before

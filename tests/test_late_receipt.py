@@ -25,8 +25,8 @@ def trip(office):
     trip = Trip(office)
     trip.reach("released")
     trip.await_end()
-    kept = (trip.mailbox / Member.RECEIPT).rename(trip.job / "kept")
-    trip.deliver = lambda: kept.rename(trip.mailbox / Member.RECEIPT)
+    kept = (trip.run_folder / Member.RECEIPT).rename(trip.job / "kept")
+    trip.deliver = lambda: kept.rename(trip.run_folder / Member.RECEIPT)
     return trip
 
 
@@ -54,7 +54,7 @@ def test_a_receipt_is_waited_for_while_the_spool_is_full_and_for_a_while_after(t
 def test_a_spool_that_stays_full_still_gives_a_record(trip, cancelled, monkeypatch):
     trip.transport.put = FULL
     if cancelled:
-        trip.home.desk.cancel(trip.number)
+        trip.home.view.cancel(trip.number)
     else:
         monkeypatch.setattr("heldout_control.courier.collect.UNWRITABLE_SECONDS", 600)
     assert still_waits(trip, 500)
@@ -82,9 +82,9 @@ def end_as(trip, state):
 
 def test_a_runner_that_could_not_write_shows_an_outage_that_the_courier_missed(trip):
     end_as(trip, "FAILED")
-    statement = (trip.mailbox / Member.RUN).rename(trip.job / "statement")
+    statement = (trip.run_folder / Member.RUN).rename(trip.job / "statement")
     assert still_waits(trip, 500)
-    statement.rename(trip.mailbox / Member.RUN)
+    statement.rename(trip.run_folder / Member.RUN)
     trip.deliver()
     assert trip.finish() == ("failed", "job-failed", 1)
     assert trip.record.summary.wipe.clean

@@ -17,7 +17,7 @@ from heldout.formats.plan import Expected, Validation
 from heldout_app.evaluator import dataset_checks, outbox, pin_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import silent
-from heldout_control.evaluator_view import Desk as LocalDesk
+from heldout_control.evaluator_view import EvaluatorView as LocalView
 from office import changed
 from test_evaluator import User
 
@@ -130,14 +130,14 @@ def test_a_home_that_an_unreadable_plan_has_blocked_goes_on_and_audits(user, hom
 def test_a_plan_is_given_up_only_if_the_plane_refuses_it_and_takes_others(
     user, home, plan, monkeypatch
 ):
-    real, most = LocalDesk.admit, 0
+    real, most = LocalView.admit, 0
 
     def behind_a_proxy(desk, envelope):
         if len(envelope) > most:
             raise InputError("413")
         return real(desk, envelope)
 
-    monkeypatch.setattr(LocalDesk, "admit", behind_a_proxy)
+    monkeypatch.setattr(LocalView, "admit", behind_a_proxy)
     long = changed(plan, name="long", ambient={"TEXT": "x" * 30000})
     for refused in (long, long, plan):
         with pytest.raises(InputError, match="413"):
@@ -146,7 +146,7 @@ def test_a_plan_is_given_up_only_if_the_plane_refuses_it_and_takes_others(
     envelope, most = kept.read_bytes(), 20000
     assert outbox.admit(home, plan) == 2
     assert audited(user) == [(1, "given up", "refused"), (2, "test", None)]
-    assert home.desk.status(real(home.desk, envelope)).reason == "plan-reused"
+    assert home.view.status(real(home.view, envelope)).reason == "plan-reused"
     assert home.broker._db.rows("SELECT plan FROM withdrawn") == [(sha256(envelope),)]
 
 

@@ -125,7 +125,7 @@ def test_a_courier_prunes_the_spool_and_an_evaluator_is_sent_to_the_operator(ser
     (courier.home / "site.toml").write_text(settings.replace('"spool"', f'"{service.spool}"'))
     sealed = carol.seal()
     number = carol.json("submit", carol.plan(sealed=sealed))["run"]
-    spare = send(Home(carol.home).desk.blobs, 10)
+    spare = send(Home(carol.home).view.blobs, 10)
     for digest in (spare, digest_of(sealed)):
         service.put(f"spool/blobs/{digest}", (service.blobs / digest).read_bytes())
     only = service.put(f"spool/blobs/{'1' * 64}")
@@ -175,23 +175,23 @@ def test_an_embedded_home_keeps_what_a_replay_needs_until_the_releases_are_spent
 def test_a_revoked_dataset_that_claims_the_digest_of_an_image_does_not_take_it_along(site):
     office = Office(site.operator)
     office.stage()
-    office.home.desk.cancel(office.admit(office.fresh()))
+    office.home.view.cancel(office.admit(office.fresh()))
     site.carry()
     terms = changed(office.resolved.terms, ciphertext=office.plan.model.image.digest)
     envelope = statements.sign(site.home.key("evaluator"), terms)
-    site.home.desk.register(envelope, age.encrypt(site.home.broker.recipient, b"a key"))
-    site.home.desk.revoke(terms.ciphertext)
+    site.home.view.register(envelope, age.encrypt(site.home.broker.recipient, b"a key"))
+    site.home.view.revoke(terms.ciphertext)
     assert site.prune() == {}
 
 
 def test_a_recorded_runs_folder_goes_unless_it_holds_what_the_home_lacks(site, monkeypatch):
     with monkeypatch.context() as patch:  # as if the courier had died before it could tidy up
-        patch.setattr("heldout_control.courier.run_driver.Errand.tidy", lambda errand: None)
+        patch.setattr("heldout_control.courier.run_driver.RunDriver.tidy", lambda driver: None)
         site.operator.says(0, "run", site.operator.plan())
     [folder] = (site.spool / "runs").iterdir()
     assert site.prune() == {}
     site.age()
-    results = site.home.desk.bundle(1)[Member.RESULTS]
+    results = site.home.view.bundle(1)[Member.RESULTS]
     results.unlink()
     assert site.prune() == {}
     shutil.copy(folder / Member.RESULTS, results)

@@ -16,9 +16,9 @@ from heldout.formats.record import Member
 from heldout_app.evaluator import artifacts
 from heldout_app.home.home import Home
 from heldout_app.progress import silent
-from heldout_control.courier.retry import SiteTrouble
+from heldout_control.courier.retry import SiteUnavailable
 from heldout_control.courier.run_driver import GRACE_SECONDS
-from heldout_control.courier.transfers import Lane
+from heldout_control.courier.transfers import Worker
 from heldout_control.storage import file_store
 from heldout_control.storage.disk_room import largest_results
 from heldout_control.transport.base import Local, SpoolBlobs
@@ -115,7 +115,7 @@ def test_a_cancelled_run_gets_its_record_although_its_results_do_not_fit(office,
     fill(disk)
     trip.says("nearly full")
     assert "nearly full" in trip.outlast_grace()
-    office.home.desk.cancel(trip.number)
+    office.home.view.cancel(trip.number)
     trip.watch(2 * GRACE_SECONDS)
     assert trip.finish() == ("failed", "cancelled", 1)
     assert trip.record.summary.wipe.clean
@@ -144,7 +144,7 @@ for number in range(98):
     full = Office(office.desk, harness_program=harness, limits=limits)
     trip = Trip(full)
     assert trip.finish() == SUCCESS
-    size = full.home.desk.bundle(trip.number)[Member.RESULTS].stat().st_size
+    size = full.home.view.bundle(trip.number)[Member.RESULTS].stat().st_size
     assert size <= largest_results(full.plan.limits) <= 2 * size
     assert largest_results(Limits()) == age.encrypted_size(512 * MIB)
     assert largest_results(Limits(calls=10**7)) > 10**7 * LINE_BYTES
@@ -165,7 +165,7 @@ def test_the_courier_begins_no_copy_that_the_spool_cannot_hold(office):
     trip.transport.free = lambda folder: 999
     trip.says("the spool is too full for a file of 1000 bytes")
     assert not list(office.home.path.glob(f"spool/blobs/{digest}*"))
-    office.home.desk.cancel(trip.number)
+    office.home.view.cancel(trip.number)
     assert trip.finish() == ("failed", "cancelled", 0)
 
 
@@ -176,14 +176,14 @@ def test_a_transfer_that_filled_a_disk_is_not_begun_again_at_once(code, tries):
     def transfer():
         begun.append(now[0])
         now[0] += 5
-        raise SiteTrouble from OSError(code, os.strerror(code))
+        raise SiteUnavailable from OSError(code, os.strerror(code))
 
-    lane = Lane(lambda: now[0])
+    worker = Worker(lambda: now[0])
     for _ in range(2):
-        assert until(lambda: lane.poll("file", transfer)).exception()
+        assert until(lambda: worker.poll("file", transfer)).exception()
     assert len(begun) == tries
     now[0] += 50
-    until(lambda: lane.poll("file", transfer) and len(begun) > tries)
+    until(lambda: worker.poll("file", transfer) and len(begun) > tries)
 
 
 # Quotas, and results that are gone, as an evaluator meets them.
@@ -215,7 +215,7 @@ def test_an_evaluator_over_quota_is_told_at_once_and_nobody_else_is_held_up(
     quotas.write_text("[evaluator_gib]\nalice = 0.01\n")
     alice.says(0, "cancel", alice.json("submit", plan)["run"], "--no-wait")
     with pytest.raises(InputError, match=r"past your quota of 10\.2 MiB"):
-        send(Home(alice.home).desk.blobs, 5 * MIB)  # what she has sent counts
+        send(Home(alice.home).view.blobs, 5 * MIB)  # what she has sent counts
 
 
 def test_unfinished_and_empty_uploads_count_too(served, quotas):
@@ -254,7 +254,7 @@ def test_wait_and_fetch_say_that_results_are_gone(office, served, tmp_path, monk
         "heldout_app.evaluator.waiting.time.sleep", raising(AssertionError("it waits"))
     )
     for person, run in ((erin, number), (office.desk, trip.number)):
-        results = office.home.desk.bundle(run)[Member.RESULTS]
+        results = office.home.view.bundle(run)[Member.RESULTS]
         shutil.move(results, tmp_path / "backup")
         for command in ("wait", "fetch"):
             said = person.says(2, command, run)

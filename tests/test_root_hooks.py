@@ -45,11 +45,11 @@ class Site:
 
     def __init__(self, top):
         self.spool, self.victim = top / "spool", top / "victim"
-        self.mailbox = spool.mailbox(self.spool, NONCE)
+        self.run_folder = spool.run_folder(self.spool, NONCE)
         self.spool.mkdir()
         linux.mount("spool", self.spool, "tmpfs", options="size=1m,mode=0755")
-        self.mailbox.mkdir(parents=True)
-        os.chown(self.mailbox, SUBMITTER, SUBMITTER)
+        self.run_folder.mkdir(parents=True)
+        os.chown(self.run_folder, SUBMITTER, SUBMITTER)
         self.victim.write_text("root's own")
         (top / "policy.toml").write_text(f'spool = "{self.spool}"\nmemory_percent = 1')
         (top / "node.key").write_bytes(PrivateKey.generate().pem())
@@ -82,7 +82,7 @@ class Site:
         return list(self.node.state.glob("undelivered/*"))
 
     def assert_clean_receipt(self):
-        receipt = self.mailbox / "receipt.json"
+        receipt = self.run_folder / "receipt.json"
         facts = json.loads(dsse.split(receipt.read_bytes())[0])["predicate"]
         assert facts["processes_ended"] and facts["files_overwritten"] and facts["unmounted"]
         assert receipt.stat().st_uid == SUBMITTER
@@ -134,16 +134,16 @@ def test_no_link_leads_the_epilog_to_read_or_write_another_file(site):
     with acting_as(RUNNER):
         site.job.run_digest.write_text(sha256(site.victim.read_bytes()))
         (site.job.memory / "run.json").symlink_to(site.victim)
-    (site.mailbox / "receipt.json").symlink_to(site.victim)
+    (site.run_folder / "receipt.json").symlink_to(site.victim)
     assert site.epilog()
     site.assert_clean_receipt()
     site.assert_victim_untouched()
-    assert not (site.mailbox / "run.json").exists()
+    assert not (site.run_folder / "run.json").exists()
 
 
 def test_a_mailbox_that_is_a_link_is_followed_only_with_the_submitters_rights(site, monkeypatch):
-    site.mailbox.rmdir()
-    site.mailbox.symlink_to(site.node.config)
+    site.run_folder.rmdir()
+    site.run_folder.symlink_to(site.node.config)
     (site.node.config / "prolog.json").write_text("root's own")
     monkeypatch.setattr(prolog, "_SPOOL_SECONDS", 0)
     site.prolog()
@@ -186,7 +186,7 @@ def test_a_receipt_stays_on_the_node_until_the_spool_takes_it(site, trouble):
         assert (len(site.kept), site.job.path.exists()) == (1, False)
     deliver.send_kept(site.node.state)
     site.assert_clean_receipt()
-    assert (site.mailbox / "run.json").read_bytes() == b"the statement"
+    assert (site.run_folder / "run.json").read_bytes() == b"the statement"
 
 
 def test_with_no_room_to_keep_it_the_receipt_is_still_sent(site):
@@ -202,7 +202,7 @@ def test_a_receipt_that_is_of_no_more_use_is_dropped(site, why):
     with site.full():
         site.epilog(0)
         if why == "recorded":
-            site.mailbox.rename(site.spool / "removed")
+            site.run_folder.rename(site.spool / "removed")
         elif why == "old":
             os.utime(site.kept[0], (0, 0))
         else:

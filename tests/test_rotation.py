@@ -113,7 +113,7 @@ def test_keep_until_must_verify_and_all_keeps_nothing(user, office):
         (user.folder / name).write_bytes(data)
     later = office.admit(office.fresh(), PrivateKey.generate())
     for number in (1, later):  # both now lie under one checkpoint
-        office.home.desk.write_bundle(number, user.folder / f"{number}.zip")
+        office.home.view.write_bundle(number, user.folder / f"{number}.zip")
     members = bundle.read(user.old).content
     bundle.write(user.folder / "bad.zip", members | {Member.PLAN: b"{}"})
     for bad in ("bad", "bad.zip"):
@@ -222,13 +222,13 @@ def test_joined_homes_and_a_running_service_follow_rotations(tmp_path):
 
         operator.says(0, "trust", "revoke", eve.home / "keys/evaluator.pub")
         with pytest.raises(Denied, match="was revoked"):
-            Home(eve.home).desk.runs()
-        assert len(Home(late.home).desk.site_view().trust.revoked) == 3
+            Home(eve.home).view.runs()
+        assert len(Home(late.home).view.site_view().trust.revoked) == 3
 
 
 def test_join_takes_no_claim_to_replace_another_partys_broker(office):
     rotation.rotate(office.home, "broker")
-    view, mine = office.home.desk.site_view(), PrivateKey.generate().public.id
+    view, mine = office.home.view.site_view(), PrivateKey.generate().public.id
     *others, broker = view.trust.keys
     greedy = changed(broker, replaces=[*broker.replaces, mine])
     keys, _ = joining._offered(changed(view, trust=changed(view.trust, keys=[*others, greedy])))

@@ -23,8 +23,8 @@ from heldout.formats.record import Member, Stop
 from heldout.verdict import result
 from heldout_control.client.remote import Denied
 from heldout_control.console.browser import is_console
-from heldout_control.evaluator_view import Desk as LocalDesk
-from heldout_control.interface import Report, Unknown
+from heldout_control.evaluator_view import EvaluatorView as LocalView
+from heldout_control.interface import NotFound, Report
 from heldout_control.keys.broker import Broker
 from heldout_control.service import app, evaluator_routes
 from heldout_control.service.access import ACCESS
@@ -148,7 +148,7 @@ def test_one_evaluator_neither_sees_nor_touches_anothers(office, parties, bob, t
         lambda desk: desk.log_answer(release, 0),
         lambda desk: desk.give_key(release, "AAAA"),
     ):
-        with pytest.raises(Unknown):
+        with pytest.raises(NotFound):
             attempt(bob.desk)
     with pytest.raises(HeldoutError, match="not trusted"):
         bob.desk.register(envelope, None)
@@ -201,7 +201,7 @@ def outcome(call, plane):
 def test_the_remote_desk_answers_as_the_local_one(office, parties, tmp_path, monkeypatch):
     monkeypatch.setattr("heldout_control.service.wire.PAGE", 2)
     alice, plan = parties["evaluator"], office.dataset()
-    local = LocalDesk(office.plane, alice.evaluator.public.id)
+    local = LocalView(office.plane, alice.evaluator.public.id)
     signed = [statements.sign(alice.evaluator, office.fresh(plan)) for _ in range(3)]
     numbers = [alice.desk.admit(envelope) for envelope in signed]
     calls = [
@@ -254,7 +254,7 @@ def test_the_remote_courier_answers_as_the_local_one(office, parties):
     for index, call in enumerate(calls):
         assert outcome(call, remote) == outcome(call, office.plane), index
     remote.report({number: Report(doing="waiting", pending_reason="Priority")})
-    assert office.home.desk.status(number).report.pending_reason == "Priority"
+    assert office.home.view.status(number).report.pending_reason == "Priority"
     assert remote.note(number, "stopping", stop=Stop(reason="cancelled"))
     with pytest.raises(ReasonError) as stopped:
         remote.request_key(number, request)
@@ -264,7 +264,7 @@ def test_the_remote_courier_answers_as_the_local_one(office, parties):
 
 def test_a_fetched_bundle_verifies(office, parties, tmp_path):
     parties["auditor"].desk.write_bundle(1, tmp_path / "remote.zip")
-    office.home.desk.write_bundle(1, tmp_path / "local.zip")
+    office.home.view.write_bundle(1, tmp_path / "local.zip")
     read = bundle.read(tmp_path / "remote.zip")
     assert read == bundle.read(tmp_path / "local.zip")
     verdict = result.verify(read.content, read.digests, office.home.trust)

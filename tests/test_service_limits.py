@@ -22,7 +22,7 @@ from heldout.errors import InputError
 from heldout.formats.plan import Terms
 from heldout_app.home import home as homes
 from heldout_cli.commands.operator.service import credentials_of
-from heldout_control.client.remote import Connection, RemoteCourier, RemoteDesk
+from heldout_control.client.remote import Connection, RemoteCourier, RemoteView
 from heldout_control.service import app, guard, limits, problems, server, wire
 from heldout_control.storage import file_store
 from service_rig import Served, certificates
@@ -235,9 +235,9 @@ def test_tls_is_verified_and_the_services_files_are_private(home, tmp_path):
         alice.desk.blobs.append("0" * 64, 0, b"piece")
         for ca in (None, certificates(tmp_path)[0]):
             with pytest.raises(InputError, match="does not verify"):
-                RemoteDesk(Connection(served.url, alice.token, ca)).runs()
+                RemoteView(Connection(served.url, alice.token, ca)).runs()
     with pytest.raises(OSError, match="cannot reach"):
-        RemoteDesk(served.connection(alice.token)).runs()
+        RemoteView(served.connection(alice.token)).runs()
     made = set(home.path.rglob("*")) - before
     assert {stat.S_IMODE(path.stat().st_mode) for path in made} == {0o600}
 
@@ -287,7 +287,7 @@ def answering(status, body, **headers):
 )
 def test_the_client_believes_no_strange_reply(status, body, error, said):
     with answering(status, body, Location="/again") as to, pytest.raises(error, match=said) as got:
-        RemoteDesk(to).runs()
+        RemoteView(to).runs()
     assert got.type is error
 
 
@@ -295,5 +295,5 @@ def test_the_client_bounds_a_reply_and_keeps_no_half_bundle(tmp_path):
     with answering(200, b"too long") as to, pytest.raises(OSError, match="more than 4 bytes"):
         RemoteCourier(to).read_blob("0" * 64, 0, 4)
     with answering(200, b"PK", **{"Content-Length": 99}) as to, pytest.raises(OSError):
-        RemoteDesk(to).write_bundle(1, tmp_path / "half.zip")
+        RemoteView(to).write_bundle(1, tmp_path / "half.zip")
     assert list(tmp_path.iterdir()) == []

@@ -16,7 +16,7 @@ from heldout_app.evaluator import outbox
 from heldout_app.evaluator.sweep import grid, ranking
 from heldout_app.home.home import Home
 from heldout_cli.main import cli
-from heldout_control.evaluator_view import Desk as PlaneDesk
+from heldout_control.evaluator_view import EvaluatorView as PlaneDesk
 from rig import CLIENT, SERVE, Desk, predicate
 
 MODEL = (
@@ -139,13 +139,13 @@ def test_an_interrupted_sweep_spends_once_and_shows_its_failed_run(desk, monkeyp
     skills = {"model": {"SKILL": ["0.5", "1"]}}  # with seed 1, the second is out of range
     file = sweep_file(desk, plan=plan.name, seeds=[1], parameters=skills)
     command = ("sweep", file, "-o", desk.folder / "cut")
-    before = len(Home(desk.home).desk.runs())
+    before = len(Home(desk.home).view.runs())
     for owner in (PlaneDesk, outbox):  # before the run's number is heard, and just after
         cut_off(monkeypatch, owner, "admit")
         with pytest.raises(InputError, match="cut off"):
             heldout(desk, *command)
     status, said = heldout(desk, *command)
-    assert (status, len(Home(desk.home).desk.runs()) - before) == (3, 2)
+    assert (status, len(Home(desk.home).view.runs()) - before) == (3, 2)
     assert "\n-     SKILL=1 " in said
     assert "SKILL=1, seed 1: failed (metrics-out-of-range)" in said
     assert "One seed gives no interval" in said

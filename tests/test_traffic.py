@@ -34,11 +34,11 @@ def test_the_courier_reports_them_while_the_run_goes_on(simulated):
         plane = Home(simulated.home).plane
 
         def counted():
-            report = plane.board.read(1)[0]
+            report = plane.status_cache.read(1)[0]
             return report and report.traffic and report.traffic.answered >= 10 and report.traffic
 
         seen.append(until(counted))
-        Home(simulated.home).desk.cancel(1)
+        Home(simulated.home).view.cancel(1)
 
     ran = simulated.run(simulated.plan(harness_program=harness), meanwhile)
     assert (seen[0].sent, seen[0].answered, ran.result["calls"]["answered"]) == (10, 10, 37)

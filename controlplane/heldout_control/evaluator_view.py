@@ -6,20 +6,20 @@ from pathlib import Path
 from heldout import bundle, files, statements
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member, Stop
-from heldout_control.interface import DatasetView, Receiver, RunStatus, SiteView, Unknown
-from heldout_control.keys.release_log import KeyDesk
+from heldout_control.interface import DatasetView, NotFound, Receiver, RunStatus, SiteView
+from heldout_control.keys.release_log import ReleaseLog
 from heldout_control.ledger import export
 from heldout_control.ledger.run_state import Run
 from heldout_control.plane import ControlPlane
 
 
-class Desk(KeyDesk):
+class EvaluatorView(ReleaseLog):
     """An `EvaluatorPlane`. `owner` is the evaluator's key id, or None to see everything."""
 
     def __init__(
         self, plane: ControlPlane, owner: str | None, blobs: Receiver | None = None
     ) -> None:
-        super().__init__(plane.ledger, plane.datasets, plane.trust, plane.board, owner)
+        super().__init__(plane.ledger, plane.datasets, plane.trust, plane.status_cache, owner)
         self._plane = plane
         self.blobs = blobs or plane.blobs.for_sender(owner or "")
 
@@ -83,7 +83,7 @@ class Desk(KeyDesk):
         members = self._plane.recorder.bundle(number)
         results = members.get(Member.RESULTS)
         if isinstance(results, Path) and not results.is_file():
-            raise Unknown(
+            raise NotFound(
                 f"the sealed results of run {number} are gone from the control plane, and its "
                 "bundle does not verify without them. Use a bundle that was fetched earlier, or "
                 f"ask the operator to put results/{results.name} back from a backup. "
@@ -109,7 +109,7 @@ class Desk(KeyDesk):
 
     def _status(self, run: Run) -> RunStatus:
         ended = self._runs.record(run).summary if "recorded" in run else None
-        report, age = (None, None) if ended else self._plane.board.read(run.number)
+        report, age = (None, None) if ended else self._plane.status_cache.read(run.number)
         why = ended or run.stop
         return RunStatus(
             run=run.number,

@@ -47,7 +47,7 @@ Bytes = Annotated[
 CourierEvent = Literal["submitted", "started", "stopping"]
 
 
-class Unknown(InputError):
+class NotFound(InputError):
     """There is no such run, dataset or file, or it is somebody else's."""
 
 

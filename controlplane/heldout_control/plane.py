@@ -13,7 +13,7 @@ from heldout.formats.record import Job, Member, Stop, Summary
 from heldout_control import gate
 from heldout_control.interface import CourierEvent, Deferred, Report, Work, waiting_its_turn
 from heldout_control.keys.broker import Broker, LedgerRewound
-from heldout_control.keys.release_log import LATELY_SECONDS, KeyDesk
+from heldout_control.keys.release_log import LATELY_SECONDS, ReleaseLog
 from heldout_control.ledger.cosignatures import Cosignatures
 from heldout_control.ledger.datasets import Datasets, check_standing
 from heldout_control.ledger.log import Ledger
@@ -21,12 +21,12 @@ from heldout_control.ledger.run_state import Run
 from heldout_control.ledger.runs import Runs, stop_for
 from heldout_control.recorder import Recorder
 from heldout_control.site import CurrentKey, CurrentTrust, Site
-from heldout_control.status_cache import Board, seconds_since
+from heldout_control.status_cache import StatusCache, seconds_since
 from heldout_control.storage.file_store import FileStore
 
 
 class ControlPlane:
-    """A `CourierPlane`. Evaluators see it through a `Desk`."""
+    """A `CourierPlane`. Evaluators see it through a `EvaluatorView`."""
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class ControlPlane:
         policy_digest: str,
         blobs: FileStore,
         results: FileStore,
-        board: Board,
+        status_cache: StatusCache,
     ) -> None:
         self.ledger, self.broker, self.trust = ledger, broker, trust
         self.site, self.policy = site, policy
-        self.blobs, self.results, self.board = blobs, results, board
+        self.blobs, self.results, self.status_cache = blobs, results, status_cache
         self.datasets = Datasets(ledger, broker, trust)
         self.runs = Runs(ledger)
-        self.keys = KeyDesk(ledger, self.datasets, trust, board)
+        self.keys = ReleaseLog(ledger, self.datasets, trust, status_cache)
         self.cosignatures = Cosignatures(ledger, trust)
         self.recorder = Recorder(ledger, operator, trust, results, self.cosignatures, policy_digest)
 
@@ -56,7 +56,7 @@ class ControlPlane:
         claimed, db = statements.unverified(Plan, envelope), self.ledger.db
         dataset = self.datasets.by_terms(claimed.terms, owner)
         if dataset.key_holder == "evaluator":
-            self.board.expect_broker(self.datasets.owner(dataset.terms))
+            self.status_cache.expect_broker(self.datasets.owner(dataset.terms))
         terms = dataset.envelope
         documents = {Member.PLAN: envelope, Member.TERMS: terms}
         self.notice_rewind()
@@ -117,7 +117,7 @@ class ControlPlane:
         claimed, deserted = self.runs.claimed(), []
         if len(claimed) >= self.site.max_jobs:
             for number in claimed:
-                age = self.board.read(number)[1]
+                age = self.status_cache.read(number)[1]
                 if age is None:
                     age = seconds_since(self.runs.get(number).events["submitting"].time)
                 if age > LATELY_SECONDS:
@@ -144,7 +144,7 @@ class ControlPlane:
     def _check_turn(self, run: Run) -> None:
         """Raises Deferred. Within the claim's transaction, this holds for all couriers together."""
         held_apart = self.datasets.by_terms(run.terms).key_holder == "evaluator"
-        if held_apart and self.board.broker_is_away(self.datasets.owner(run.terms)):
+        if held_apart and self.status_cache.broker_is_away(self.datasets.owner(run.terms)):
             raise Deferred(
                 "not submitted: the evaluator's key broker has not been seen lately. The run goes "
                 f"on once `heldout broker` or `heldout wait {run.number}` runs in their home"
@@ -169,7 +169,7 @@ class ControlPlane:
         return self.runs.note(number, kind, documents, job=job, stop=stop)
 
     def report(self, reports: Mapping[int, Report]) -> None:
-        self.board.post(reports)
+        self.status_cache.post(reports)
 
     def request_key(self, number: int, members: Mapping[str, bytes]) -> Answer | None:
         self.notice_rewind()
@@ -192,5 +192,5 @@ class ControlPlane:
         self.notice_rewind()
         self.broker.settle(self.keys)  # what it counted just before a crash
         summary = self.recorder.close(number, from_node, job, stop, results)
-        self.board.drop(number)
+        self.status_cache.drop(number)
         return summary

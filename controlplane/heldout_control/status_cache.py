@@ -16,7 +16,7 @@ from heldout_control.interface import Report
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS reports (run INTEGER PRIMARY KEY, report BLOB NOT NULL, time INTEGER);
 """
-# Made on first use, because older boards of the same version lack it.
+# Made on first use, because older databases of the same version lack it.
 _BROKERS = "CREATE TABLE IF NOT EXISTS brokers (owner TEXT PRIMARY KEY, time INTEGER NOT NULL)"
 _BROKER_SECONDS = 150  # `heldout broker` asks at least every 120
 
@@ -26,7 +26,7 @@ def seconds_since(moment: int) -> int:
     return abs(int(time.time()) - moment)
 
 
-class Board:
+class StatusCache:
     def __init__(self, path: Path) -> None:
         self._db = Database(path, _SCHEMA, durable=False)
 

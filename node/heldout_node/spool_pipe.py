@@ -40,15 +40,15 @@ def _pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
 
 def serve(folder: Path, nonce: str, requests: IO[bytes], replies: IO[bytes]) -> None:
     """The job account's end. Returns when the runner has closed its own."""
-    mailbox = spool.mailbox(folder, nonce)
+    run_folder = spool.run_folder(folder, nonce)
     with suppress(OSError):  # the usual 64 KiB work too, but the two ends then take turns
         fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, _PIECE)
     for line in requests:
         match json.loads(line):
             case {"get": name, "blob": blob, "limit": limit}:
-                _give(spool.blob(folder, name) if blob else mailbox / name, limit, replies)
+                _give(spool.blob(folder, name) if blob else run_folder / name, limit, replies)
             case {"put": name, "size": size}:
-                _send(replies, stored=_store(mailbox / name, _pieces(requests, size)))
+                _send(replies, stored=_store(run_folder / name, _pieces(requests, size)))
 
 
 def _give(path: Path, limit: int, replies: IO[bytes]) -> None:
@@ -77,7 +77,7 @@ def _store(path: Path, pieces: Iterator[bytes]) -> str:
     return "yes"
 
 
-class Ferry:
+class SpoolPipe:
     """The runner's end. Nothing that arrives here is trusted."""
 
     def __init__(self, replies: IO[bytes], requests: IO[bytes]) -> None:

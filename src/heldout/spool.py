@@ -17,5 +17,5 @@ def blob(spool: P, digest: str) -> P:
     return spool / "blobs" / digest
 
 
-def mailbox(spool: P, nonce: str) -> P:
+def run_folder(spool: P, nonce: str) -> P:
     return spool / "runs" / nonce

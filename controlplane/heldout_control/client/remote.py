@@ -36,7 +36,7 @@ __all__ = [
     "Connection",
     "Denied",
     "RemoteCourier",
-    "RemoteDesk",
+    "RemoteView",
     "RemoteWitness",
     "SignedIn",
     "sign_in",
@@ -94,7 +94,7 @@ class _Receiver:
         self._to.send("POST", f"{self._folder}/{_segment(digest)}/commit", patience=3600)
 
 
-class RemoteDesk:
+class RemoteView:
     """An `EvaluatorPlane`."""
 
     def __init__(self, connection: Connection) -> None:

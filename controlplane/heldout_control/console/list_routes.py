@@ -82,7 +82,7 @@ def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResp
 def dataset(
     request: Request, lists: Lists, at: At, ciphertext: str, metric: str = ""
 ) -> HTMLResponse:
-    page, view = lists.runs(at, dataset=ciphertext), lists.desk.dataset(ciphertext)
+    page, view = lists.runs(at, dataset=ciphertext), lists.view.dataset(ciphertext)
     metrics = sorted({name for run in page.rows for name in run.status.metrics})
     # An older page may lack the metric that the link to it carried along.
     shown = metric if metric in metrics else next(iter(metrics), None)
@@ -99,7 +99,7 @@ def dataset(
         metric=shown,
         lacking=metric not in ("", shown),
         plot=plot.lay_out(page.rows[::-1], shown),
-        lane=plot.NO_SCORE,
+        worker=plot.NO_SCORE,
     )
 
 

@@ -14,7 +14,7 @@ from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.ledger import Entry, Event
 from heldout.formats.plan import Plan, Terms
 from heldout.verdict import cautions
-from heldout_control.evaluator_view import Desk
+from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import DatasetView, RunStatus
 from heldout_control.plane import ControlPlane
 
@@ -80,12 +80,12 @@ class Listing:
     """`owner` is an evaluator's key id, or None to see everything."""
 
     def __init__(self, plane: ControlPlane, owner: str | None) -> None:
-        self.desk, self.owner = Desk(plane, owner), owner
+        self.view, self.owner = EvaluatorView(plane, owner), owner
         self._plane, self._db = plane, plane.ledger.db
         self._own = {"owner": owner} if owner else {}
 
     def run(self, number: int) -> Listed:
-        status = self.desk.status(number)  # refuses somebody else's
+        status = self.view.status(number)  # refuses somebody else's
         query = """SELECT ciphertext, site, site_kind
             FROM runs JOIN datasets USING (terms) WHERE run = ?"""
         ciphertext, site, kind = self._db.rows(query, number)[0]
@@ -111,7 +111,7 @@ class Listing:
     def datasets(self, at: Cursor) -> Page[DatasetView]:
         def view(key: int) -> DatasetView:
             query = "SELECT ciphertext FROM datasets WHERE rowid = ?"
-            return self.desk.dataset(self._db.one(query, key))
+            return self.view.dataset(self._db.one(query, key))
 
         return self._page("datasets", "rowid", self._own, at, view)
 
@@ -150,8 +150,8 @@ class Listing:
 
     def _terms_of(self, ciphertext: str) -> str:
         query = "SELECT terms FROM datasets WHERE ciphertext = ? AND owner = coalesce(?, owner)"
-        # The desk words the refusal; its view of a dataset searches the runs, so it comes second.
-        return self._db.one(query, ciphertext, self.owner) or self.desk.dataset(ciphertext).terms
+        # The view words the refusal; reading a dataset searches the runs, so it comes second.
+        return self._db.one(query, ciphertext, self.owner) or self.view.dataset(ciphertext).terms
 
     def _terms(self, digest: str) -> Terms:
         return statements.unverified(Terms, self._plane.ledger.document(digest))

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from heldout import spool
 from heldout.errors import ReasonError
 from heldout.formats.record import Member
-from heldout_control.courier.run_context import Case
+from heldout_control.courier.run_context import RunContext
 from heldout_control.courier.run_folder import lacking_for_key
 from heldout_control.interface import AWAITS_BROKER
 
@@ -13,31 +13,31 @@ from heldout_control.interface import AWAITS_BROKER
 BROKER_SECONDS = 570
 
 
-class Keying:
-    def __init__(self, case: Case) -> None:
-        self._case = case
+class KeyExchange:
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._whole: dict[str, bytes] | None = None
         self._answered = False
 
     def step(self, present: Collection[str]) -> str | None:
         """What the request is waiting for, if anything."""
-        case = self._case
+        context = self._context
         if Member.REQUEST not in present or (self._answered and spool.ANSWER in present):
             return None
-        messages = self._whole or case.mailbox.read(Member.FOR_KEY)
+        messages = self._whole or context.run_folder.read(Member.FOR_KEY)
         # A run asks once, so a request goes only when it is whole or will not become so.
         if not (lacking := lacking_for_key(messages)):
             self._whole = messages
-        elif not case.waited("request", case.means.site.receipt_seconds):
+        elif not context.waited("request", context.shared.site.receipt_seconds):
             return f"waiting for the whole of {lacking}"
         try:
-            answer = case.means.plane.request_key(case.run.number, messages)
+            answer = context.shared.plane.request_key(context.run.number, messages)
         except ReasonError as error:
-            case.stop(error.code, error.detail)
+            context.stop(error.code, error.detail)
             return None
         if not answer:
-            too_late = case.waited("broker", BROKER_SECONDS)
+            too_late = context.waited("broker", BROKER_SECONDS)
             return "the key broker did not answer in time" if too_late else AWAITS_BROKER
-        case.mailbox.put(spool.ANSWER, answer.encode())
+        context.run_folder.put(spool.ANSWER, answer.encode())
         self._answered = True
         return None

@@ -11,11 +11,11 @@ from pathlib import PurePosixPath
 from heldout.errors import HeldoutError
 from heldout_control import logs
 from heldout_control.courier.retry import Backoff, Clock, TimeAwake
-from heldout_control.courier.run_context import Case, Means
-from heldout_control.courier.run_driver import Errand
-from heldout_control.courier.scheduler_poll import Watch
+from heldout_control.courier.run_context import RunContext, Shared
+from heldout_control.courier.run_driver import RunDriver
+from heldout_control.courier.scheduler_poll import SchedulerPoll
 from heldout_control.courier.staging import Staging
-from heldout_control.courier.transfers import Lane
+from heldout_control.courier.transfers import Worker
 from heldout_control.interface import REPORT_SECONDS, CourierPlane, Report, Work
 from heldout_control.scheduler.base import Scheduler
 from heldout_control.site import Site
@@ -43,13 +43,13 @@ class Courier:
         clock: Clock = time.monotonic,
     ) -> None:
         self._plane, self._only, self._clock = plane, only, clock
-        self._watch = Watch(scheduler, clock)
+        self._watch = SchedulerPoll(scheduler, clock)
         self._staging = Staging(plane, SpoolBlobs(transport, spool))
-        self._means = Means(
-            plane, site, transport, spool, self._watch, self._staging, Lane(), TimeAwake(clock)
+        self._shared = Shared(
+            plane, site, transport, spool, self._watch, self._staging, Worker(), TimeAwake(clock)
         )
         self._tick = min(max(scheduler.poll_seconds, 0.1), 2)
-        self._errands: dict[int, Errand] = {}
+        self._drivers: dict[int, RunDriver] = {}
         self._posted: dict[int, Report] = {}
         self._posted_at = -math.inf
         self._backoff, self._trouble = self._new_backoff(), ""
@@ -84,60 +84,62 @@ class Courier:
             logs.event("plane-unreachable", cause=str(error))
             return self._trouble
         self._backoff.clear()
-        if not self._errands or (self._only and self._only not in self._errands):
+        if not self._drivers or (self._only and self._only not in self._drivers):
             return None
-        self._means.awake.tick()
+        self._shared.awake.tick()
         self._go_round(work.now)
         self._post()
         if self._only:
-            return self._errands[self._only].case.report.doing
-        return f"{len(self._errands)} open runs"
+            return self._drivers[self._only].context.report.doing
+        return f"{len(self._drivers)} open runs"
 
     def _work(self) -> Work:
         """A run that was taken up beside `only` is kept, though it is deserted no more."""
         work = self._plane.work(self._only)
         if not self._only:
             return work
-        others = self._errands.keys() - {self._only, *(run.number for run in work.runs)}
+        others = self._drivers.keys() - {self._only, *(run.number for run in work.runs)}
         kept = [run for number in others for run in self._plane.work(number).runs]
         return Work(now=work.now, runs=[*work.runs, *kept])
 
     def _take(self, work: Work) -> None:
-        for number in self._errands.keys() - {run.number for run in work.runs}:
-            errand = self._errands.pop(number)
-            errand.tidy()
+        for number in self._drivers.keys() - {run.number for run in work.runs}:
+            driver = self._drivers.pop(number)
+            driver.tidy()
             logs.event("recorded", run=number)
             if self._only:
-                self._staging.await_drop(errand.case.plan)
-        new = [run for run in work.runs if run.number not in self._errands]
+                self._staging.await_drop(driver.context.plan)
+        new = [run for run in work.runs if run.number not in self._drivers]
         for index, run in enumerate(new):
             if index < _NEW_RUNS or "submitting" in run:
-                self._errands[run.number] = Errand(Case(self._means, run), self._new_backoff())
+                self._drivers[run.number] = RunDriver(
+                    RunContext(self._shared, run), self._new_backoff()
+                )
         for run in work.runs:
-            if known := self._errands.get(run.number):
-                known.case.run, known.case.now = run, work.now
+            if known := self._drivers.get(run.number):
+                known.context.run, known.context.now = run, work.now
 
     def _go_round(self, now: int) -> None:
-        errands = self._errands
-        hurry = bool(self._only and errands[self._only].about_to_end)
-        self._watch.look({e.case.plan.nonce for e in errands.values() if e.claimed}, hurry, now)
+        drivers = self._drivers
+        hurry = bool(self._only and drivers[self._only].about_to_end)
+        self._watch.look({e.context.plan.nonce for e in drivers.values() if e.claimed}, hurry, now)
         taken = 0  # of the site's places
         # Jobs that may want a key come before new submissions.
-        for number, errand in sorted(errands.items(), key=lambda e: (not e[1].claimed, e[0])):
+        for number, driver in sorted(drivers.items(), key=lambda e: (not e[1].claimed, e[0])):
             try:
-                errand.step(its_turn=taken < self._means.site.max_jobs)
+                driver.step(its_turn=taken < self._shared.site.max_jobs)
             except _PLANE_FAILURES as error:
-                errand.failed(f"waiting for the control plane: {error}")
+                driver.failed(f"waiting for the control plane: {error}")
             except Exception as error:  # one run's trouble must not stop the others
                 if number == self._only:
                     raise
                 logs.event("fault", run=number, **logs.fault(error))
                 known = isinstance(error, HeldoutError)
-                errand.failed(f"trying again: {error if known else 'the courier met a bug'}")
-            taken += errand.takes_room
+                driver.failed(f"trying again: {error if known else 'the courier met a bug'}")
+            taken += driver.takes_room
 
     def _post(self) -> None:
-        reports = {n: e.case.report for n, e in self._errands.items() if not e.recorded}
+        reports = {n: e.context.report for n, e in self._drivers.items() if not e.recorded}
         changed = {n: report for n, report in reports.items() if self._posted.get(n) != report}
         for number, report in changed.items():
             logs.event("report", run=number, doing=report.doing)

@@ -9,7 +9,7 @@ Clock = Callable[[], float]  # monotonic
 _LONGEST_GAP = 60  # between two steps; in a longer one the courier was away
 
 
-class SiteTrouble(Exception):
+class SiteUnavailable(Exception):
     """The scheduler or the spool failed. Only this can bring a run to a deadline."""
 
 
@@ -18,7 +18,7 @@ def at_site() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise SiteTrouble(str(error)) from error
+        raise SiteUnavailable(str(error)) from error
 
 
 class TimeAwake:

@@ -9,10 +9,10 @@ from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Stop
 from heldout_control.courier.retry import TimeAwake
-from heldout_control.courier.run_folder import Mailbox
-from heldout_control.courier.scheduler_poll import Watch
+from heldout_control.courier.run_folder import RunFolder
+from heldout_control.courier.scheduler_poll import SchedulerPoll
 from heldout_control.courier.staging import Staging
-from heldout_control.courier.transfers import Lane
+from heldout_control.courier.transfers import Worker
 from heldout_control.interface import CourierPlane, Report
 from heldout_control.ledger.run_state import Run
 from heldout_control.site import Site
@@ -29,26 +29,28 @@ def job_seconds(plan: Plan) -> int:
 
 
 @dataclass(frozen=True)
-class Means:
+class Shared:
     """Common to all runs."""
 
     plane: CourierPlane
     site: Site
     transport: Transport
     spool: PurePosixPath
-    watch: Watch
+    watch: SchedulerPoll
     staging: Staging
-    homeward: Lane
+    downloads: Worker
     awake: TimeAwake
 
 
-class Case:
-    def __init__(self, means: Means, run: Run) -> None:
-        self.means, self.run = means, run
+class RunContext:
+    def __init__(self, shared: Shared, run: Run) -> None:
+        self.shared, self.run = shared, run
         self.now = 0  # by the control plane's clock
-        self.envelope = means.plane.plan(run.number)
+        self.envelope = shared.plane.plan(run.number)
         self.plan = statements.unverified(Plan, self.envelope)
-        self.mailbox = Mailbox(means.transport, spool.mailbox(means.spool, self.plan.nonce))
+        self.run_folder = RunFolder(
+            shared.transport, spool.run_folder(shared.spool, self.plan.nonce)
+        )
         self.report = Report(doing="waiting its turn")
         self._since: dict[str, tuple[int, float]] = {}
 
@@ -57,14 +59,14 @@ class Case:
 
     def stop(self, reason: str, detail: str = "") -> None:
         stop = Stop(reason=reason, detail=printable(detail))
-        self.means.plane.note(self.run.number, "stopping", stop=stop)
+        self.shared.plane.note(self.run.number, "stopping", stop=stop)
 
     def waited(self, cause: str, seconds: int) -> bool:
         """Whether this courier has watched for so long, since it first asked about this cause.
 
         The control plane's clock and the courier's time awake must both say so.
         """
-        awake = self.means.awake.seconds
+        awake = self.shared.awake.seconds
         then, awake_then = self._since.setdefault(cause, (self.now, awake))
         return self.now >= then + seconds and awake >= awake_then + seconds
 
@@ -73,4 +75,4 @@ class Case:
 
     @property
     def past_queue_deadline(self) -> bool:
-        return self.now > self.run.first.time + self.means.site.queue_seconds
+        return self.now > self.run.first.time + self.shared.site.queue_seconds

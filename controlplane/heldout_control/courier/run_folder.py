@@ -26,7 +26,7 @@ _PROBE, _PROBE_BYTES = "write-test", 4096  # more than a receipt takes
 S = TypeVar("S", bound=Statement)
 
 
-class Mailbox:
+class RunFolder:
     """Every method raises SiteTrouble if the spool fails."""
 
     def __init__(self, transport: Transport, path: PurePosixPath) -> None:

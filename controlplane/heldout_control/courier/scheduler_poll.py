@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from heldout.formats.record import Job
-from heldout_control.courier.retry import Backoff, Clock, SiteTrouble, at_site
+from heldout_control.courier.retry import Backoff, Clock, SiteUnavailable, at_site
 from heldout_control.scheduler.base import Ending, JobRequest, Scheduler, Status
 
 _SUBMISSIONS = 2  # in a round
 _HURRY = 5  # times the site's rate
 
 
-class Watch:
+class SchedulerPoll:
     def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
         self._scheduler, self._clock = scheduler, clock
         poll = scheduler.poll_seconds
@@ -75,7 +75,7 @@ class Watch:
     def _asking(self, fatal: type[OSError] = TimeoutError) -> Iterator[None]:
         """A fatal error ends the round. Any other may concern one job alone."""
         if not self.fresh:
-            raise SiteTrouble(self.trouble)
+            raise SiteUnavailable(self.trouble)
         with at_site():
             try:
                 yield

@@ -5,9 +5,9 @@ from functools import partial
 
 from heldout.errors import InputError
 from heldout.formats.plan import Plan
-from heldout_control.courier.retry import SiteTrouble, at_site
-from heldout_control.courier.transfers import Lane, copy
-from heldout_control.interface import CourierPlane, Unknown
+from heldout_control.courier.retry import SiteUnavailable, at_site
+from heldout_control.courier.transfers import Worker, copy
+from heldout_control.interface import CourierPlane, NotFound
 from heldout_control.transport.base import SpoolBlobs
 
 
@@ -17,13 +17,13 @@ class Missing(Exception):
 
 class Staging:
     def __init__(self, plane: CourierPlane, blobs: SpoolBlobs) -> None:
-        self._plane, self._blobs, self._lane = plane, blobs, Lane()
+        self._plane, self._blobs, self._worker = plane, blobs, Worker()
 
     def under_way(self, plan: Plan) -> str | None:
         """What is still being copied. Runs that need the same file share one transfer."""
         for digest, (what, size) in _files(plan).items():
-            if digest in self._lane or self._wanted(digest, size, what):
-                if not (task := self._lane.poll(digest, partial(self._fetch, digest, size))):
+            if digest in self._worker or self._wanted(digest, size, what):
+                if not (task := self._worker.poll(digest, partial(self._fetch, digest, size))):
                     return what
                 task.result()
         return None
@@ -36,17 +36,17 @@ class Staging:
                 with suppress(OSError):
                     self._blobs.drop_if_changed(digest)
 
-        self._lane.poll(plan.nonce, check)
+        self._worker.poll(plan.nonce, check)
 
     def await_drop(self, plan: Plan) -> None:
-        self._lane.drain(plan.nonce)
+        self._worker.drain(plan.nonce)
 
     def _wanted(self, digest: str, size: int, what: str) -> bool:
         with at_site():
             held = self._blobs.held(digest)
         if held.whole and held.size == size:
             return False
-        with suppress(Unknown):
+        with suppress(NotFound):
             # Only the control plane's copy shows that the spool's size is wrong, not the plan's.
             if len(self._plane.read_blob(digest, size - 1, 2)) == 1:
                 return True
@@ -65,7 +65,7 @@ class Staging:
                 self._blobs.require_room(digest, size)
                 copy(partial(self._plane.read_blob, digest), size, self._blobs, digest)
         except InputError as error:
-            raise SiteTrouble(str(error)) from None
+            raise SiteUnavailable(str(error)) from None
 
 
 def _files(plan: Plan) -> dict[str, tuple[str, int]]:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from concurrent import futures
 
 from heldout.errors import InputError
-from heldout_control.courier.retry import Clock, SiteTrouble
+from heldout_control.courier.retry import Clock, SiteUnavailable
 from heldout_control.interface import Receiver
 from heldout_control.storage.file_store import PIECE, is_full
 
 _AT_ONCE = 2
 _BRIEF_SECONDS = 0.1  # a small file need not wait for the next step
-_REST_FACTOR, _LONGEST_REST = 10, 900  # after a transfer that filled a disk; see `Lane.poll`
+_REST_FACTOR, _LONGEST_REST = 10, 900  # after a transfer that filled a disk; see `Worker.poll`
 
 
 def copy(read: Callable[[int, int], bytes], size: int, receiver: Receiver, digest: str) -> None:
@@ -23,16 +23,16 @@ def copy(read: Callable[[int, int], bytes], size: int, receiver: Receiver, diges
     offset = held.size
     while offset < size:
         if not (piece := read(offset, min(PIECE, size - offset))):
-            raise SiteTrouble(f"file {digest} ends after {offset} of its {size} bytes")
+            raise SiteUnavailable(f"file {digest} ends after {offset} of its {size} bytes")
         receiver.append(digest, offset, piece)
         offset += len(piece)
     try:
         receiver.commit(digest)
     except InputError:
-        raise SiteTrouble(f"file {digest} was changed on its way, and goes again") from None
+        raise SiteUnavailable(f"file {digest} was changed on its way, and goes again") from None
 
 
-class Lane:
+class Worker:
     """Tasks in one direction. They end with the process, and the next one resumes them."""
 
     def __init__(self, clock: Clock = time.monotonic) -> None:

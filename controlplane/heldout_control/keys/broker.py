@@ -23,7 +23,7 @@ from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
 from heldout.verdict.ledger_proof import proven, trusted_checkpoint
 from heldout_control.database import Database
-from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, Unknown
+from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, NotFound
 from heldout_control.site import CurrentKey, CurrentTrust
 
 C = TypeVar("C", Consistency, Logged | None)
@@ -245,7 +245,7 @@ class Broker:
         """Have an answer logged. A key goes out only once the ledger proves that it holds it."""
         try:
             logged = self._ask(lambda since: plane.log_answer(statement, since))
-        except Unknown:  # a restored ledger has lost the run; the release stays counted here
+        except NotFound:  # a restored ledger has lost the run; the release stays counted here
             logged = None
         query = """SELECT envelope, wrapped_key FROM answers JOIN datasets USING (terms)
             WHERE statement = ?"""

@@ -19,7 +19,7 @@ from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.run_state import Run
 from heldout_control.ledger.runs import Runs
 from heldout_control.site import CurrentTrust
-from heldout_control.status_cache import Board, seconds_since
+from heldout_control.status_cache import StatusCache, seconds_since
 
 LATELY_SECONDS = REPORT_SECONDS + 5  # a courier that is at work was heard within this time
 _MOST_CASE_BYTES = 32 << 20  # in one reply, of which a broker reads 64 MiB in base64
@@ -32,17 +32,22 @@ def read_answer(statement: bytes) -> Release | Denial:
     return statements.unverified(Denial, statement)
 
 
-class KeyDesk:
+class ReleaseLog:
     def __init__(
         self,
         ledger: Ledger,
         datasets: Datasets,
         trust: CurrentTrust,
-        board: Board,
+        status_cache: StatusCache,
         owner: str | None = None,
     ) -> None:
         self._ledger, self._db, self._runs = ledger, ledger.db, Runs(ledger)
-        self._datasets, self._trust, self._board, self._owner = datasets, trust, board, owner
+        self._datasets, self._trust, self._status_cache, self._owner = (
+            datasets,
+            trust,
+            status_cache,
+            owner,
+        )
 
     def log_request(self, number: int, members: Mapping[str, bytes]) -> Run:
         """A run asks once. Any other request, or a stop, raises ReasonError."""
@@ -82,7 +87,7 @@ class KeyDesk:
 
     def key_cases(self) -> list[KeyCase]:
         if self._owner:
-            self._board.see_broker(self._owner)
+            self._status_cache.see_broker(self._owner)
         cases, size = [], 0
         for run in filter(self._job_waits, self._runs.open(self._owner)):
             cases.append(self.case(run))
@@ -99,7 +104,7 @@ class KeyDesk:
         """
         if run.state != "awaiting-key":
             return False
-        report, age = self._board.read(run.number)
+        report, age = self._status_cache.read(run.number)
         if report and report.wiping:
             return False
         if seconds_since(run.events["requested"].time) <= LATELY_SECONDS:

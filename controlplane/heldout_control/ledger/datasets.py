@@ -6,7 +6,7 @@ from heldout.errors import InputError, ReasonError
 from heldout.formats.ledger import RESUMPTION
 from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member, Stop
-from heldout_control.interface import DatasetView, Unknown
+from heldout_control.interface import DatasetView, NotFound
 from heldout_control.keys.broker import Broker
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.runs import Runs
@@ -67,7 +67,7 @@ class Datasets:
     @staticmethod
     def _only(found: list[DatasetView]) -> DatasetView:
         if not found:
-            raise Unknown("that dataset is not registered here. Seal it first.")
+            raise NotFound("that dataset is not registered here. Seal it first.")
         return found[0]
 
     def owner(self, terms: str) -> str:

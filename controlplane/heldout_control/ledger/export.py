@@ -8,7 +8,7 @@ from heldout.errors import InputError
 from heldout.formats.base import Format
 from heldout.formats.export import MAX_DATASETS, Document, Header, Hidden
 from heldout.formats.ledger import Entry, Event
-from heldout_control.interface import Unknown
+from heldout_control.interface import NotFound
 from heldout_control.ledger.cosignatures import Cosignatures
 from heldout_control.ledger.log import Ledger
 
@@ -34,7 +34,7 @@ def pieces(
     query = "SELECT 1 FROM events WHERE terms = ? AND kind = 'registered' AND position < ?"
     shown = [terms for terms in datasets if ledger.db.one(query, terms, size)]
     if not shown:
-        raise Unknown("the ledger's checkpoint covers no dataset of yours yet. Seal one first.")
+        raise NotFound("the ledger's checkpoint covers no dataset of yours yet. Seal one first.")
     if len(shown) > MAX_DATASETS:
         raise InputError(f"an export holds {MAX_DATASETS} datasets at most. Give --dataset.")
     header = Header(

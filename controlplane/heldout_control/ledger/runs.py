@@ -7,7 +7,7 @@ from heldout.errors import ReasonError
 from heldout.formats.base import printable
 from heldout.formats.ledger import EventKind
 from heldout.formats.record import Job, Member, Record, Stop
-from heldout_control.interface import Unknown
+from heldout_control.interface import NotFound
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.run_state import Run
 
@@ -25,7 +25,7 @@ class Runs:
     def get(self, number: int, owner: str | None = None) -> Run:
         query = "SELECT 1 FROM runs WHERE run = ? AND owner = coalesce(?, owner)"
         if not (0 < number < 2**53 and self._db.one(query, number, owner)):
-            raise Unknown(f"there is no run {number}. See `heldout list`.")
+            raise NotFound(f"there is no run {number}. See `heldout list`.")
         events = {entry.event.kind: entry.event for entry in self._ledger.entries(number)}
         return Run(number=number, events=events)
 

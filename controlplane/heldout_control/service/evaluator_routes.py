@@ -10,70 +10,72 @@ from fastapi import Query
 from fastapi.responses import StreamingResponse
 
 from heldout.bundle import zipping
-from heldout_control.evaluator_view import Desk
+from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
-from heldout_control.service.guard import CallersDesk
+from heldout_control.service.guard import CallersView
 
-router = guard.router("/v1", "desk")
-blobs = uploads.router("/v1/blobs", "blobs", lambda plane, caller: Desk(plane, caller.owner).blobs)
+router = guard.router("/v1", "evaluator")
+blobs = uploads.router(
+    "/v1/blobs", "blobs", lambda plane, caller: EvaluatorView(plane, caller.owner).blobs
+)
 
 
 @router.get("/site")
-def site_view(desk: CallersDesk) -> SiteView:
-    return desk.site_view()
+def site_view(view: CallersView) -> SiteView:
+    return view.site_view()
 
 
 @router.get("/datasets")
-def datasets(desk: CallersDesk) -> list[DatasetView]:
-    return desk.datasets()
+def datasets(view: CallersView) -> list[DatasetView]:
+    return view.datasets()
 
 
 @router.post("/datasets")
-def register(body: wire.Registration, desk: CallersDesk) -> DatasetView:
+def register(body: wire.Registration, view: CallersView) -> DatasetView:
     """`data_key` is encrypted to the site's `recipient`, or null if the evaluator holds it."""
-    return desk.register(body.envelope, body.data_key)
+    return view.register(body.envelope, body.data_key)
 
 
 @router.get("/datasets/{ciphertext}")
-def dataset(ciphertext: str, desk: CallersDesk) -> DatasetView:
-    return desk.dataset(ciphertext)
+def dataset(ciphertext: str, view: CallersView) -> DatasetView:
+    return view.dataset(ciphertext)
 
 
 @router.post("/datasets/{ciphertext}/revoke")
-def revoke(ciphertext: str, desk: CallersDesk) -> DatasetView:
-    return desk.revoke(ciphertext)
+def revoke(ciphertext: str, view: CallersView) -> DatasetView:
+    return view.revoke(ciphertext)
 
 
 @router.post("/datasets/{ciphertext}/resume")
-def resume(ciphertext: str, body: wire.Envelope, desk: CallersDesk) -> DatasetView:
-    return desk.resume(ciphertext, body.envelope)
+def resume(ciphertext: str, body: wire.Envelope, view: CallersView) -> DatasetView:
+    return view.resume(ciphertext, body.envelope)
 
 
 @router.get("/runs")
 def runs(
-    desk: CallersDesk,
+    view: CallersView,
     before: uploads.Offset = 0,
     limit: Annotated[int, Query(ge=1, le=wire.PAGE)] = 50,
 ) -> list[RunStatus]:
     """Newest first."""
-    return desk.runs(before or None, limit)
+    return view.runs(before or None, limit)
 
 
 @router.post("/runs")
-def admit(body: wire.Envelope, desk: CallersDesk) -> wire.Admitted:
+def admit(body: wire.Envelope, view: CallersView) -> wire.Admitted:
     """A refused plan gets a number too. The run's status says why."""
-    return wire.Admitted(run=desk.admit(body.envelope))
+    return wire.Admitted(run=view.admit(body.envelope))
 
 
 @router.get("/runs/{number}")
-def status(number: int, desk: CallersDesk) -> RunStatus:
-    return desk.status(number)
+def status(number: int, view: CallersView) -> RunStatus:
+    return view.status(number)
 
 
 @router.post("/runs/{number}/cancel")
-def cancel(number: int, desk: CallersDesk) -> RunStatus:
-    return desk.cancel(number)
+def cancel(number: int, view: CallersView) -> RunStatus:
+    return view.cancel(number)
 
 
 @router.get(
@@ -81,8 +83,8 @@ def cancel(number: int, desk: CallersDesk) -> RunStatus:
     response_class=StreamingResponse,
     responses={200: {"content": {"application/zip": {}}}},
 )
-def bundle(number: int, desk: CallersDesk) -> StreamingResponse:
-    pieces = _zipped(desk.bundle(number))
+def bundle(number: int, view: CallersView) -> StreamingResponse:
+    pieces = _zipped(view.bundle(number))
     first = next(pieces)  # opens the results while an error can still be the reply
     name = {"Content-Disposition": f'attachment; filename="run-{number}.zip"'}
     return StreamingResponse(chain([first], pieces), headers=name, media_type="application/zip")
@@ -111,8 +113,8 @@ def _zipped(members: Mapping[str, bytes | Path]) -> Iterator[bytes]:
 
 
 @router.get("/ledger/consistency")
-def consistency(desk: CallersDesk, since: uploads.Offset = 0) -> Consistency:
-    return desk.consistency(since)
+def consistency(view: CallersView, since: uploads.Offset = 0) -> Consistency:
+    return view.consistency(since)
 
 
 _JSON_LINES = "application/jsonl"
@@ -123,27 +125,27 @@ _EXPORT: dict[str, Any] = {
 
 
 @router.get("/ledger/export", **_EXPORT)
-def export(desk: CallersDesk, head: bool = False) -> StreamingResponse:
+def export(view: CallersView, head: bool = False) -> StreamingResponse:
     """Every dataset that the caller may see in full, and the others' leaves alone."""
-    return StreamingResponse(desk.export(None, head=head), media_type=_JSON_LINES)
+    return StreamingResponse(view.export(None, head=head), media_type=_JSON_LINES)
 
 
 @router.get("/ledger/export/{ciphertext}", **_EXPORT)
-def export_dataset(ciphertext: str, desk: CallersDesk, head: bool = False) -> StreamingResponse:
-    return StreamingResponse(desk.export(ciphertext, head=head), media_type=_JSON_LINES)
+def export_dataset(ciphertext: str, view: CallersView, head: bool = False) -> StreamingResponse:
+    return StreamingResponse(view.export(ciphertext, head=head), media_type=_JSON_LINES)
 
 
 @router.get("/broker/cases")
-def key_cases(desk: CallersDesk) -> list[KeyCase]:
-    return desk.key_cases()
+def key_cases(view: CallersView) -> list[KeyCase]:
+    return view.key_cases()
 
 
 @router.post("/broker/answers")
-def log_answer(body: wire.BrokerAnswer, desk: CallersDesk) -> wire.Answered:
+def log_answer(body: wire.BrokerAnswer, view: CallersView) -> wire.Answered:
     """`logged` is null unless it is a release whose run can still take the key."""
-    return wire.Answered(logged=desk.log_answer(body.statement, body.since))
+    return wire.Answered(logged=view.log_answer(body.statement, body.since))
 
 
 @router.post("/broker/keys", status_code=204)
-def give_key(body: wire.KeyGift, desk: CallersDesk) -> None:
-    desk.give_key(body.release, body.wrapped_key)
+def give_key(body: wire.KeyGift, view: CallersView) -> None:
+    view.give_key(body.release, body.wrapped_key)

@@ -15,7 +15,7 @@ from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
 from heldout_control import logs
 from heldout_control.console import browser
-from heldout_control.evaluator_view import Desk
+from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.plane import ControlPlane
 from heldout_control.service import limits
 from heldout_control.service.access import ACCESS
@@ -164,10 +164,10 @@ async def _plane(service: Served) -> ControlPlane:
     return service.plane
 
 
-async def _desk(service: Served, caller: Caller) -> Desk:
+async def _view(service: Served, caller: Caller) -> EvaluatorView:
     """Other roles see everything, on the routes that `ACCESS` gives them."""
-    return Desk(service.plane, caller.owner)
+    return EvaluatorView(service.plane, caller.owner)
 
 
 Plane = Annotated[ControlPlane, Depends(_plane)]
-CallersDesk = Annotated[Desk, Depends(_desk)]
+CallersView = Annotated[EvaluatorView, Depends(_view)]

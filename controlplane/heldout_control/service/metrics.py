@@ -51,7 +51,9 @@ class Metrics(Collector):
         yield _gauge("ledger_events", "Events in the ledger.", plane.ledger.size())
         free = shutil.disk_usage(self._home).free
         yield _gauge("disk_free_bytes", "Free space under the home.", free)
-        ages = [(plane.board.read(run.number)[1], time.time() - run.first.time) for run in runs]
+        ages = [
+            (plane.status_cache.read(run.number)[1], time.time() - run.first.time) for run in runs
+        ]
         silent = max((waited if age is None else age for age, waited in ages), default=0)
         about = "The longest that an open run has gone without a courier's report."
         yield _gauge("courier_silent_seconds", about, silent)

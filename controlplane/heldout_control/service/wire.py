@@ -21,7 +21,7 @@ from heldout.formats.base import (
 )
 from heldout.formats.node import Answer
 from heldout.formats.record import Job, Stop
-from heldout_control.interface import Bytes, CourierEvent, Deferred, Logged, Report, Unknown
+from heldout_control.interface import Bytes, CourierEvent, Deferred, Logged, NotFound, Report
 
 Role = Literal["operator", "evaluator", "courier", "auditor"]
 Members = Annotated[dict[Word, Bytes], Field(max_length=16)]
@@ -55,7 +55,7 @@ class Problem(Format):
             return 401, cls(error="denied", message=message)
         if isinstance(error, Deferred):
             return 409, cls(error="unavailable", message=message)
-        if isinstance(error, Unknown):
+        if isinstance(error, NotFound):
             return 404, cls(error="unknown", message=message)
         if isinstance(error, EvidenceError):
             return 422, cls(error="evidence", message=message)
@@ -66,7 +66,7 @@ class Problem(Format):
             return ReasonError(self.reason, self.message)
         kinds = {
             "denied": Denied,
-            "unknown": Unknown,
+            "unknown": NotFound,
             "evidence": EvidenceError,
             "unavailable": Deferred,
         }

@@ -14,7 +14,7 @@ from typing import Self
 from heldout import files
 from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout_control.interface import Held, Receiver, Unknown
+from heldout_control.interface import Held, NotFound, Receiver
 
 PIECE = 4 << 20
 _RESERVE = 256 << 20  # the least that uploads leave free
@@ -116,7 +116,7 @@ class FileStore:
             partial.replace(self.path(digest))
         except FileNotFoundError:
             if not self.path(digest).exists():
-                raise Unknown("nothing of this file has arrived. Send it first.") from None
+                raise NotFound("nothing of this file has arrived. Send it first.") from None
         files.sync_folder(self.folder)
 
     def read(self, digest: str, offset: int, size: int) -> bytes:
@@ -124,7 +124,7 @@ class FileStore:
             with self.path(digest).open("rb") as file:
                 return os.pread(file.fileno(), min(size, PIECE), offset)
         except FileNotFoundError:
-            raise Unknown(f"the control plane holds no file {digest}.") from None
+            raise NotFound(f"the control plane holds no file {digest}.") from None
 
 
 def upload(receiver: Receiver, digest: str, produce: Callable[[Write], object]) -> bool:

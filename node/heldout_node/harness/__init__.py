@@ -8,7 +8,7 @@ from typing import Any
 
 from . import dataset, dataset_checks
 from .item import Item
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 
 _LINES_SHOWN = 10
 
@@ -21,7 +21,7 @@ def check(settings: dict[str, Any], files: dataset.Files, calls: int | None = No
     parsed = Settings(**settings)
     items = dataset.read(parsed, files)
     if calls is not None and len(items) > calls:
-        raise Mistake(f"there are {len(items)} items and limits.calls is {calls}. Raise it.")
+        raise DatasetError(f"there are {len(items)} items and limits.calls is {calls}. Raise it.")
     labels = len({item.label.key for item in items})
     summary = f"{_counted(len(items), 'item')}, {_counted(labels, 'label')}"
     return summary + (_rare(dataset_checks.alone(items)) if parsed.classifies else "")

@@ -4,7 +4,7 @@ import http.client
 import socket
 
 from .answers import Unanswered
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 
 # Parsed JSON can take thirty times its size in memory.
 REPLY_BYTES = 4 << 20
@@ -23,7 +23,7 @@ class Client(http.client.HTTPConnection):
         try:
             self.sock.connect(self._relay)
         except OSError as error:
-            raise Mistake(f"cannot reach the relay: {error.strerror}. Run again.") from None
+            raise DatasetError(f"cannot reach the relay: {error.strerror}. Run again.") from None
 
     def call(self, body: bytes) -> tuple[int, bytes]:
         method, path = self._settings.route.split(" ")
@@ -33,7 +33,7 @@ class Client(http.client.HTTPConnection):
                 content = reply.read(REPLY_BYTES + 1)
                 if len(content) <= REPLY_BYTES and not reply.length:
                     return reply.status, content
-        except Mistake:
+        except DatasetError:
             raise
         except (OSError, ValueError, http.client.HTTPException):
             content = b""

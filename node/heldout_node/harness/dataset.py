@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from . import dataset_checks, table, template, values
 from .item import Item
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 from .values import Value
 
 _LITTER = re.compile(r"(^|/)(\.|__MACOSX/|Thumbs\.db$|desktop\.ini$)")
@@ -39,8 +39,8 @@ def read(settings: Settings, files: Files) -> list[Item]:
         items = [_from_row(row, settings, posixpath.dirname(name), fit) for row in rows]
         dataset_checks.check_rows(items, settings)
         dataset_checks.check_labels(items, settings)
-    except Mistake as mistake:
-        raise Mistake(f"the table {name!r}: {mistake}") from None
+    except DatasetError as mistake:
+        raise DatasetError(f"the table {name!r}: {mistake}") from None
     return items
 
 
@@ -78,11 +78,11 @@ def _the_table(settings: Settings, tables: dict[str, bytes]) -> tuple[str, bytes
     if len(tables) == 1:
         return next(iter(tables.items()))
     if settings.file:
-        raise Mistake(
+        raise DatasetError(
             f"the dataset has no file {settings.file!r}. Give its path within the sealed folder."
         )
     found = f"{len(tables)} tables" if tables else "no .csv, .tsv or .jsonl file"
-    raise Mistake(f'the dataset has {found}. Name the table to read, like file = "test.csv".')
+    raise DatasetError(f'the dataset has {found}. Name the table to read, like file = "test.csv".')
 
 
 def _from_folders(settings: Settings, fit: dict[str, bool]) -> list[Item]:
@@ -95,15 +95,19 @@ def _from_folders(settings: Settings, fit: dict[str, bool]) -> list[Item]:
         )
     names = sorted(names + dotted)
     if strays := sum(name.count("/") != 1 for name in names):
-        raise Mistake(
+        raise DatasetError(
             f"{strays} of {len(names)} files are not directly in a label's folder. Seal a folder "
             "laid out as LABEL/FILE, or name a table's columns with `input` and `label`."
         )
     if unfit := sum(not fit[name] for name in names):
-        raise Mistake(f'{unfit} of {len(names)} files are not UTF-8 text. Set files = "base64".')
+        raise DatasetError(
+            f'{unfit} of {len(names)} files are not UTF-8 text. Set files = "base64".'
+        )
     items = [Item(None, name, [""], _label(name.partition("/")[0], settings)) for name in names]
     if len({item.label.key for item in items}) < 2:
-        raise Mistake("the dataset has fewer than two label folders. Lay it out as LABEL/FILE.")
+        raise DatasetError(
+            "the dataset has fewer than two label folders. Lay it out as LABEL/FILE."
+        )
     _check_papers(names, settings)
     dataset_checks.check_labels(items, settings)
     return items
@@ -133,42 +137,44 @@ def _from_row(row: table.Row, settings: Settings, folder: str, fit: dict[str, bo
     *inputs, label = row.cells
     try:
         if not any(values.as_text(cell).strip() for cell in inputs):
-            raise Mistake(f"{settings.inputs[0]!r} is empty. Fill it in, or remove the row.")
+            raise DatasetError(f"{settings.inputs[0]!r} is empty. Fill it in, or remove the row.")
         file = _named_file(inputs, settings, folder, fit) if settings.files else None
         inputs = ["", *inputs[1:]] if file else inputs
         if settings.request:
             template.fill(settings.request, inputs, settings)
         return Item(row.line, file, inputs, _label(label, settings))
-    except Mistake as mistake:
-        raise Mistake(f"line {row.line}: {mistake}") from None
+    except DatasetError as mistake:
+        raise DatasetError(f"line {row.line}: {mistake}") from None
 
 
 def _named_file(inputs: list[Any], settings: Settings, folder: str, fit: dict[str, bool]) -> str:
     written, *others = (values.as_text(cell).strip().replace("\\", "/") for cell in inputs)
     name = posixpath.normpath(posixpath.join(folder, written))
     if name not in fit:
-        raise Mistake(
+        raise DatasetError(
             f"{settings.inputs[0]!r} names no file of the dataset. Write the path from the "
             "table's folder, in the same case."
         )
     if not fit[name]:
-        raise Mistake('its file is not UTF-8 text. Convert it, or set files = "base64".')
+        raise DatasetError('its file is not UTF-8 text. Convert it, or set files = "base64".')
     if {written, name, posixpath.basename(name)} & set(others):
-        raise Mistake("another input repeats the file's name, which may hold the label. Drop it.")
+        raise DatasetError(
+            "another input repeats the file's name, which may hold the label. Drop it."
+        )
     return name
 
 
 def _label(cell: Any, settings: Settings) -> Value:
     column, text = settings.label or "the folder's name", values.as_text(cell).strip()
     if not text or values.FORMULA_ERROR.fullmatch(text):
-        raise Mistake(f"{column!r} holds no label. Fill it in, or remove the row.")
+        raise DatasetError(f"{column!r} holds no label. Fill it in, or remove the row.")
     if isinstance(cell, list | dict):
-        raise Mistake(f"{column!r} is a list or an object. Give one text or number.")
+        raise DatasetError(f"{column!r} is a list or an object. Give one text or number.")
     decimal = settings.decimal if isinstance(cell, str) else None
     label = values.value(text, settings.ignore_case, decimal)
     if "mae" in settings.metrics:
         if label.number is None:
-            raise Mistake(template.not_a_number(column))
+            raise DatasetError(template.not_a_number(column))
         if settings.range and not settings.range[0] <= label.number <= settings.range[1]:
-            raise Mistake(f"{column!r} is outside `range`. Correct it, or widen the range.")
+            raise DatasetError(f"{column!r} is outside `range`. Correct it, or widen the range.")
     return label

@@ -7,7 +7,7 @@ from typing import Any
 
 from . import values
 from .item import Item
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 
 _MISSING = {"na", "n/a", "nan", "null"}
 _MISSING_AMONG_NUMBERS = _MISSING | {"none", "-", "?"}
@@ -135,7 +135,7 @@ def _check_spellings(firsts: list[Item], settings: Settings) -> None:
         plain = unicodedata.normalize("NFKC", visible).strip().casefold().removesuffix(".")
         earlier = seen.setdefault(plain, item)
         if earlier is not item and settings.ignore_case is not False:
-            raise Mistake(
+            raise DatasetError(
                 f"the labels of {_place(earlier)} and {_place(item)} differ only in case, letter "
                 "width, an invisible character or a full stop. Spell them alike (for case, "
                 "ignore_case = true will do), or set ignore_case = false if they are two labels."
@@ -145,7 +145,7 @@ def _check_spellings(firsts: list[Item], settings: Settings) -> None:
 def _check_commas(words: list[Item], settings: Settings) -> None:
     commas = words and all(values.number(item.label.text, ",") is not None for item in words)
     if commas and settings.decimal is None:
-        raise Mistake(
+        raise DatasetError(
             f"the label of {_place(words[0])} may have a decimal comma. Set decimal = "
             '"," if it has, or else decimal = ".".'
         )
@@ -179,7 +179,7 @@ def _check_answers(known: set[values.Key], settings: Settings) -> None:
     meant = {w: values.value(m, settings.ignore_case).key for w, m in settings.answers.items()}
     astray = [word for word, key in meant.items() if key not in known]
     if meant and len(astray) == len(meant):
-        raise Mistake("`answers` leads to none of its labels. Write it as MODEL_WORD = LABEL.")
+        raise DatasetError("`answers` leads to none of its labels. Write it as MODEL_WORD = LABEL.")
     if astray and known - set(meant.values()):
         settings.doubt(
             "answers",

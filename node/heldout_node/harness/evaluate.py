@@ -18,7 +18,7 @@ from . import dataset, metrics, template
 from .answers import Reader, Unanswered
 from .client import Client, require_success
 from .item import Item
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 from .values import Value
 
 _SHOWN = 200  # characters of an answer or a reply, so that no model can fill /out
@@ -37,7 +37,7 @@ def main() -> None:
     settings = Settings(**json.loads(os.environ["HELDOUT_BUILTIN"]))
     try:
         evaluate(settings, Path("/data"), Path("/out"), os.environ["HELDOUT_RELAY_SOCKET"])
-    except Mistake as mistake:
+    except DatasetError as mistake:
         sys.exit(f"No score: {mistake}")
 
 
@@ -176,6 +176,8 @@ def _report(items: list[Item], outcomes: list[Outcome], settings: Settings) -> N
             file=sys.stderr,
         )
     if len(answers) < len(items) and (why := _needs_every_answer(settings)):
-        raise Mistake(f"an item is unanswered, and {why}.")
+        raise DatasetError(f"an item is unanswered, and {why}.")
     if not answers:
-        raise Mistake("no item was answered. Check `route`, `request` and `answer` in the plan.")
+        raise DatasetError(
+            "no item was answered. Check `route`, `request` and `answer` in the plan."
+        )

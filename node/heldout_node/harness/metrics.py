@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from statistics import NormalDist, fmean, quantiles
 from typing import TypeVar
 
-from .settings import Mistake
+from .settings import DatasetError
 from .values import Key, Value
 
 T = TypeVar("T")
@@ -39,7 +39,9 @@ def error(label: Value, answer: Value | None, span: list[float] | None) -> float
     if said is not None:
         return abs(truth - (min(max(said, span[0]), span[1]) if span else said))
     if span is None:
-        raise Mistake("mae has no worst answer for an unanswered item. Set range = [LOW, HIGH].")
+        raise DatasetError(
+            "mae has no worst answer for an unanswered item. Set range = [LOW, HIGH]."
+        )
     return max(truth - span[0], span[1] - truth)
 
 

@@ -1,10 +1,10 @@
-"""What the plan tells the harness. `heldout.config.builtin_harness` checks it and fills in the defaults."""
+"""What the plan tells the harness. `builtin_harness` checks it and fills in the defaults."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 
-class Mistake(ValueError):
+class DatasetError(ValueError):
     """Ends the evaluation. Its message names the cause and the fix, and quotes no item."""
 
 
@@ -34,7 +34,7 @@ class Settings:
     def doubt(self, kind: str, message: str) -> None:
         """Refuse what is probably a mistake, unless the plan says that it is meant."""
         if kind not in self.accept:
-            raise Mistake(f'{message} If it is right as it is, set accept = ["{kind}"].')
+            raise DatasetError(f'{message} If it is right as it is, set accept = ["{kind}"].')
 
     @property
     def wanted(self) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from . import values
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 from .values import fold
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
@@ -29,7 +29,7 @@ class Row(NamedTuple):
     cells: list[Any]
 
 
-class _NoHeader(Mistake):
+class _NoHeader(DatasetError):
     """The first rows do not fit this delimiter. `found` says how near they came."""
 
     def __init__(self, message: str, found: int) -> None:
@@ -41,32 +41,32 @@ def read(name: str, data: bytes, settings: Settings) -> list[Row]:
     """Each row's cells are those of `settings.wanted`."""
     text, name = _decode(data, settings.encoding), name.lower()
     if not text.strip():
-        raise Mistake("it is empty. Check that the right file was sealed.")
+        raise DatasetError("it is empty. Check that the right file was sealed.")
     if name.endswith((".jsonl", ".ndjson", ".json")) or re.match(r'\s*\{\s*"', text):
         rows = list(_json_rows(text, settings))
     else:
         tabs = name.endswith((".tsv", ".tab")) or "\t" in text.partition("\n")[0]
         rows = _delimited(text, tabs, settings)
     if not rows:
-        raise Mistake("it has a header and no items. Check that the right file was sealed.")
+        raise DatasetError("it has a header and no items. Check that the right file was sealed.")
     return rows
 
 
 def _decode(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
-        raise Mistake("it is a workbook, or compressed. Save it as CSV, TSV or JSONL.")
+        raise DatasetError("it is a workbook, or compressed. Save it as CSV, TSV or JSONL.")
     marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
     encoding = marked or encoding or _unmarked(data[:200])
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise Mistake(
+        raise DatasetError(
             f"line {line} is not {encoding.upper()} text. Save the table as UTF-8, or name its "
             'encoding, like encoding = "cp1252".'
         ) from None
     if "\0" in text:
-        raise Mistake("it holds zero bytes, so it is not text. Save the table as UTF-8.")
+        raise DatasetError("it holds zero bytes, so it is not text. Save the table as UTF-8.")
     # Files that were joined have a mark at the start of each.
     return re.sub("(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).removesuffix("\x1a")
 
@@ -82,9 +82,9 @@ def _positions(names: list[str], line: int, settings: Settings) -> list[int]:
     folded = [fold(name) for name in names]
     for name in settings.wanted:
         if folded.count(fold(name)) > 1:
-            raise Mistake(f"line {line} has the column {name!r} twice. Rename one.")
+            raise DatasetError(f"line {line} has the column {name!r} twice. Rename one.")
         if fold(name) not in folded:
-            raise Mistake(f"line {line} has no {name!r}. Correct that line, or the plan.")
+            raise DatasetError(f"line {line} has no {name!r}. Correct that line, or the plan.")
     return [folded.index(fold(name)) for name in settings.wanted]
 
 
@@ -97,7 +97,7 @@ def _json_rows(text: str, settings: Settings) -> Iterator[Row]:
         except ValueError:
             record = None
         if not isinstance(record, dict):
-            raise Mistake(
+            raise DatasetError(
                 f"line {line} is not one JSON object. Write one a line, with no NaN, no repeated "
                 "key and no comma after it."
             )
@@ -108,11 +108,11 @@ def _json_rows(text: str, settings: Settings) -> Iterator[Row]:
 def _delimited(text: str, tabs: bool, settings: Settings) -> list[Row]:
     csv.field_size_limit(2**31 - 1)
     readings: dict[str, list[Row]] = {}
-    mistakes: list[Mistake] = []
+    mistakes: list[DatasetError] = []
     for delimiter in settings.delimiter or sorted(_DELIMITERS, key=lambda d: (d == "\t") != tabs):
         try:
             readings[delimiter] = _with_delimiter(text, delimiter, settings)
-        except Mistake as mistake:
+        except DatasetError as mistake:
             # Without a header, a broken TSV could pass for a table cut at its commas.
             if settings.columns and not readings and not isinstance(mistake, _NoHeader):
                 raise
@@ -123,11 +123,11 @@ def _delimited(text: str, tabs: bool, settings: Settings) -> list[Row]:
         raise max(mistakes, key=_nearness)
     if len(readings) > 1:
         choices = " or ".join(map(repr, readings)).replace("'", '"')
-        raise Mistake(f"its cells could be separated in two ways. Set delimiter = {choices}.")
+        raise DatasetError(f"its cells could be separated in two ways. Set delimiter = {choices}.")
     return next(iter(readings.values()))
 
 
-def _nearness(mistake: Mistake) -> float:
+def _nearness(mistake: DatasetError) -> float:
     return mistake.found if isinstance(mistake, _NoHeader) else float("inf")
 
 
@@ -139,7 +139,7 @@ def _with_delimiter(text: str, delimiter: str, settings: Settings) -> list[Row]:
     for quotes in (True, False):
         try:
             readings[quotes] = _select(text, delimiter, quotes, settings, wary=False)
-        except Mistake as mistake:
+        except DatasetError as mistake:
             mistakes.append(mistake)
     if not readings:
         raise max(reversed(mistakes), key=_nearness)
@@ -149,7 +149,7 @@ def _with_delimiter(text: str, delimiter: str, settings: Settings) -> list[Row]:
     differing = [b for a, b in zip(wrapped, plain, strict=False) if a != b]
     doubled = any('""' in cell[1:-1] for row in differing for cell in row.cells)
     if differing and not (doubled and len(wrapped) == len(plain)):
-        raise Mistake(
+        raise DatasetError(
             f"line {differing[0].line} has quotes that may wrap a cell or be part of its text. "
             "Set quotes = true if a spreadsheet or a CSV library saved it, or else quotes = false."
         )
@@ -172,7 +172,7 @@ def _split(text: str, delimiter: str, quotes: bool, spaced: bool = False) -> Ite
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error:
-        raise Mistake(
+        raise DatasetError(
             f"line {line} has a quote that does not close at the end of its cell. Double the "
             "quotes within a quoted cell, or set quotes = false if quotes never wrap cells."
         ) from None
@@ -218,7 +218,7 @@ def _header(text: str, delimiter: str, quotes: bool, settings: Settings) -> Row:
 def _no_header(text: str, delimiter: str, quotes: bool, columns: list[str]) -> Row:
     try:
         first = next(_split(text, delimiter, quotes), Row(1, []))
-    except Mistake as mistake:
+    except DatasetError as mistake:
         raise _NoHeader(str(mistake), 0) from None
     if not _width(first.cells) <= len(columns) <= len(first.cells):
         raise _NoHeader(_misfit(first, len(columns), "`columns` names"), len(first.cells))
@@ -245,7 +245,7 @@ def _select(text: str, delimiter: str, quotes: bool, settings: Settings, wary: b
     whole = []
     for row in _split("\n" * header.line + body, delimiter, quotes, spaced):
         if not _width(row.cells) <= width <= len(row.cells):
-            raise Mistake(_misfit(row, width, source))
+            raise DatasetError(_misfit(row, width, source))
         # Files that were joined repeat the header.
         if any(fold(row.cells[at]) != names[at] for at in reversed(positions)):
             whole.append(Row(row.line, row.cells[:width]))
@@ -260,7 +260,9 @@ def _select(text: str, delimiter: str, quotes: bool, settings: Settings, wary: b
         _check_swallowed(whole, delimiter, positions[-1], labels)
     for title in _first_rows("\n".join(above[:-1]), delimiter, quotes):
         if _width(title.cells) == width and title.cells[positions[-1]].strip() in labels:
-            raise Mistake(f"line {title.line} is an item above the header. Move the header up.")
+            raise DatasetError(
+                f"line {title.line} is an item above the header. Move the header up."
+            )
     return [Row(row.line, [row.cells[at] for at in positions]) for row in whole]
 
 
@@ -269,7 +271,7 @@ def _check_swallowed(rows: list[Row], delimiter: str, label_at: int, labels: set
     for row in rows:
         for cells in _inner_rows(row.cells, delimiter):
             if len(cells) == len(row.cells) and cells[label_at].strip() in labels:
-                raise Mistake(
+                raise DatasetError(
                     f"line {row.line} opens a quoted cell that seems to hold other rows and "
                     "their labels. Mend the stray quote, or set quotes = false if quotes "
                     "never wrap cells. If the cell is right as it is, set quotes = true."

@@ -1,4 +1,4 @@
-"""Fills a request with one item's inputs. `heldout.config.builtin_harness` has already parsed the template:
+"""Fills a request with one item's inputs. `builtin_harness` has already parsed the template:
 
 ["value", JSON]   ["object", {KEY: NODE}]   ["list", [NODE]]   ["join", [NODE]]
 ["cell", INDEX, "text" | "number" | "json"]
@@ -9,7 +9,7 @@ So no text from an item is ever searched for placeholders, and only inputs can b
 from typing import Any
 
 from . import values
-from .settings import Mistake, Settings
+from .settings import DatasetError, Settings
 
 
 def fill(node: list[Any], inputs: list[Any], settings: Settings) -> Any:
@@ -32,7 +32,7 @@ def _cell(cell: Any, kind: str, column: str, decimal: str | None) -> Any:
     text = values.as_text(cell).strip()
     exact = values.number(text, decimal if isinstance(cell, str) else None)
     if exact is None or values.as_float(exact) is None:
-        raise Mistake(not_a_number(column))
+        raise DatasetError(not_a_number(column))
     return int(exact) if text.lstrip("+-").isdigit() else float(exact)
 
 

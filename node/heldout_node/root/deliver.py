@@ -23,19 +23,19 @@ _FEWEST_ATTEMPTS = 3
 
 class Delivery(NamedTuple):
     account: tuple[int, int, list[int]]  # uid, gid and groups
-    mailbox: str
+    run_folder: str
     messages: dict[str, str]  # by name, in hexadecimal
 
 
 def address(job: JobFolder, messages: dict[str, bytes]) -> Delivery:
-    """Join the messages with the account and the mailbox that the prolog noted."""
+    """Join the messages with the account and the run folder that the prolog noted."""
     notes = json.loads(job.notes.read_text())
     return Delivery(notes["as"], notes["mailbox"], {n: data.hex() for n, data in messages.items()})
 
 
 def keep(job: JobFolder, delivery: Delivery) -> Path:
     """Store a delivery on the node, if there is room, and return its path."""
-    path = job.path.parents[1] / _UNDELIVERED / f"{job.id}.{Path(delivery.mailbox).name}"
+    path = job.path.parents[1] / _UNDELIVERED / f"{job.id}.{Path(delivery.run_folder).name}"
     with suppress(OSError):
         path.parent.mkdir(0o700, exist_ok=True)
         files.write(path, json.dumps(delivery).encode(), 0o600)
@@ -75,11 +75,11 @@ def _write_as(delivery: Delivery, deadline: float) -> bool:
         os.setgroups(groups)
         os.setgid(gid)
         os.setuid(uid)
-    folder, left, attempts = Path(delivery.mailbox), dict(delivery.messages), 0
+    folder, left, attempts = Path(delivery.run_folder), dict(delivery.messages), 0
     while error := _write_each(folder, left):
         attempts += 1
         if attempts >= _FEWEST_ATTEMPTS:
-            # The courier removes a mailbox once its run has a record.
+            # The courier removes a run's folder once the run has a record.
             unwanted = os.path.isdir(folder.parent) and isinstance(error, FileNotFoundError)
             if unwanted or time.monotonic() > deadline:
                 with suppress(OSError):  # our standard error may lie in the spool too

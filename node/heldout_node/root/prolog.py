@@ -41,10 +41,14 @@ def prolog(
     # A job that starts from here on marks our folder itself, so none slips between the two.
     for other in {*unmarked, *(marker.name for marker in node.state.glob("jobs/*"))} - {job_id}:
         (job.path / f"overlap.{other}").touch()
-    mailbox = spool.mailbox(Path(policy["spool"]), nonce)
+    run_folder = spool.run_folder(Path(policy["spool"]), nonce)
     groups = [gid] if uid == os.geteuid() else os.getgrouplist(pwd.getpwuid(uid).pw_name, gid)
     # The wipe must not depend on the policy or the directory service, which can change or fail.
-    notes = {"uids": sorted(node.accounts.uids), "mailbox": str(mailbox), "as": [uid, gid, groups]}
+    notes = {
+        "uids": sorted(node.accounts.uids),
+        "mailbox": str(run_folder),
+        "as": [uid, gid, groups],
+    }
     files.write(job.notes, json.dumps(notes).encode())
 
     noswap = _mount_memory(job, policy["memory_percent"])

@@ -15,7 +15,7 @@ from heldout.formats.plan import Blob, Part, Plan
 from heldout_node import linux
 from heldout_node.runner.sandbox import Runtime, User
 from heldout_node.settings import Accounts
-from heldout_node.spool_pipe import Ferry
+from heldout_node.spool_pipe import SpoolPipe
 
 _RETURN_EVERY = 16 << 20
 
@@ -32,17 +32,17 @@ class Memory:
         os.chown(path, -1, gid)
         path.chmod(0o710)
 
-    def copy_ciphertext(self, ferry: Ferry, plan: Plan) -> str:
-        return _copy(ferry, plan.ciphertext, plan.data.size, self._ciphertext)
+    def copy_ciphertext(self, pipe: SpoolPipe, plan: Plan) -> str:
+        return _copy(pipe, plan.ciphertext, plan.data.size, self._ciphertext)
 
-    def copy_part(self, ferry: Ferry, role: Role, plan: Plan) -> Copies:
+    def copy_part(self, pipe: SpoolPipe, role: Role, plan: Plan) -> Copies:
         part, own = plan.parts()[role], self.path / role
         bound = [Path(f"{self.path}{bind.source}") for bind in layout.binds(role, plan)]
         # Public data lies deeper, among the inputs.
         for folder in (own, own / "runtime", *(path for path in bound if path.parent == own)):
             self._folder(folder, self.users[role])
         image, *inputs = (
-            _copy(ferry, blob.digest, blob.size, path) for path, blob in self._places(role, part)
+            _copy(pipe, blob.digest, blob.size, path) for path, blob in self._places(role, part)
         )
         return Copies(image=image, inputs=dict(zip(part.inputs, inputs, strict=True)))
 
@@ -80,7 +80,7 @@ class Memory:
         os.chown(path, user.uid, user.gid)
 
 
-def _copy(ferry: Ferry, digest: str, size: int, path: Path) -> str:
+def _copy(pipe: SpoolPipe, digest: str, size: int, path: Path) -> str:
     """Returns the digest of what was written, whatever was asked for."""
     seen = hashlib.sha256()
     with path.open("xb") as file, streams.behind(seen.update) as hash_later:
@@ -89,7 +89,7 @@ def _copy(ferry: Ferry, digest: str, size: int, path: Path) -> str:
             hash_later(piece)
             file.write(piece)
 
-        ferry.blob(digest, size, write)
+        pipe.blob(digest, size, write)
     return seen.hexdigest()
 
 

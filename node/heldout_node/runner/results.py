@@ -9,7 +9,7 @@ from heldout import archive
 from heldout.crypto import age
 from heldout.formats.plan import Limits, Plan
 from heldout.formats.record import Member
-from heldout_node.spool_pipe import Ferry
+from heldout_node.spool_pipe import SpoolPipe
 
 Notes = dict[str, tuple[bytes, int]]  # by name, a file's content and the most that it could be
 
@@ -17,7 +17,7 @@ _SMALLEST_RESULTS = 256 << 10
 _ZEROS = bytes(1 << 16)
 
 
-def send(ferry: Ferry, plan: Plan, out: list[archive.Entry], notes: Notes, calls: Path) -> str:
+def send(pipe: SpoolPipe, plan: Plan, out: list[archive.Entry], notes: Notes, calls: Path) -> str:
     """Seal to the evaluator, padded to a power of two. Returns the ciphertext's digest."""
     entries = [archive.Entry("out", is_dir=True), *(replace(e, name=f"out/{e.name}") for e in out)]
     entries.append(archive.Entry("logs", is_dir=True))
@@ -29,7 +29,7 @@ def send(ferry: Ferry, plan: Plan, out: list[archive.Entry], notes: Notes, calls
     entries += [archive.Entry(name, data=data[:limit]) for name, (data, limit) in notes.items()]
 
     digest = hashlib.sha256()
-    with ferry.putting(Member.RESULTS, age.encrypted_size(size)) as send:
+    with pipe.putting(Member.RESULTS, age.encrypted_size(size)) as send:
 
         def write(piece: bytes) -> None:
             digest.update(piece)

@@ -35,7 +35,7 @@ from heldout_node.runner.sandbox import Runtime
 from heldout_node.runner.traffic import Ticker
 from heldout_node.runner.watchdog import Watch
 from heldout_node.settings import Accounts, JobFolder, read_policy
-from heldout_node.spool_pipe import Ferry, NotStored
+from heldout_node.spool_pipe import NotStored, SpoolPipe
 
 KEY_SECONDS = 600
 
@@ -57,7 +57,9 @@ def run(
     linux.prctl(linux.SET_CHILD_SUBREAPER, 1)
     linux.private_mounts()
     policy = Policy.parse(read_policy(config)[1])
-    state = _Run(job, _claim(job), Memory(job.memory, accounts), runtime, Ferry(replies, requests))
+    state = _Run(
+        job, _claim(job), Memory(job.memory, accounts), runtime, SpoolPipe(replies, requests)
+    )
     try:
         return state.finish(state.attempt(policy))
     except Exception:
@@ -77,10 +79,10 @@ def _claim(job: JobFolder) -> PrivateKey:
 
 class _Run:
     def __init__(
-        self, job: JobFolder, key: PrivateKey, memory: Memory, runtime: Runtime, ferry: Ferry
+        self, job: JobFolder, key: PrivateKey, memory: Memory, runtime: Runtime, pipe: SpoolPipe
     ) -> None:
         self._job, self._key, self._memory = job, key, memory
-        self._runtime, self._ferry = runtime, ferry
+        self._runtime, self._pipe = runtime, pipe
         self._watch = Watch(job.memory)
         self._started = time.monotonic()
         self._prolog = job.prolog.read_bytes()
@@ -103,7 +105,7 @@ class _Run:
         return None
 
     def _evaluate(self, parts: Parts) -> None:
-        ticker = Ticker(self._ferry, lambda: parts.counts(final=False))
+        ticker = Ticker(self._pipe, lambda: parts.counts(final=False))
 
         def meanwhile() -> None:
             ticker.tick()
@@ -125,7 +127,7 @@ class _Run:
 
     def _read_plan(self) -> Plan:
         """Nothing here trusts the plan: the broker checks its digest against the admitted one."""
-        data = self._ferry.message(Member.PLAN) or b""
+        data = self._pipe.message(Member.PLAN) or b""
         try:
             plan = statements.unverified(Plan, data)
         except EvidenceError as error:
@@ -142,8 +144,8 @@ class _Run:
         seen["cpu"] = observe.cpu()
         seen["runner_uid"] = procfs.outer_uid(os.getuid())
         seen["runner_namespaces"] = observe.namespaces("self")
-        seen["ciphertext"] = memory.copy_ciphertext(self._ferry, plan)
-        seen["copies"] = {role: memory.copy_part(self._ferry, role, plan) for role in plan.parts()}
+        seen["ciphertext"] = memory.copy_ciphertext(self._pipe, plan)
+        seen["copies"] = {role: memory.copy_part(self._pipe, role, plan) for role in plan.parts()}
         conditions.check_copies(plan, seen["ciphertext"], seen["copies"])
         for role, part in plan.parts().items():
             if part.image.kind == "sif":
@@ -190,7 +192,7 @@ class _Run:
 
         def answered() -> Answer | None:
             try:
-                return Answer.parse(read_json(self._ferry.message(spool.ANSWER) or b""))
+                return Answer.parse(read_json(self._pipe.message(spool.ANSWER) or b""))
             except EvidenceError:
                 return None
 
@@ -234,7 +236,7 @@ class _Run:
             unsent.unlink()
 
     def _put(self, name: str, data: bytes) -> None:
-        self._watch.stored(partial(self._ferry.put, name, data))
+        self._watch.stored(partial(self._pipe.put, name, data))
 
     def _send_outputs(
         self, plan: Plan, error: ReasonError | None
@@ -261,7 +263,7 @@ class _Run:
             record = json.dumps(proxy.close(), separators=(",", ":")).encode()
             notes["network.json"] = record, proxy.RECORD_BYTES
         calls = self._memory.path / "calls.log"
-        send = partial(results.send, self._ferry, plan, out, notes, calls)
+        send = partial(results.send, self._pipe, plan, out, notes, calls)
         self._digests["results"] = self._watch.stored(send)
         return metrics, error
 

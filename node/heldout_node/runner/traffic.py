@@ -11,7 +11,7 @@ from contextlib import suppress
 from heldout import spool
 from heldout.errors import ReasonError
 from heldout.formats.node import Counts, Traffic
-from heldout_node.spool_pipe import Ferry
+from heldout_node.spool_pipe import SpoolPipe
 
 
 def coarse(count: int) -> int:
@@ -19,8 +19,8 @@ def coarse(count: int) -> int:
 
 
 class Ticker:
-    def __init__(self, ferry: Ferry, counts: Callable[[], Counts | None]) -> None:
-        self._ferry, self._counts = ferry, counts
+    def __init__(self, pipe: SpoolPipe, counts: Callable[[], Counts | None]) -> None:
+        self._pipe, self._counts = pipe, counts
         self._started, self._due = time.monotonic(), 1
 
     def tick(self) -> None:
@@ -30,4 +30,4 @@ class Ticker:
         if counts := self._counts():
             traffic = Traffic(sent=coarse(counts.sent), answered=coarse(counts.answered))
             with suppress(ReasonError):  # a run must not fail for want of a report
-                self._ferry.put(spool.TRAFFIC, traffic.encode())
+                self._pipe.put(spool.TRAFFIC, traffic.encode())

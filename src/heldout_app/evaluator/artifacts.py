@@ -81,10 +81,10 @@ def stage(home: Home, sources: list[Source], report: Reporter) -> None:
         for source in {source.digest: source for source in sources}.values()
         if not (home.joined and (home.path / "sent" / source.digest).exists())
     ]
-    copied = [send(home.desk.blobs, source, report) for source in needed]
+    copied = [send(home.view.blobs, source, report) for source in needed]
     if any(copied[1:]):  # during a long copy, `heldout prune` may have taken an earlier file
         for source in needed[:-1]:
-            send(home.desk.blobs, source, report)
+            send(home.view.blobs, source, report)
 
 
 def send(receiver: Receiver, source: Source, report: Reporter) -> bool:

@@ -19,14 +19,14 @@ from heldout_control.keys.release_log import read_answer
 _FRESH_SECONDS = 10  # for which a list of cases is believed
 
 
-class Keeper:
+class BrokerLoop:
     def __init__(self, home: Home, say: Callable[[str], None]) -> None:
         self._home, self._say = home, say
         self._told: set[bytes | str] = set()
 
     def step(self) -> None:
         """Answer what waits. Raises LedgerRewound, and OSError if the plane cannot be reached."""
-        broker, plane = self._home.broker, self._home.desk
+        broker, plane = self._home.broker, self._home.view
         dataset_checks.follow(self._home)
         for statement in broker.undelivered():
             with self._surviving("an earlier answer"):

@@ -15,7 +15,7 @@ from heldout.statements import Signed
 from heldout_app.evaluator import artifacts
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter, warn
-from heldout_control.interface import DatasetView, Unknown
+from heldout_control.interface import DatasetView, NotFound
 from heldout_control.keys.broker import LedgerRewound
 
 HOW_TO_CONFIRM = "Get the site's key from the centre itself, and run `heldout join --site-key KEY`."
@@ -41,7 +41,7 @@ def follow(home: Home) -> None:
     """Check that the ledger extends what this home saw of it. Raises LedgerRewound."""
     if home.joined:
         try:
-            home.broker.follow(home.desk)
+            home.broker.follow(home.view)
         except LedgerRewound as error:
             raise rewound(home, str(error), home.broker.checkpoint()) from None
         return
@@ -85,7 +85,7 @@ def check_confirmed(home: Home) -> None:
 def register(home: Home, envelope: bytes, key: str) -> None:
     for_operator = statements.unverified(Terms, envelope).key_holder == "operator"
     wrapped = age.encrypt(home.site_view.recipient, key.encode()) if for_operator else None
-    home.desk.register(envelope, wrapped)
+    home.view.register(envelope, wrapped)
 
 
 def own(home: Home) -> dict[str, Signed[Terms]]:
@@ -116,9 +116,9 @@ def checked(home: Home, ciphertext: str) -> tuple[Signed[Terms], int]:
     """A registered dataset's terms and its releases. Raises Unknown, and LedgerRewound."""
     terms = own(home).get(ciphertext)
     seen = home.broker.heard(terms.digest) if terms else 0  # before asking: runs go on
-    view = home.desk.dataset(ciphertext)
+    view = home.view.dataset(ciphertext)
     if terms is None:
-        raise Unknown("that dataset was not sealed in this home. Seal it first.")
+        raise NotFound("that dataset was not sealed in this home. Seal it first.")
     if sha256(view.envelope) != terms.digest:
         raise EvidenceError(
             f"the control plane shows other terms for {terms.body.name} than this home signed. "
@@ -138,7 +138,7 @@ def checked(home: Home, ciphertext: str) -> tuple[Signed[Terms], int]:
 
 def holdings(home: Home) -> list[Holding]:
     follow_or_warn(home)
-    views, found = {view.terms: view for view in home.desk.datasets()}, []
+    views, found = {view.terms: view for view in home.view.datasets()}, []
     for terms in own(home).values():
         view, body = views.get(terms.digest), terms.body
         key_here = home.broker.data_key(terms.digest) is not None
@@ -175,7 +175,7 @@ def revoke(home: Home, terms: Signed[Terms]) -> None:
     except sqlite3.OperationalError as error:
         raise InputError(f"nothing was revoked: {error}. Mend that, and revoke again.") from None
     try:
-        with suppress(Unknown):
+        with suppress(NotFound):
             _revoke_at_plane(home, terms)
     except (OSError, InputError, EvidenceError) as error:
         left = "The operator still has a copy. " * (terms.body.key_holder == "operator")
@@ -189,8 +189,8 @@ def revoke(home: Home, terms: Signed[Terms]) -> None:
 def _revoke_at_plane(home: Home, terms: Signed[Terms]) -> None:
     """Have the answers that this home's broker signed logged, and then the revocation."""
     with suppress(OSError, InputError):  # they can follow later, and the revocation must not wait
-        home.broker.settle(home.desk, terms.digest)
-    home.desk.revoke(terms.body.ciphertext)
+        home.broker.settle(home.view, terms.digest)
+    home.view.revoke(terms.body.ciphertext)
 
 
 def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
@@ -205,12 +205,12 @@ def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
         raise InputError(f"this home knows of {known} releases. Give that many or more.")
     was_rewound = _is_rewound(home)
     try:
-        home.desk.dataset(terms.body.ciphertext)
-    except Unknown:  # it was sealed after the backup was made
+        home.view.dataset(terms.body.ciphertext)
+    except NotFound:  # it was sealed after the backup was made
         register(home, next(e for e in home.broker.envelopes() if sha256(e) == terms.digest), key)
     sequence = home.count("sequences", terms.digest)
     said = Resumption(terms=terms.digest, releases=releases, sequence=sequence)
-    view = home.desk.resume(terms.body.ciphertext, statements.sign(home.key("evaluator"), said))
+    view = home.view.resume(terms.body.ciphertext, statements.sign(home.key("evaluator"), said))
     home.skip_sequences(terms.digest, view.sequence)
     home.broker.thaw(terms.digest, releases)
     return accept_ledger(home) or was_rewound
@@ -219,7 +219,7 @@ def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
 def accept_ledger(home: Home) -> bool:
     """True if it had been rewound. A backup brings revoked keys back, so they go again."""
     was_rewound, ours = _is_rewound(home), own(home)
-    for view in home.desk.datasets():
+    for view in home.view.datasets():
         terms = ours.get(view.ciphertext)
         if terms and view.standing != "revoked" and not home.broker.data_key(terms.digest):
             _revoke_at_plane(home, terms)

@@ -70,7 +70,7 @@ def _signed(home: Home, plan: Plan, sequence: int) -> bytes:
 def _send(home: Home, envelope: bytes, kept: Path) -> int:
     """Have a plan numbered, and then let go of the one that is kept."""
     try:
-        number = home.desk.admit(envelope)
+        number = home.view.admit(envelope)
     except OSError as error:
         raise InputError(
             f"the plan may or may not have arrived: {error}\n"

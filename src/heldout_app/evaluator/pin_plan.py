@@ -16,7 +16,7 @@ from heldout.statements import Signed
 from heldout_app.evaluator import artifacts, dataset_checks, outbox, plaintext_guard, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
-from heldout_control.interface import Unknown
+from heldout_control.interface import NotFound
 from heldout_images import images
 from heldout_node import harness as builtin
 from heldout_node.harness.dataset import Files
@@ -177,7 +177,7 @@ class _Pins:
         source = artifacts.file(path, "the sealed dataset", self._report)
         try:
             found = dataset_checks.checked(self._home, source.digest)
-        except Unknown:
+        except NotFound:
             if source.digest in dataset_checks.own(self._home):
                 raise InputError(
                     f"the control plane does not know {path}: was it restored from a backup? "

@@ -53,7 +53,7 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
         try:
             result = run_plan.collect(stage, number, scratch / "bundle.zip", report)
         except KeyboardInterrupt:
-            stage.desk.cancel(number)
+            stage.view.cancel(number)
             run_plan.collect(stage, number, scratch / "bundle.zip", silent)
             raise
         opened = keep or scratch / "opened"

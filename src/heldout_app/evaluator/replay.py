@@ -10,7 +10,7 @@ from heldout_app.auditor import bundle_checks
 from heldout_app.evaluator import dataset_checks, outbox
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
-from heldout_control.interface import Unknown
+from heldout_control.interface import NotFound
 
 
 def submit(home: Home, path: Path, report: Reporter) -> int:
@@ -27,7 +27,7 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
     dataset_checks.follow(home)
     try:
         terms, _ = dataset_checks.checked(home, plan.ciphertext)
-    except Unknown:
+    except NotFound:
         if plan.public:
             raise InputError(
                 f"run {verdict.run} was made in another home. Run the plan's file here, and then "
@@ -62,9 +62,9 @@ def _files(plan: Plan) -> dict[str, str]:
 def _fault(home: Home, digest: str) -> str | None:
     """A joined home cannot read the spool. There the node finds a change, before any release."""
     if home.joined:
-        there = (home.path / "sent" / digest).exists() or home.desk.blobs.held(digest).whole
+        there = (home.path / "sent" / digest).exists() or home.view.blobs.held(digest).whole
         return None if there else "is no longer at the control plane"
-    if not home.desk.blobs.held(digest).whole:
+    if not home.view.blobs.held(digest).whole:
         return "is no longer in the site's spool"
     path = spool.blob(home.link.spool, digest)
     if home.link.transport.digest(path) != digest:

@@ -104,7 +104,7 @@ def fetch(
 
     def download() -> InputError | None:
         try:
-            home.desk.write_bundle(number, draft)
+            home.view.write_bundle(number, draft)
         except OSError as error:
             if patient and error.errno is None:  # the network, and not this disk
                 raise

@@ -45,7 +45,7 @@ def awaited(home: Home, read: bundle.Bundle, number: int, seconds: int, report: 
         report(f"run {number}: recorded; {count} have cosigned", None)
         time.sleep(1)
         with suppress(OSError):  # only the checkpoint is asked for: a bundle may be large
-            signed = home.desk.cosigned(covering)
+            signed = home.view.cosigned(covering)
             if ledger_proof.trusted_checkpoint(signed, trust).size >= covering:
                 names = ledger_proof.witnesses(signed, trust)
     return True

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 from heldout.errors import EvidenceError
 from heldout.formats.base import printable
 from heldout_app.evaluator import dataset_checks
-from heldout_app.evaluator.broker_loop import Keeper
+from heldout_app.evaluator.broker_loop import BrokerLoop
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter, warn
 from heldout_control.interface import SILENT_SECONDS, RunStatus
@@ -17,7 +17,7 @@ _FASTEST, _SLOWEST = 0.5, 15  # seconds between two polls
 
 
 def status(home: Home, number: int) -> RunStatus:
-    found = home.desk.status(number)
+    found = home.view.status(number)
     if found.run != number:
         raise EvidenceError(f"asked for run {number}, the control plane showed run {found.run}.")
     return found
@@ -81,7 +81,7 @@ def until_queued(home: Home, number: int, report: Reporter) -> None:
     if home.joined:
         return
     courier = home.courier(number)
-    while home.desk.status(number).state == "admitted" and (doing := courier.step()):
+    while home.view.status(number).state == "admitted" and (doing := courier.step()):
         report(f"run {number}: {doing}", None)
         time.sleep(0.05)
 
@@ -89,13 +89,13 @@ def until_queued(home: Home, number: int, report: Reporter) -> None:
 def until_recorded(home: Home, number: int, report: Reporter) -> None:
     if not home.joined:
         dataset_checks.follow(home)
-        home.desk.status(number)
+        home.view.status(number)
         home.courier(number).follow(lambda doing: report(f"run {number}: {doing}", None))
         return
-    keeper, last, since = Keeper(home, warn), "", time.monotonic()
+    broker_loop, last, since = BrokerLoop(home, warn), "", time.monotonic()
 
     def poll() -> RunStatus:
-        keeper.step()
+        broker_loop.step()
         return status(home, number)
 
     while (run := patiently(poll, warn)).state != "recorded":

@@ -26,13 +26,13 @@ from heldout_app.locking import locked
 from heldout_app.operator.uploads import Uploads
 from heldout_app.trust import trust_file
 from heldout_control.courier import Courier
-from heldout_control.evaluator_view import Desk
+from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import CourierPlane, EvaluatorPlane, SiteView
 from heldout_control.keys.broker import Broker
 from heldout_control.ledger.log import Ledger
 from heldout_control.plane import ControlPlane
 from heldout_control.site import Site
-from heldout_control.status_cache import Board
+from heldout_control.status_cache import StatusCache
 from heldout_control.storage.disk_room import Room
 from heldout_control.storage.file_store import FileStore
 
@@ -73,7 +73,7 @@ class Home:
 
     @cached_property
     def site_view(self) -> SiteView:
-        return self.desk.site_view()
+        return self.view.site_view()
 
     @cached_property
     def site(self) -> Site:
@@ -171,7 +171,7 @@ class Home:
             policy_digest=sha256((self.path / self.site.policy).read_bytes()),
             blobs=Uploads(self.path, room.reserved, lambda: self.trust),
             results=FileStore(self.path / "results", room.for_ledger),
-            board=Board(self.path / "board.sqlite"),
+            status_cache=StatusCache(self.path / "board.sqlite"),
         )
 
     @cached_property
@@ -182,12 +182,12 @@ class Home:
         return 0 if self.joined else self.plane.recorder.room.reserved(folder)
 
     @cached_property
-    def desk(self) -> EvaluatorPlane:
+    def view(self) -> EvaluatorPlane:
         if not self.settings.url:
-            return Desk(self.plane, None, self.link.blobs)
-        from heldout_control.client.remote import RemoteDesk
+            return EvaluatorView(self.plane, None, self.link.blobs)
+        from heldout_control.client.remote import RemoteView
 
-        return RemoteDesk(connect(self.path, self.settings.url))
+        return RemoteView(connect(self.path, self.settings.url))
 
     @cached_property
     def courier_plane(self) -> CourierPlane:

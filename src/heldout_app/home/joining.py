@@ -16,7 +16,7 @@ from heldout_app.home.creation import CA, CREDENTIAL, Credential
 from heldout_app.home.home import Home, connect
 from heldout_app.locking import locked
 from heldout_app.trust import trust_file
-from heldout_control.client.remote import Connection, RemoteDesk, sign_in
+from heldout_control.client.remote import Connection, RemoteView, sign_in
 from heldout_control.interface import SiteView
 
 _DRAFT = ".joining"  # keeps the keys that a lost reply may have enrolled
@@ -44,7 +44,7 @@ def join(path: Path, url: str, code: str, ca: Path | None, site_key: str | None)
             folder = path
             _check_same_plane(Home(path), url)
         credential = _sign_in(folder, url, code, ca)
-        view = RemoteDesk(connect(folder, url)).site_view()
+        view = RemoteView(connect(folder, url)).site_view()
         if new:
             _install(folder, path, credential, view, site_key)
         shutil.rmtree(path / _DRAFT, ignore_errors=True)
@@ -83,7 +83,7 @@ def _sign_in(folder: Path, url: str, code: str, ca: Path | None) -> Credential:
         )
         creation.write_toml(held, credential, 0o600)
     elif ca:
-        RemoteDesk(Connection(url, credential.token, ca)).site_view()  # keep no CA that fails
+        RemoteView(Connection(url, credential.token, ca)).site_view()  # keep no CA that fails
     if authority:
         files.write(folder / CA, authority)
     return credential

@@ -7,7 +7,7 @@ from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout_app.home.home import Home
 from heldout_app.operator import uploads
-from heldout_control.interface import CourierPlane, Unknown
+from heldout_control.interface import CourierPlane, NotFound
 
 
 def files_of(plan: Plan) -> set[str]:
@@ -41,7 +41,7 @@ class CouriersNeeds:
 
     def at_plane(self, digest: str, size: int) -> bool:
         """Whether a courier could copy this file to the spool again."""
-        with suppress(Unknown):
+        with suppress(NotFound):
             return size > 0 and len(self._plane.read_blob(digest, size - 1, 2)) == 1
         return False
 

@@ -24,7 +24,7 @@ def present(home: Home) -> Iterator[dict[str, int]]:
     """The ledger's size. A home's own ledger and broker stand still until the block ends."""
     dataset_checks.follow(home)
     if home.joined:
-        tree = trusted_checkpoint(home.broker.checkpoint() or home.desk.cosigned(0), home.trust)
+        tree = trusted_checkpoint(home.broker.checkpoint() or home.view.cosigned(0), home.trust)
         yield {tree.origin: tree.size}
         return
     plane, stuck = home.plane, set()

@@ -65,6 +65,6 @@ def _carry(home: Home, number: int, opened: Callable[[], bool], stop: threading.
         if not courier.step():
             return
         pause = _STEP_SECONDS
-    if home.desk.status(number).state != "recorded":  # leave no job waiting for its key
-        home.desk.cancel(number)
+    if home.view.status(number).state != "recorded":  # leave no job waiting for its key
+        home.view.cancel(number)
         courier.follow(lambda doing: None)

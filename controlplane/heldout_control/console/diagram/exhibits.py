@@ -12,7 +12,7 @@ from heldout.formats.ledger import Entry
 from heldout.formats.record import Member
 from heldout_control.console.diagram.facts import STANDINGS, Standing
 from heldout_control.console.diagram.known import Held, Known
-from heldout_control.interface import Report, Unknown
+from heldout_control.interface import NotFound, Report
 
 _SIGNED = (
     Member.TERMS,
@@ -48,7 +48,7 @@ class Exhibit:
 
 def of_member(k: Known, held: Held, name: str) -> Exhibit:
     if name not in held.digests:
-        raise Unknown(f"run {k.run.number} has no such member. Its page lists those that it has.")
+        raise NotFound(f"run {k.run.number} has no such member. Its page lists those that it has.")
     about, data = {"SHA-256": held.digests[name]}, held.content.get(name)
     text = "Sealed to the evaluator, who reads it with “heldout open”."
     if data is not None:
@@ -70,7 +70,7 @@ def of_member(k: Known, held: Held, name: str) -> Exhibit:
 def of_event(entries: list[Entry], kind: str) -> Exhibit:
     entry = next((entry for entry in entries if entry.event.kind == kind), None)
     if not entry:
-        raise Unknown("the run has no such event. Its timeline lists those that it has.")
+        raise NotFound("the run has no such event. Its timeline lists those that it has.")
     about = {"Place in the ledger": str(entry.index), "Leaf": entry.leaf().hex()}
     text = _json(entry.event.model_dump())
     members = () if kind == "lapsed" else tuple(entry.event.documents)  # that one is in no bundle

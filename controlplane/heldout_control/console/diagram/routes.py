@@ -15,7 +15,7 @@ from heldout_control.interface import Report
 from heldout_control.ledger.run_state import Run
 from heldout_control.service import evaluator_routes, guard
 from heldout_control.service.access import ACCESS
-from heldout_control.service.guard import Caller, CallersDesk, Plane
+from heldout_control.service.guard import Caller, CallersView, Plane
 
 router = guard.router("/console/runs/{number}", "console")
 
@@ -43,7 +43,7 @@ class _Glance:
 def _glance(number: int, plane: Plane, caller: Caller, trust: trusted.Trusted) -> _Glance:
     run = plane.runs.get(number, caller.owner)  # refuses somebody else's
     name = plane.ledger.db.one("SELECT name FROM runs WHERE run = ?", number)
-    report, age = (None, None) if "recorded" in run else plane.board.read(number)
+    report, age = (None, None) if "recorded" in run else plane.status_cache.read(number)
     matter = trust.witnesses and "recorded" in run
     cosignatures = plane.ledger.db.one("SELECT count(*) FROM cosignatures") if matter else 0
     silent = known.is_silent(run, age, int(time.time()))
@@ -103,11 +103,11 @@ def report(request: Request, at: Glance) -> Response:
 
 
 @router.get("/bundle", dependencies=[Depends(trusted.read)])
-def bundle(number: int, desk: CallersDesk) -> Response:
-    return evaluator_routes.bundle(number, desk)
+def bundle(number: int, view: CallersView) -> Response:
+    return evaluator_routes.bundle(number, view)
 
 
 @router.post("/cancel")
-def cancel(number: int, desk: CallersDesk) -> Response:
-    desk.cancel(number)
+def cancel(number: int, view: CallersView) -> Response:
+    view.cancel(number)
     return RedirectResponse(f"/console/runs/{number}", 303)

@@ -32,7 +32,7 @@ def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
     if output.exists() and not (output.is_file() and not output.stat().st_size):
         raise InputError(f"{output} exists and is not an export. Choose another -o.")
     ciphertext = None if dataset is None else bundle_checks.digest_of(dataset)
-    Home().desk.write_ledger(ciphertext, output, head=head)
+    Home().view.write_ledger(ciphertext, output, head=head)
     click.echo(f"Wrote {output}. Check it with `heldout audit {output} --trust TRUST`.")
 
 

@@ -133,8 +133,8 @@ def revoke(
     entry = trusted_keys.holder(trust, key_id)
     if entry and trusted_keys.role_of(entry) in ("ledger", "witness") and not everything:
         raise InputError(
-            f"a {trusted_keys.role_of(entry)}'s signatures have no place in the ledger, so none can "
-            "be kept. To revoke them all, give --all."
+            f"a {trusted_keys.role_of(entry)}'s signatures have no place in the ledger, so none "
+            "can be kept. To revoke them all, give --all."
         )
     with _kept(trust, keep_until, everything) as kept, trust_file.editing(file) as draft:
         draft.add(Revocation(key=key_id, kept=kept))

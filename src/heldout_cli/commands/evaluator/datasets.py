@@ -10,7 +10,7 @@ import click
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_app.evaluator import dataset_checks, waiting
-from heldout_app.evaluator.broker_loop import Keeper
+from heldout_app.evaluator.broker_loop import BrokerLoop
 from heldout_app.home.home import Home
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.output import progress, text
@@ -42,10 +42,10 @@ def broker_command(poll_seconds: float) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     say = text.say_with_time
-    keeper = Keeper(home, say)
+    broker_loop = BrokerLoop(home, say)
     try:
         say(f"serving keys through {home.settings.url}")
-        waiting.keep_doing(keeper.step, say, poll_seconds, LedgerRewound)
+        waiting.keep_doing(broker_loop.step, say, poll_seconds, LedgerRewound)
     except KeyboardInterrupt:
         say("stopped. A job that asks for your key now waits ten minutes, and then fails.")
 

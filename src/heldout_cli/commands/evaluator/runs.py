@@ -102,7 +102,7 @@ def list_command(limit: int, before: int | None, as_json: bool) -> None:
     home = Home()
     dataset_checks.follow_or_warn(home)
     runs: list[RunStatus] = []
-    while len(runs) < limit and (page := home.desk.runs(before, min(50, limit - len(runs)))):
+    while len(runs) < limit and (page := home.view.runs(before, min(50, limit - len(runs)))):
         runs, before = runs + page, page[-1].run
     described = waiting.describe(home, runs)
     if as_json:
@@ -154,7 +154,7 @@ def cancel_command(run: int, output: Path | None, no_wait: bool, as_json: bool) 
     if home.joined and (plan := outbox.plan_of(home, run)):
         home.broker.withdraw(plan)
     dataset_checks.follow(home)
-    stopping = home.desk.cancel(run)
+    stopping = home.view.cancel(run)
     if no_wait:
         _show(home, stopping, as_json)
     else:
