@@ -1,18 +1,73 @@
 """The gate: what it takes for a plan to be admitted. The broker checks it all again on evidence."""
 
+from dataclasses import dataclass
+
+from heldout.encoding import sha256
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
+from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.statements import Signed, verified
+from heldout.statements import Signed, unverified, verified
 from heldout.verdict import conditions
-from heldout_control.site import Site
+from heldout_control.ledger.datasets import Datasets, check_standing
+from heldout_control.ledger.log import Ledger
+from heldout_control.ledger.runs import stop_for
+from heldout_control.recorder import Recorder
+from heldout_control.site import CurrentTrust, Site
 
 SIMULATOR_PARTITION = "simulated"
 
 
+@dataclass(frozen=True)
+class Gate:
+    ledger: Ledger
+    datasets: Datasets
+    recorder: Recorder
+    trust: CurrentTrust
+    site: Site
+    policy: Policy
+
+    def admit(self, envelope: bytes, terms: bytes) -> int:
+        """Number the run, and log that it was admitted or refused. A refusal ends it at once.
+
+        `terms` are the registered ones that the plan names. The same plan gets the same number.
+        """
+        claimed, db = unverified(Plan, envelope), self.ledger.db
+        documents = {Member.PLAN: envelope, Member.TERMS: terms}
+        with db.transaction():
+            if known := db.one("SELECT run FROM runs WHERE plan = ?", sha256(envelope)):
+                return int(known)
+            self.recorder.key()  # no run starts that could not be recorded
+            insert = """INSERT INTO runs (plan, name, site, site_kind, terms, owner)
+                SELECT ?, ?, ?, ?, terms, owner FROM datasets WHERE terms = ? RETURNING run"""
+            row = (sha256(envelope), claimed.name, self.site.name, self.site.kind, claimed.terms)
+            number = int(db.one(insert, *row))
+            try:
+                self._check(number, envelope, unverified(Terms, terms))
+            except ReasonError as error:
+                stop = stop_for(error)
+                self.ledger.append("refused", claimed.terms, number, documents, stop=stop)
+                self.recorder.close(number, {}, None)
+            else:
+                self.ledger.append("admitted", claimed.terms, number, documents)
+        return number
+
+    def _check(self, number: int, envelope: bytes, terms: Terms) -> None:
+        signed, db = signed_plan(envelope, terms, self.trust()), self.ledger.db
+        plan = signed.body
+        once = (plan.nonce, f"{plan.terms} {signed.signer.id} {plan.sequence}")
+        if db.one("SELECT 1 FROM runs WHERE nonce = ? OR sequence = ?", *once):
+            raise ReasonError("plan-reused")
+        db.rows("UPDATE runs SET nonce = ?, sequence = ? WHERE run = ?", *once, number)
+        dataset = self.datasets.by_terms(plan.terms)
+        check_standing(dataset)
+        check(plan, terms, self.trust(), self.site, self.policy, dataset.releases)
+
+
 def signed_plan(envelope: bytes, terms: Terms, trust: Trust) -> Signed[Plan]:
+    """Open a plan. Raises ReasonError unless a trusted evaluator whom the terms name signed it."""
     signers = [key for key in trust.live().keys_of("evaluator") if key.id in terms.signers]
     try:
         return verified(Plan, envelope, signers)
@@ -23,6 +78,7 @@ def signed_plan(envelope: bytes, terms: Terms, trust: Trust) -> Signed[Plan]:
 def check(
     plan: Plan, terms: Terms, trust: Trust, site: Site, policy: Policy, releases: int
 ) -> None:
+    """Raises ReasonError unless the terms and the site allow the plan after so many releases."""
     if (plan.ciphertext, plan.data) != (terms.ciphertext, terms.data):
         raise ReasonError("terms-mismatch")
     trusted = trust.live().site(plan.site)

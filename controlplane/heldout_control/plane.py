@@ -1,24 +1,23 @@
-"""The control plane: its parts wired together, the gate's step, and what a courier asks of it."""
+"""The control plane: its parts wired together, and what a courier asks of it."""
 
 import time
 from collections.abc import Mapping
 
 from heldout import statements
-from heldout.encoding import sha256
-from heldout.errors import InputError, ReasonError
+from heldout.errors import InputError
 from heldout.formats.node import Answer
-from heldout.formats.plan import Plan, Terms
+from heldout.formats.plan import Plan
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Member, Stop, Summary
-from heldout_control import gate
+from heldout_control.gate import Gate
 from heldout_control.interface import CourierEvent, Deferred, Report, Work, waiting_its_turn
 from heldout_control.keys.broker import Broker, LedgerRewound
 from heldout_control.keys.release_log import LATELY_SECONDS, ReleaseLog
 from heldout_control.ledger.cosignatures import Cosignatures
-from heldout_control.ledger.datasets import Datasets, check_standing
+from heldout_control.ledger.datasets import Datasets
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.run_state import Run
-from heldout_control.ledger.runs import Runs, stop_for
+from heldout_control.ledger.runs import Runs
 from heldout_control.recorder import Recorder
 from heldout_control.site import CurrentKey, CurrentTrust, Site
 from heldout_control.status_cache import StatusCache, seconds_since
@@ -53,41 +52,12 @@ class ControlPlane:
 
     def admit(self, envelope: bytes, owner: str | None = None) -> int:
         """Number the run, and log that it was admitted or refused. A refusal ends it at once."""
-        claimed, db = statements.unverified(Plan, envelope), self.ledger.db
-        dataset = self.datasets.by_terms(claimed.terms, owner)
+        dataset = self.datasets.by_terms(statements.unverified(Plan, envelope).terms, owner)
         if dataset.key_holder == "evaluator":
             self.status_cache.expect_broker(self.datasets.owner(dataset.terms))
-        terms = dataset.envelope
-        documents = {Member.PLAN: envelope, Member.TERMS: terms}
         self.notice_rewind()
-        with db.transaction():
-            if known := db.one("SELECT run FROM runs WHERE plan = ?", sha256(envelope)):
-                return int(known)
-            self.recorder.key()  # no run starts that could not be recorded
-            insert = """INSERT INTO runs (plan, name, site, site_kind, terms, owner)
-                SELECT ?, ?, ?, ?, terms, owner FROM datasets WHERE terms = ? RETURNING run"""
-            row = (sha256(envelope), claimed.name, self.site.name, self.site.kind, claimed.terms)
-            number = int(db.one(insert, *row))
-            try:
-                self._check(number, envelope, statements.unverified(Terms, terms))
-            except ReasonError as error:
-                stop = stop_for(error)
-                self.ledger.append("refused", claimed.terms, number, documents, stop=stop)
-                self.recorder.close(number, {}, None)
-            else:
-                self.ledger.append("admitted", claimed.terms, number, documents)
-        return number
-
-    def _check(self, number: int, envelope: bytes, terms: Terms) -> None:
-        signed, db = gate.signed_plan(envelope, terms, self.trust()), self.ledger.db
-        plan = signed.body
-        once = (plan.nonce, f"{plan.terms} {signed.signer.id} {plan.sequence}")
-        if db.one("SELECT 1 FROM runs WHERE nonce = ? OR sequence = ?", *once):
-            raise ReasonError("plan-reused")
-        db.rows("UPDATE runs SET nonce = ?, sequence = ? WHERE run = ?", *once, number)
-        dataset = self.datasets.by_terms(plan.terms)
-        check_standing(dataset)
-        gate.check(plan, terms, self.trust(), self.site, self.policy, dataset.releases)
+        gate = Gate(self.ledger, self.datasets, self.recorder, self.trust, self.site, self.policy)
+        return gate.admit(envelope, dataset.envelope)
 
     def notice_rewind(self) -> bool:
         """Treat the ledger as restored if it has lost events that the broker has seen."""
