@@ -42,7 +42,7 @@ def outputs(bundle):
     assert verdict.verified, verdict.checks
     assert history.verified, history.checks
     texts = {
-        "verdict": verdict_text.whole(verdict, with_checks=False).partition("Not established")[0],
+        "verdict": verdict_text.summary(verdict),
         "one line": verdict_text.brief(verdict),
         "audit": "\n".join(history_text.lines(history)).partition("Checks:")[0],
     }

@@ -16,7 +16,7 @@ from heldout_app.evaluator import outbox
 from heldout_app.evaluator.sweep import grid, ranking
 from heldout_app.home.home import Home
 from heldout_cli.main import cli
-from heldout_control.evaluator_view import EvaluatorView as PlaneDesk
+from heldout_control.evaluator_view import EvaluatorView
 from rig import CLIENT, SERVE, Desk, predicate
 
 MODEL = (
@@ -140,7 +140,7 @@ def test_an_interrupted_sweep_spends_once_and_shows_its_failed_run(desk, monkeyp
     file = sweep_file(desk, plan=plan.name, seeds=[1], parameters=skills)
     command = ("sweep", file, "-o", desk.folder / "cut")
     before = len(Home(desk.home).view.runs())
-    for owner in (PlaneDesk, outbox):  # before the run's number is heard, and just after
+    for owner in (EvaluatorView, outbox):  # before the run's number is heard, and just after
         cut_off(monkeypatch, owner, "admit")
         with pytest.raises(InputError, match="cut off"):
             heldout(desk, *command)

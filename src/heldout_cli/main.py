@@ -11,61 +11,83 @@ import click
 from heldout.errors import EvidenceError, HeldoutError, ReasonError
 from heldout_cli.commands import Lazy
 
-_COMMANDS = {
-    "init": "operator.home",
-    "seal": "evaluator.seal_and_open",
-    "build": "reproduce.build",
-    "new": "evaluator.plans",
-    "check": "evaluator.plans",
-    "rehearse": "evaluator.plans",
-    "run": "evaluator.runs",
-    "submit": "evaluator.runs",
-    "status": "evaluator.runs",
-    "wait": "evaluator.runs",
-    "cancel": "evaluator.runs",
-    "list": "evaluator.runs",
-    "fetch": "evaluator.runs",
-    "open": "evaluator.seal_and_open",
-    "replay": "evaluator.replay",
-    "compare": "evaluator.replay",
-    "sweep": "evaluator.sweep",
-    "resolve": "reproduce.resolve",
-    "export": "reproduce.handover",
-    "import": "reproduce.handover",
-    "join": "join",
-    "send": "evaluator.datasets",
-    "broker": "evaluator.datasets",
-    "datasets": "evaluator.datasets",
-    "revoke": "evaluator.datasets",
-    "resume": "evaluator.datasets",
-    "serve": "operator.service",
-    "invite": "operator.service",
-    "credentials": "operator.service",
-    "console": "operator.service",
-    "courier": "operator.courier",
-    "backup": "operator.home",
-    "restore": "operator.home",
-    "prune": "operator.prune",
-    "verify": "auditor.verify",
-    "show": "auditor.verify",
-    "ledger": "auditor.audit",
-    "audit": "auditor.audit",
-    "report": "auditor.report",
-    "witness": "auditor.witness",
-    "trust": "auditor.trust",
-    "site": "centre.site",
-    "demo": "demo",
-    "lab": "demo",
-    "completion": "completion",
+# Under each heading of the help: the commands, and their modules in `commands`.
+_SECTIONS = {
+    "Trying heldout out": {
+        "demo": "demo",
+        "lab": "demo",
+    },
+    "Making a home": {
+        "init": "operator.home",
+        "join": "join",
+        "backup": "operator.home",
+        "restore": "operator.home",
+    },
+    "Evaluator: datasets": {
+        "seal": "evaluator.seal_and_open",
+        "datasets": "evaluator.datasets",
+        "send": "evaluator.datasets",
+        "broker": "evaluator.datasets",
+        "revoke": "evaluator.datasets",
+        "resume": "evaluator.datasets",
+    },
+    "Evaluator: plans and runs": {
+        "build": "reproduce.build",
+        "new": "evaluator.plans",
+        "check": "evaluator.plans",
+        "rehearse": "evaluator.plans",
+        "run": "evaluator.runs",
+        "submit": "evaluator.runs",
+        "status": "evaluator.runs",
+        "wait": "evaluator.runs",
+        "cancel": "evaluator.runs",
+        "list": "evaluator.runs",
+        "fetch": "evaluator.runs",
+        "open": "evaluator.seal_and_open",
+        "logs": "evaluator.runs",
+        "replay": "evaluator.replay",
+        "sweep": "evaluator.sweep",
+    },
+    "Operator": {
+        "serve": "operator.service",
+        "courier": "operator.courier",
+        "invite": "operator.service",
+        "credentials": "operator.service",
+        "console": "operator.service",
+        "prune": "operator.prune",
+    },
+    "Auditor": {
+        "verify": "auditor.verify",
+        "show": "auditor.verify",
+        "ledger": "auditor.audit",
+        "audit": "auditor.audit",
+        "report": "auditor.report",
+        "compare": "evaluator.replay",
+        "trust": "auditor.trust",
+        "witness": "auditor.witness",
+    },
+    "Centre": {
+        "site": "centre.site",
+    },
+    "Reproducing a paper": {
+        "resolve": "reproduce.resolve",
+        "export": "reproduce.handover",
+        "import": "reproduce.handover",
+    },
+    "Shell": {
+        "completion": "completion",
+    },
 }
 
 
-@click.group(cls=Lazy, modules=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Lazy, sections=_SECTIONS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="heldout")
 def cli() -> None:
     """Test somebody else's model on held-out data, and prove how it was done.
 
-    State lives in $HELDOUT_HOME (default ~/.heldout). Exit status: 0 success, 1 a bug in heldout,
+    Your keys and state live in a folder called the home: $HELDOUT_HOME, or else ~/.heldout.
+
+    Exit status: 0 success, 1 a bug in heldout,
     2 bad usage or input, 3 the run was refused or failed, 4 the evidence does not verify.
     """
 

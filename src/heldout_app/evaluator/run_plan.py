@@ -1,6 +1,7 @@
 """What an evaluator does on a home: submit, collect and open."""
 
 import secrets
+import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ from heldout_app.output_paths import check_folder_output
 from heldout_app.progress import Reporter, silent, warn
 from heldout_control import gate
 
+_WHOSE_HOME = "Use the home of the evaluator who ran the plan."
 _LOST_FILE = ("image-mismatch", "ciphertext-mismatch")
 
 
@@ -181,6 +183,21 @@ def open_results(home: Home, path: Path, folder: Path) -> None:
                 home.results_identity, sealed, read.digests[Member.RESULTS], folder
             )
         except EvidenceError as error:
-            raise InputError(
-                f"cannot open the results: {error}. Use the home of the evaluator who ran the plan."
-            ) from None
+            raise InputError(f"cannot open the results: {error}. {_WHOSE_HOME}") from None
+
+
+def logs(home: Home, number: int) -> tuple[RunResult, dict[str, bytes]]:
+    """Fetch and verify a recorded run, and return its logs by container.
+
+    Without sealed results, there is at most the model's log from before the key request.
+    """
+    with tempfile.TemporaryDirectory(prefix="heldout-logs-") as folder:
+        found = fetch(home, number, Path(folder, "run.zip"))
+        read = bundle.read(found.bundle)
+        if Member.RESULTS not in read.digests:
+            return found, {"model": read.content.get(Member.START_LOG, b"")}
+        try:
+            with bundle.results(found.bundle) as sealed:
+                return found, sealing.read_logs(home.results_identity, sealed)
+        except EvidenceError as error:
+            raise InputError(f"cannot open the logs: {error}. {_WHOSE_HOME}") from None

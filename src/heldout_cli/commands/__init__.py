@@ -14,11 +14,31 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print one JS
 
 
 class Lazy(click.Group):
-    """Imports a command's module, named in `modules`, only when the command is used."""
+    """Imports a command's module only when the command is used.
 
-    def __init__(self, *arguments: Any, modules: dict[str, str], **options: Any) -> None:
+    `sections` gives, under each heading of the help, the commands and their modules.
+    """
+
+    def __init__(
+        self, *arguments: Any, sections: dict[str, dict[str, str]], **options: Any
+    ) -> None:
         super().__init__(*arguments, **options)
-        self._modules = modules
+        self._sections = sections
+        self._modules = {
+            name: module for part in sections.values() for name, module in part.items()
+        }
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands under their headings, each with its help's whole first paragraph."""
+        width = max(map(len, self._modules))
+        for heading, names in self._sections.items():
+            rows = []
+            for name in names:
+                command = self.get_command(ctx, name)
+                assert command and command.help
+                rows.append((name.ljust(width), " ".join(command.help.split("\n\n")[0].split())))
+            with formatter.section(heading):
+                formatter.write_dl(rows)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self._modules)

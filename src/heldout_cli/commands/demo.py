@@ -11,7 +11,7 @@ from heldout_app import demo, output_paths
 from heldout_app.auditor import bundle_checks
 from heldout_app.home.home import Home, create, default_path
 from heldout_cli.commands import PATH, json_option
-from heldout_cli.commands.evaluator.runs import explain_failure, follow
+from heldout_cli.commands.evaluator.runs import explain_failure, follow, see_caveats
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_cli.output import progress, text, verdict_text
 
@@ -46,10 +46,8 @@ def demo_command(output: Path | None, console: bool, as_json: bool) -> int:
         click.echo(
             f"Sealed the held-out digits and ran the model on them at site {home.site.name}.\n"
         )
-        click.echo(verdict_text.whole(verdict, with_checks=False))
-        click.echo(
-            f"\nSee each check: heldout verify {result.bundle} --trust {home.path / 'trust.toml'}"
-        )
+        click.echo(verdict_text.summary(verdict))
+        click.echo(see_caveats(result.bundle, home))
     if result.reason:
         click.echo(explain_failure(result), err=True)
     return verdict_text.status(verdict)

@@ -3,7 +3,7 @@
 import json
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -70,6 +70,15 @@ def calls(counts: dict[str, int] | None) -> list[str]:
         if counts[name]
     ]
     return [f"  calls: {counts['sent']} sent, {counts['answered']} answered{''.join(trouble)}"]
+
+
+def logs(by_container: Mapping[str, str]) -> Iterator[str]:
+    """Each log that is not empty. The model words these, so no escape reaches the terminal."""
+    for name, log in by_container.items():
+        if log.strip():
+            yield f"--- {name}.log ---"
+            for line in log.splitlines():
+                yield line if line.isprintable() else printable(line, len(line))
 
 
 def say_with_time(line: str) -> None:

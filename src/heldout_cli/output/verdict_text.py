@@ -34,7 +34,8 @@ def brief(found: Verdict) -> str:
     return f"{headline(found)}, level {found.level or 'none'}{where}{public}: {said}"
 
 
-def whole(found: Verdict, *, with_checks: bool = True) -> str:
+def summary(found: Verdict) -> str:
+    """How the run ended, its score with any cautions, and its level. Or why it does not verify."""
     if not found.verified:
         return "\n".join([f"{headline(found)}: {_why_not(found)}.", *checks(found.checks)])
     lines = [headline(found), *text.metrics(found.metrics), *text.cautions(found.cautions)]
@@ -42,6 +43,14 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
     if found.reason:
         lines.append(f"  reason: {found.reason}: {found.message}")
     lines.append(f"  level: {found.level or 'none (no site evidence)'}")
+    return "\n".join(lines)
+
+
+def whole(found: Verdict) -> str:
+    """The summary, what the run pinned, each check, and all that is not established."""
+    lines = [summary(found)]
+    if not found.verified:
+        return lines[0]
     if found.site:
         lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
     held = f"data key held by: the {found.key_holder}"
@@ -49,15 +58,12 @@ def whole(found: Verdict, *, with_checks: bool = True) -> str:
     if found.layers:
         controlled = ", ".join(layer.name for layer in found.layers if layer.controlled)
         lines.append(f"  layers controlled: {controlled or 'none'}")
-    if with_checks:
-        lines += [f"    not {x.name}: {x.detail}" for x in found.layers if not x.controlled]
-        names = f"plan {found.name or 'not admitted'}, dataset {found.dataset}"
-        lines.append(f"  names: {printable(names)}")
-        lines += [text.wrapped(f"{name}: {value}", "  ") for name, value in found.settings.items()]
-        lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
-        lines += checks(found.checks)
-    else:
-        lines.append(f"  checks passed: {sum(c.status == 'passed' for c in found.checks)}")
+    lines += [f"    not {x.name}: {x.detail}" for x in found.layers if not x.controlled]
+    names = f"plan {found.name or 'not admitted'}, dataset {found.dataset}"
+    lines.append(f"  names: {printable(names)}")
+    lines += [text.wrapped(f"{name}: {value}", "  ") for name, value in found.settings.items()]
+    lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
+    lines += checks(found.checks)
     others = [gap for gap in found.not_established if gap not in found.operators_word]
     lines += section("Not established:", others)
     lines += section("On the operator's word alone:", found.operators_word)

@@ -16,6 +16,6 @@ _COMMANDS = {
 }
 
 
-@click.group("site", cls=Lazy, modules=_COMMANDS)
+@click.group("site", cls=Lazy, sections={"Commands": _COMMANDS})
 def site_command() -> None:
     """Check, set up and compare the places where jobs run."""

@@ -54,13 +54,8 @@ def rehearse_command(plan: Path, data: Path | None, output: Path | None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress.shown() as report:
         done = rehearsal.rehearse(plan, data, output, report)
-    for part, log in done.logs.items():
-        if log.strip():
-            click.echo(f"--- {part}.log ---")
-            for (
-                line
-            ) in log.splitlines():  # the model words these, so no escape reaches the terminal
-                click.echo(line if line.isprintable() else printable(line, len(line)))
+    for line in text.logs(done.logs):
+        click.echo(line)
     result = done.result
     lines = [f"Rehearsal: {result.outcome}. Nothing was recorded."]
     lines += [f"  reason: {result.reason}: {result.message}"] if result.reason else []

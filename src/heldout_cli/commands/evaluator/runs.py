@@ -123,12 +123,28 @@ def fetch_command(run: int, output: Path | None, as_json: bool) -> int:
     """Write the bundle of a run that has ended, once it verifies."""
     home, output = Home(), output or Path(f"run-{run}.zip")
     output_paths.check_bundle_output(output)
+    _require_record(home, run)
+    return report_run(run_plan.fetch(home, run, output), as_json)
+
+
+@click.command("logs")
+@click.argument("run", type=_RUN)
+def logs_command(run: int) -> None:
+    """Print the logs of a run that has ended. They may quote your held-out data."""
+    home = Home()
+    _require_record(home, run)
+    result, logs = run_plan.logs(home, run)
+    decoded = {name: log.decode(errors="replace") for name, log in logs.items()}
+    lines = list(text.logs(decoded)) or [f"Run {run} left no log: {result.message}."]
+    click.echo("\n".join(lines))
+
+
+def _require_record(home: Home, run: int) -> None:
     dataset_checks.follow_or_warn(home)
     if (found := waiting.status(home, run)).state != "recorded":
         raise InputError(
             f"run {run} has no record yet: it is {waiting.words(found)}. Use `heldout wait {run}`."
         )
-    return report_run(run_plan.fetch(home, run, output), as_json)
 
 
 @click.command("wait")
@@ -189,10 +205,17 @@ def report_run(result: run_plan.RunResult, as_json: bool) -> int:
         lines += [*text.cautions(result.cautions), *text.claims(result.claims)]
         if result.public:
             lines.append(f"  {text.PUBLIC}")
-        click.echo("\n".join([*lines, *text.calls(result.calls), f"  bundle: {result.bundle}"]))
+        lines += [*text.calls(result.calls), f"  bundle: {result.bundle}"]
+        click.echo("\n".join([*lines, see_caveats(result.bundle, Home())]))
     if result.reason:
         click.echo(explain_failure(result), err=True)
     return 3 if result.reason else 0
+
+
+def see_caveats(path: Path, home: Home) -> str:
+    """One line with the command that lists what a run does not establish."""
+    command = shlex.join(["heldout", "verify", str(path), "--trust", str(home.path / "trust.toml")])
+    return f"For what this run does not establish, see: {command}"
 
 
 def explain_failure(result: run_plan.RunResult) -> str:
