@@ -53,7 +53,7 @@ class Office:
 
     def dataset(self, **fields):
         """A plan for a new dataset on these terms. Its ciphertext exists only as a digest."""
-        terms = changed(self.resolved.terms, ciphertext=secrets.token_hex(32), **fields)
+        terms = changed(self.resolved.terms, **{"ciphertext": secrets.token_hex(32)} | fields)
         envelope = statements.sign(self.home.key("evaluator"), terms)
         self.home.view.register(envelope, age.encrypt(self.home.broker.recipient, b"the data key"))
         digest = statements.verified(Terms, envelope, self.home.trust.keys_of("evaluator")).digest

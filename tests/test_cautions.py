@@ -216,3 +216,24 @@ def test_a_ledger_dated_after_its_witness_is_pointed_out():
     witness = {"role": "witness", "name": "w", "key": KEYS["w"].public.text}
     [caution] = forged(after=cosign, trust={"keys": lambda k: [*k, witness]}).verdict().cautions
     assert "a witness dates its cosignature 2019" in caution.detail
+
+
+@pytest.mark.parametrize("dropped", [(M.RECEIPT,), (M.RECEIPT, *M.FOR_KEY)])
+def test_a_denial_that_the_job_does_not_confirm_is_the_operators_word(dropped):
+    verdict = forged(without=(M.RELEASE, *NO_RUN, *dropped)).verdict()
+    assert (verdict.outcome, verdict.reason) == ("refused", "node-swap")
+    assert [caution.id for caution in verdict.cautions] == ["run-statement-missing"]
+    assert "That the key was refused" in " ".join(verdict.operators_word)
+
+
+def test_a_denial_that_the_job_confirms_has_no_caution():
+    unrun = {"release": None, "reason": "key-refused", "metrics": {}}
+    verdict = forged(without=(M.RELEASE,), run=unrun).verdict()
+    assert (verdict.outcome, verdict.cautions) == ("refused", [])
+    assert "That the key was refused" not in " ".join(verdict.not_established)
+
+
+def test_the_builtin_harnesss_settings_do_not_make_an_image_the_builtin_harness():
+    verdict = forged(plan={"harness.env": {"HELDOUT_BUILTIN": '{"label": "y"}'}}).verdict()
+    assert verdict.settings["harness variable HELDOUT_BUILTIN"] == '{"label": "y"}'
+    assert "That the harness is heldout's built-in one" in " ".join(verdict.not_established)

@@ -5,6 +5,7 @@ import http.server
 import json
 import os
 import resource
+import struct
 import subprocess
 import sys
 import threading
@@ -39,6 +40,12 @@ def many_plans():
     file = {"sha256": "0" * 64, "size": 1 << 20, "executable": False}
     names = [f"{n}.toml" for n in range(9)]
     return export(MANIFEST | {"plans": names, "files": [file | {"path": n} for n in names]})
+
+
+def millions_of_members():
+    fields = (b"PK\1\2", 20, 3, 20, 0, 0, 0, 0, 33, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0)
+    directory = (struct.pack("<4s4B4HL2L5H2L", *fields) + b"a") * 1_700_000
+    return directory + struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 65535, 65535, len(directory), 0, 0)
 
 
 def bundle(**hooks):
@@ -88,6 +95,14 @@ CASES = {
         4,
         "faults",
     ),
+    "one huge name": (
+        IMPORT,
+        lambda: export(MANIFEST | {"left_out": ["a" * (20 << 20)]}),
+        4,
+        "too large",
+    ),
+    "millions of members": (IMPORT, millions_of_members, 4, "more than fits in memory"),
+    "a plan's huge number": (CHECK, lambda: b"seed = 0x" + b"f" * 4000, 2, "500 characters"),
     "many large plans": (IMPORT, many_plans, 4, "plans are larger"),
     "a signed policy's long key": (VERIFY, lambda: bundle(policy_text=LONG_KEY), 4, "32 parts"),
     "a signed list of empty objects": (
@@ -155,6 +170,27 @@ def test_a_repositorys_files_are_reported_as_unread_under_the_cap(folder):
     (folder / "other/setup.py").write_bytes(b"1," * (4 << 20))
     done = capped("resolve other -o again", folder)
     assert "setup.py is longer than" in " ".join((done.stdout + done.stderr).split())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("pyproject.toml", b'a = "' + b"\\n" * (4 << 20) + b'"', "quotes and backslashes"),
+        ("requirements.txt", b"a" + b">=1," * (2 << 20), "over 65,536 characters"),
+        ("setup.cfg", b"[options]\na" + b" " * 200_000 + b"b", "a line of over 8,192"),
+    ],
+    ids=["escapes", "requirement", "spaces"],
+)
+def test_one_long_line_in_a_repository_is_reported_under_the_cap(folder, name, content, words):
+    (folder / "repository").mkdir()
+    (folder / "repository" / name).write_bytes(content)
+    done = capped("resolve repository -o resolved", folder)
+    assert words in " ".join((done.stdout + done.stderr).split())
+
+
+def test_a_schemas_deep_pattern_is_refused():
+    with pytest.raises(ValueError, match="nested too deeply"):
+        validation.checked_schema(json.dumps({"pattern": "(" * 20_000 + ")" * 20_000}))
 
 
 ASK = """import sys

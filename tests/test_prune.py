@@ -184,6 +184,25 @@ def test_a_revoked_dataset_that_claims_the_digest_of_an_image_does_not_take_it_a
     assert site.prune() == {}
 
 
+def test_a_revoked_dataset_that_claims_a_sent_image_does_not_take_it_along(site):
+    sent = site.put(f"spool/blobs/{sha256(b'an image')}", b"an image")
+    office = Office(site.operator)
+    site.home.view.revoke(office.dataset(ciphertext=sent.name).ciphertext)
+    site.age()
+    site.prune()
+    assert sent.exists()
+
+
+def test_an_upload_that_was_given_up_does_not_cost_the_copy_that_was_sent_instead(site):
+    sent = site.put(f"spool/blobs/{sha256(b'an image')}", b"an image")
+    uploads = site.home.plane.blobs.for_sender("somebody")
+    uploads.append(sent.name, 0, b"an")
+    uploads.append(sent.name, 2, b" im")
+    site.age()
+    assert list(site.prune().values()) == [prune.UNFINISHED]
+    assert sent.exists()
+
+
 def test_a_recorded_runs_folder_goes_unless_it_holds_what_the_home_lacks(site, monkeypatch):
     with monkeypatch.context() as patch:  # as if the courier had died before it could tidy up
         patch.setattr("heldout_control.courier.run_driver.RunDriver.tidy", lambda driver: None)

@@ -150,7 +150,7 @@ def test_a_mailbox_that_is_a_link_is_followed_only_with_the_submitters_rights(si
     assert (site.node.config / "prolog.json").read_text() == "root's own"
 
 
-@pytest.mark.parametrize("uid", [BYSTANDER, SUBMITTER])
+@pytest.mark.parametrize("uid", [BYSTANDER, SUBMITTER], ids=["bystander", "submitter"])
 def test_no_other_user_can_hold_node_memory(site, uid):
     site.prolog()
     for ours in (RUNNER, FIRST_PART, FIRST_PART + 2):
@@ -217,3 +217,17 @@ def test_a_spool_that_hangs_is_left_behind_and_the_receipt_is_kept(site, monkeyp
     monkeypatch.setattr(deliver, "_write_each", lambda *_: signal.pause())
     assert site.epilog(0)
     assert len(site.kept) == 1
+
+
+def test_a_receipt_that_cannot_be_delivered_holds_up_no_older_one(site):
+    site.prolog()
+    with site.full():
+        site.epilog(0)
+    (blocked := site.spool / "runs/blocked").mkdir()
+    (blocked / "receipt.json").mkdir()
+    newer = deliver.Delivery((0, 0, []), str(blocked), {"receipt.json": "00"})
+    path = deliver.keep(site.node.job("999"), newer)
+    os.utime(path, (time.time() + 60,) * 2)
+    deliver.send_kept(site.node.state)
+    assert site.kept == [path]
+    assert (site.run_folder / "receipt.json").is_file()

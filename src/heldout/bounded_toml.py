@@ -11,6 +11,8 @@ from typing import Any
 MAX_KEY_PARTS = 32
 MAX_TABLES = 100_000  # and lists
 MAX_VALUES = 500_000
+MAX_QUOTES = 1_000_000  # and backslashes
+MAX_WORD = 500  # characters of a number or a bare key
 
 # Each closing quote is optional, so that no text is scanned twice. The parser reports its absence.
 _STRING_OR_COMMENT = re.compile(
@@ -22,6 +24,7 @@ _STRING_OR_COMMENT = re.compile(
     re.DOTALL,
 )
 _LONG_KEY = re.compile(rf"(?:\.[^.,=\n]*){{{MAX_KEY_PARTS}}}")
+_LONG_WORD = re.compile(rf"(?<!\w)\w{{{MAX_WORD + 1}}}")
 
 
 class TooLarge(ValueError):
@@ -30,6 +33,8 @@ class TooLarge(ValueError):
 
 def loads(text: str) -> dict[str, Any]:
     """The document's top table. Raises TooLarge, or ValueError if the text is not TOML."""
+    if sum(map(text.count, '"\\')) > MAX_QUOTES:
+        raise TooLarge(f"it has more than {MAX_QUOTES:,} quotes and backslashes")
     bare = _STRING_OR_COMMENT.sub("", text)
     if sum(map(bare.count, ".[{")) > MAX_TABLES:
         raise TooLarge(f"it has more than {MAX_TABLES:,} tables, lists and dots")
@@ -37,6 +42,8 @@ def loads(text: str) -> dict[str, Any]:
         raise TooLarge(f"it has more than {MAX_VALUES:,} values")
     if _LONG_KEY.search(bare):
         raise TooLarge(f"a dotted key has more than {MAX_KEY_PARTS} parts")
+    if _LONG_WORD.search(bare):
+        raise TooLarge(f"a number or a key has more than {MAX_WORD} characters")
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -63,6 +63,8 @@ def _check(schema: dict[str, Any]) -> None:
             resolver.lookup(reference)
     except jsonschema.SchemaError as error:
         raise ValueError(error.message) from None
+    except RecursionError:
+        raise ValueError("a pattern in it is nested too deeply") from None
     except Unresolvable as error:
         raise ValueError(f"the reference to {error.ref} leads nowhere") from None
 

@@ -43,12 +43,15 @@ def keep(job: JobFolder, delivery: Delivery) -> Path:
 
 
 def send_kept(state: Path) -> None:
-    """Try the stored deliveries, newest first. One failure ends it, since a job is waiting."""
+    """Try the stored deliveries, newest first, for a few seconds only, since a job is waiting."""
+    deadline = time.monotonic() + _HANG_SECONDS
     for path in sorted(state.glob(f"{_UNDELIVERED}/[0-9]*"), key=os.path.getmtime, reverse=True):
+        if time.monotonic() > deadline:
+            return
         if time.time() - path.stat().st_mtime < _KEEP_SECONDS:
             with suppress(ValueError, TypeError):  # a damaged one is dropped
                 if not send(Delivery(*json.loads(path.read_text())), 0):
-                    return
+                    continue  # the fault may lie in this run's folder alone
         path.unlink(missing_ok=True)
 
 

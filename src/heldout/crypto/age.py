@@ -31,7 +31,7 @@ MAX_HEADER = 16 * 1024
 _TAG = 16
 _NONCE = 16
 _OUR_HEADER = 168
-_VERSION = b"age-encryption.org/v1\n"
+MAGIC = b"age-encryption.org/v1\n"
 _STANZA = re.compile(rb"-> ([!-~]+(?: [!-~]+)*)\n((?:[A-Za-z0-9+/]{64}\n)*[A-Za-z0-9+/]{0,63}\n)")
 _IDENTITY_PREFIX = "age-secret-key-"
 _RECIPIENT_PREFIX = "age"
@@ -187,7 +187,7 @@ def _read_fully(read: Callable[[int], bytes], size: int) -> bytes:
 def _make_header(recipient: str, file_key: bytes) -> bytes:
     share, public, secret = _share_secret(recipient)
     wrapped = _wrapper(secret, share, public).encrypt(bytes(12), file_key, None)
-    covered = _VERSION + b"-> X25519 %s\n%s\n---" % (_base64(share), _base64(wrapped))
+    covered = MAGIC + b"-> X25519 %s\n%s\n---" % (_base64(share), _base64(wrapped))
     return covered + _mac_ending(file_key, covered)
 
 
@@ -198,7 +198,7 @@ def _open_header(key: X25519PrivateKey, read: Callable[[int], bytes]) -> bytes:
     file_key = next(filter(None, file_keys), None)
     if file_key is None:
         raise EvidenceError("the data is not encrypted to this key, or its header was changed")
-    expected = _mac_ending(file_key, _VERSION + stanzas + b"---")
+    expected = _mac_ending(file_key, MAGIC + stanzas + b"---")
     if not hmac.compare_digest(_read_fully(read, len(expected)), expected):
         raise EvidenceError("the age header was changed or cut short")
     return file_key
@@ -206,7 +206,7 @@ def _open_header(key: X25519PrivateKey, read: Callable[[int], bytes]) -> bytes:
 
 def _read_stanzas(read: Callable[[int], bytes]) -> bytes:
     """Read up to the header's `---`, a byte at a time so as to take nothing that follows."""
-    if _read_fully(read, len(_VERSION)) != _VERSION:
+    if _read_fully(read, len(MAGIC)) != MAGIC:
         raise EvidenceError("the data is not in the age v1 format")
     text = bytearray()
     while not text.endswith(b"\n---"):

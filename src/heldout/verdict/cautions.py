@@ -113,7 +113,9 @@ def _lost_score(e: Evidence, summary: Summary) -> Iterator[Caution]:
 def _may_have_scored(e: Evidence) -> bool:
     if e.receipt:  # it names the run statement, if the job signed one
         return e.receipt.body.run is not None
-    return e.prolog is not None and e.denial is None
+    # A denial proves nothing here: an operator who runs the broker can sign one afterwards.
+    job = e.record.body.job if e.record else None
+    return bool(e.prolog or e.denial or (job and job.node))
 
 
 def _programs(plan: Plan) -> Iterator[Caution]:

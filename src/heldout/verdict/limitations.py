@@ -8,6 +8,7 @@ from heldout.formats.record import Record
 from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
 from heldout.verdict.ledger_proof import Log
+from heldout.verdict.plan_rules import BUILTIN_SETTINGS
 
 _BY_LEVEL = {
     None: "Anything about a node: no site signed anything.",
@@ -54,6 +55,11 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
         yield "How the run ended: the node saw a run statement that this bundle lacks."
     if e.release and e.plan:
         yield _relay(e.plan.body)
+        if BUILTIN_SETTINGS in e.plan.body.harness.env:
+            yield (
+                "That the harness is heldout's built-in one: the plan gives it that harness's "
+                f"settings in {BUILTIN_SETTINGS}, but its image was the evaluator's choice."
+            )
         yield from _on_public_data() if e.plan.body.public else _ways_out(e)
         yield (
             "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
@@ -85,6 +91,8 @@ def operators_word(e: Evidence, record: Record, log: Log) -> Iterator[str]:
         yield "Why the run was stopped."
     if not (e.release or e.denial or e.run):
         yield "That no key was released: neither the broker nor the job says so here."
+    elif e.denial and not e.run and e.terms and e.terms.body.key_holder == "operator":
+        yield "That the key was refused, and why: the job's own statement does not say so here."
 
 
 def _ways_out(e: Evidence) -> Iterator[str]:

@@ -17,7 +17,7 @@ def of(plan: Plan) -> dict[str, str]:
             f"asked for {', '.join(model.ready or ()) or 'no path'} until ready"
         )
     if BUILTIN_SETTINGS in plan.harness.env:
-        found["built-in harness"] = plan.harness.env[BUILTIN_SETTINGS]
+        found[f"harness variable {BUILTIN_SETTINGS}"] = plan.harness.env[BUILTIN_SETTINGS]
     found["metric ranges"] = "; ".join(
         f"{name} from {m.min:.15g} to {m.max:.15g}, {m.decimals} decimals"
         for name, m in plan.metrics.items()

@@ -23,7 +23,6 @@ from heldout_node.harness.dataset import Files
 
 _RELAY = Path(heldout_node.__file__).with_name("relay")
 _BUILTIN = _RELAY.with_name("harness")
-_AGE_MAGIC = b"age-encryption.org/v1\n"
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def _check_public(path: Path) -> None:
 
 def _is_sealed(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(len(_AGE_MAGIC)) == _AGE_MAGIC
+        return file.read(len(age.MAGIC)) == age.MAGIC
 
 
 def _validation(typed: planfile.Validation, folder: Path) -> formats.Validation:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from heldout import bundle, statements
+from heldout.crypto import age
 from heldout.errors import EvidenceError
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member
@@ -111,14 +112,14 @@ class Pruner:
     ) -> str:
         if path.name in self._open.nonces:
             return OPEN
-        age = min(e.age for e in (entry, *inside.values()))
+        seconds = min(e.age for e in (entry, *inside.values()))
         recorded = self._needs.recorded_members(path.name)
-        if recorded is None and age < self._home.site.queue_seconds + self._keep_seconds:
+        if recorded is None and seconds < self._home.site.queue_seconds + self._keep_seconds:
             with suppress(OSError, EvidenceError):
                 envelope = site.read(path / Member.PLAN, 0, bundle.MAX_MEMBER_BYTES)
                 self._foreign |= files_of(statements.unverified(Plan, envelope))
                 return FOREIGN
-        if age < self._keep_seconds:
+        if seconds < self._keep_seconds:
             return RECENT
         # Such as a late receipt, or all the evidence of a run that a restored ledger has lost.
         unrecorded = (inside.keys() & set(Member.FROM_NODE)) - (recorded or set())
@@ -135,21 +136,26 @@ class Pruner:
                 continue
             # Under this lock no sender can be told that the file is there.
             with self._reporting(folder / name), locked(self._notes):
-                if (why := self._judge_file(name, entry, in_spool)) in _REMOVABLE:
+                if (why := self._judge_file(site, folder / name, entry, in_spool)) in _REMOVABLE:
                     self._open.refresh()
                     if self._ledger:
                         self._ledger.refresh()
-                    why = self._judge_file(name, entry, in_spool)
+                    why = self._judge_file(site, folder / name, entry, in_spool)
                 self._settle(site, folder / name, entry.size, why)
         return bool(found)
 
-    def _judge_file(self, name: str, entry: Entry, in_spool: bool) -> str:
-        digest, ledger = name.partition(".")[0], self._ledger
+    def _judge_file(
+        self, site: Transport, path: PurePosixPath, entry: Entry, in_spool: bool
+    ) -> str:
+        name, ledger = path.name, self._ledger
+        digest = name.partition(".")[0]
         if digest in self._open.files:
             return OPEN
         if in_spool and digest in self._foreign:
             return FOREIGN
-        if ledger and digest in ledger.revoked and digest not in ledger.kept:
+        revoked = ledger and digest in ledger.revoked and digest not in ledger.kept
+        # Terms can name any digest as their ciphertext, such as that of somebody else's image.
+        if revoked and site.read(path, 0, len(age.MAGIC)) == age.MAGIC:
             return REVOKED  # its key is destroyed, so no plan can use it
         if min(entry.age, self._since_wanted(digest)) < self._keep_seconds:
             return RECENT

@@ -84,8 +84,11 @@ class Uploads(FileStore):
         self._home, self._trust = home, trust
 
     def held(self, digest: str) -> Held:
-        if super().held(digest).size:
+        if super().held(digest).whole:
             note_wanted(self.folder, digest)
+        else:  # a note would pass a copy from `heldout send` off as an upload
+            with locked(self.folder), suppress(FileNotFoundError):
+                os.utime(self._partial(digest))
         return super().held(digest)  # a prune may have come before the note
 
     def commit(self, digest: str) -> None:

@@ -82,7 +82,8 @@ class Grid:
             for name, values in table.items()
         ]
         if (runs := math.prod(map(len, (models, self.seeds, *axes)))) > MOST_RUNS:
-            raise InputError(f"{self._path} makes {runs} runs. Split it: the most is {MOST_RUNS}.")
+            count = runs if runs < 10**9 else "billions of"  # it may be too long to print
+            raise InputError(f"{self._path} makes {count} runs. Split it: the most is {MOST_RUNS}.")
         variants = {}
         for model, settings in itertools.product(models, itertools.product(*axes)):
             label = " ".join([model, *(f"{name}={value}" for _, name, value in settings)])

@@ -33,6 +33,11 @@ Name = Annotated[
 ]
 
 
+def most_bytes(members: int) -> int:
+    """How large the manifest of a zip with so many members may be."""
+    return min(MAX_BYTES, (16 << 20) + 1024 * members)
+
+
 def most_values(members: int) -> int:
     """How many JSON values the manifest of a zip with so many members may hold.
 

@@ -54,7 +54,9 @@ def export(
         listed["files"] = [_store(zipped, stored, e, report) for e in entries if not e.is_dir]
         whole = config_files.validate(manifest.Manifest, listed, "a file's name")
         data = whole.encode()
-        if len(data) > manifest.MAX_BYTES or count_values(data) > manifest.most_values(len(stored)):
+        if len(data) > manifest.most_bytes(len(stored)) or count_values(
+            data
+        ) > manifest.most_values(len(stored)):
             raise InputError("there are too many files to list. Put the small ones in an archive.")
         zipped.writestr(_info(manifest.NAME, len(data)), data)
     return whole

@@ -56,6 +56,10 @@ def unpack(path: Path, output: Path, report: Reporter) -> Imported:
         raise EvidenceError(
             f"{path} is not a sound export: {error}. Ask for it again, as `heldout export` made it."
         ) from None
+    except MemoryError:
+        raise EvidenceError(
+            f"{path} lists more than fits in memory. Ask for a smaller one."
+        ) from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return imported
@@ -65,6 +69,7 @@ def _manifest(zipped: zipfile.ZipFile) -> Manifest:
     counts = Counter(info.orig_filename for info in zipped.infolist())
     if manifest.NAME not in counts:
         raise EvidenceError(f"it has no {manifest.NAME}")
+    most_bytes = manifest.most_bytes(len(counts))
     for info in zipped.infolist():
         faults = {
             "is repeated": counts[info.orig_filename] > 1,
@@ -72,7 +77,7 @@ def _manifest(zipped: zipfile.ZipFile) -> Manifest:
             "is encrypted": info.flag_bits & 1,
             "is neither stored nor deflated": info.compress_type not in (0, 8),
             "lies outside the zip": info.header_offset < 0,
-            "is too large": info.filename == manifest.NAME and info.file_size > manifest.MAX_BYTES,
+            "is too large": info.filename == manifest.NAME and info.file_size > most_bytes,
         }
         if fault := next((fault for fault, found in faults.items() if found), None):
             raise EvidenceError(f"member {info.orig_filename[:80]!r} {fault}")

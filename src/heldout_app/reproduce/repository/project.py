@@ -21,6 +21,7 @@ from heldout_app.reproduce.repository.survey import (
 
 TOOLS, EXPORTED = "/tmp/tools/bin", "/tmp/locked.txt"
 _MAX_SETUP_CHARACTERS = 256 << 10  # a syntax tree takes hundreds of times its text
+_MAX_SETUP_LINE = 8 << 10  # configparser takes time in the square of a line's length
 
 
 def read(survey: Survey, names: list[str]) -> Listing:
@@ -100,10 +101,19 @@ def _poetry_need(listing: Listing, package: str, wanted: Any, place: Place) -> N
     return Need(name, package + text, versions, needs.exact(versions), place)
 
 
+def _setup_text(survey: Survey, name: str) -> str:
+    text = survey.text(name)
+    if len(text) > _MAX_SETUP_CHARACTERS:
+        raise UnreadableError(f"{name} is longer than {_MAX_SETUP_CHARACTERS:,} characters")
+    if max(map(len, text.split("\n"))) > _MAX_SETUP_LINE:
+        raise UnreadableError(f"{name} has a line of over {_MAX_SETUP_LINE:,} characters")
+    return text
+
+
 def _setup_cfg(survey: Survey, listing: Listing) -> bool:
     parser, find = configparser.ConfigParser(interpolation=None), Finder(survey, "setup.cfg")
     try:
-        parser.read_string(survey.text("setup.cfg"), "setup.cfg")
+        parser.read_string(_setup_text(survey, "setup.cfg"), "setup.cfg")
     except configparser.Error as error:
         raise UnreadableError(f"setup.cfg is not valid: {error}") from None
     if wanted := parser.get("options", "python_requires", fallback=""):
@@ -118,8 +128,7 @@ def _setup_cfg(survey: Survey, listing: Listing) -> bool:
 
 
 def _setup_py(survey: Survey, listing: Listing) -> bool:
-    if len(source := survey.text("setup.py")) > _MAX_SETUP_CHARACTERS:
-        raise UnreadableError(f"setup.py is longer than {_MAX_SETUP_CHARACTERS:,} characters")
+    source = _setup_text(survey, "setup.py")
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)

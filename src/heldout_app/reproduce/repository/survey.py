@@ -12,6 +12,7 @@ from heldout import bounded_toml, files
 
 _MAX_BYTES = 32 << 20
 _MAX_LINES = 200_000
+_MAX_LINE = 64 << 10  # characters of a requirement or a command, with its continued lines
 # Where repositories keep the files that describe their environment.
 FOLDERS = ("", "binder/", ".binder/", "docker/", "environment/", "env/", "envs/", "requirements/")
 
@@ -102,6 +103,8 @@ class Survey:
                 continue
             line = re.sub(r"\s#.*", "", line).strip()
             joined, first = joined + line, first or number
+            if len(joined) > _MAX_LINE:
+                raise UnreadableError(f"{Place(name, first)} is over {_MAX_LINE:,} characters")
             if line.endswith("\\"):
                 joined = joined[:-1].rstrip() + " "
                 continue
