@@ -391,3 +391,10 @@ def test_no_filter_reads_past_runs_that_it_does_not_show(simulated):
             steps.clear()
             assert lists.runs(at, *filters).rows == []
             assert 0 < len(steps) < 100, used
+
+
+def test_a_changed_environment_stands_beside_the_score_on_every_page(world):
+    pages = {"runs": {}, f"datasets/{world.main}": {}, "compare": {"run": [1, 5]}, "runs/5": {}}
+    for path, query in pages.items():
+        assert re.search("Caution.* model's environment", words(get(world.alice, path, **query)))
+    assert "Caution" not in words(get(world.alice, "runs/1"))

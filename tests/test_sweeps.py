@@ -247,6 +247,10 @@ def test_a_plan_without_a_model_is_swept_by_its_harness(desk):
     file = sweep_file(desk, plan="alone.toml", parameters=losses, better="lower")
     status, said = heldout(desk, "sweep", file, "-o", desk.folder / "alone")
     assert (status, "\n1     LOSS=0.25  0.25 " in said) == (0, True)
+    assert "CAUTION for LOSS=0.25: harness's environment changed." in said
+    assert "harness's environment changed" in (desk.folder / "alone/runs.csv").read_text()
+    first, second = sorted((desk.folder / "alone").glob("*.zip"))
+    assert "It set: LOSS=0.5" in " ".join(heldout(desk, "compare", first, second)[1].split())
 
 
 def test_t_is_that_of_the_tables():

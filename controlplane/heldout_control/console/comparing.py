@@ -78,6 +78,7 @@ def _ending(plane: ControlPlane, run: Listed) -> Facts:
     status = run.status
     facts = {"Outcome": status.outcome or f"open: {status.state}"}
     facts |= {"Reason": explain(status.reason, status.detail)} if status.reason else {}
+    facts |= {"Cautions": "; ".join(run.cautions)} if run.cautions else {}
     if status.outcome:
         facts |= _observed(plane.runs.record(plane.runs.get(status.run)).summary)
     return facts

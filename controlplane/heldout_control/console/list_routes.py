@@ -99,7 +99,7 @@ def dataset(
         metric=shown,
         lacking=metric not in ("", shown),
         plot=plot.lay_out(page.rows[::-1], shown),
-        worker=plot.NO_SCORE,
+        lane=plot.NO_SCORE,
     )
 
 

@@ -75,10 +75,25 @@ def verify(
     trust: Trust,
     demands: Demands = NO_DEMANDS,
 ) -> Verdict:
+    """Decide whether a bundle's members are a true record that meets the demands."""
+    return check_run(content, digests, trust, demands)[0]
+
+
+def check_run(
+    content: Mapping[str, bytes],
+    digests: Mapping[str, str],
+    trust: Trust,
+    demands: Demands = NO_DEMANDS,
+) -> tuple[Verdict, Findings | None]:
+    """The verdict and, only if it is verified, the statements that were checked for it."""
     e = Findings(trust, content, digests)
     checks = examine(e, demands)
     if any(check.status == "failed" for check in checks):
-        return Verdict(verified=False, checks=checks, missing_keys=e.missing_keys)
+        return Verdict(verified=False, checks=checks, missing_keys=e.missing_keys), None
+    return _verified(e, checks), e
+
+
+def _verified(e: Findings, checks: list[Check]) -> Verdict:
     assert e.record and e.terms and e.log
     record, terms = e.record.body, e.terms.body
     summary = record.summary

@@ -14,7 +14,7 @@ from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import result
 from heldout.verdict.requirements import Demands
-from heldout.verdict.verifier import first_failed
+from heldout.verdict.verifier import Findings, first_failed
 
 _EXPORT_START = b'{"checkpoint":"'
 
@@ -50,15 +50,16 @@ def verify(path: Path, trust: Trust, demands: Demands = result.NO_DEMANDS) -> re
     return result.verify(read.content, read.digests, trust, demands)
 
 
-def verified(path: Path, trust: Trust, what: str = "") -> tuple[result.Verdict, bundle.Bundle]:
-    """For a bundle that must be a true record. Raises EvidenceError."""
+def verified(path: Path, trust: Trust, what: str = "") -> tuple[result.Verdict, Findings]:
+    """The verdict and the checked run of a bundle that must verify. Raises EvidenceError."""
     read = bundle.read(path)
-    verdict = result.verify(read.content, read.digests, trust)
+    verdict, checked = result.check_run(read.content, read.digests, trust)
     if failed := first_failed(verdict.checks):
         raise EvidenceError(
             f"{what or path} does not verify against the trust file ({failed.id}: {failed.detail})"
         )
-    return verdict, read
+    assert checked
+    return verdict, checked
 
 
 def digest_of(given: str, *, packed: bool = False) -> str:

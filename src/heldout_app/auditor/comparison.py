@@ -64,16 +64,14 @@ def opened(path: Path, trusts: Mapping[str, Trust]) -> Run:
     faults = {}
     for name, trust in trusts.items():
         try:
-            verdict, read = bundle_checks.verified(path, trust)
+            verdict, checked = bundle_checks.verified(path, trust)
         except EvidenceError as error:
             if len(trusts) == 1:
                 raise
             faults[name] = error
             continue
-        evidence = chain.Evidence(trust, read.content, read.digests)
-        chain.follow_all(evidence)
-        plan = statements.unverified(Plan, read.content[Member.PLAN])
-        return Run(path, verdict, plan, _layers(verdict, evidence), name)
+        plan = statements.unverified(Plan, checked.content[Member.PLAN])
+        return Run(path, verdict, plan, _layers(verdict, checked, plan), name)
     said = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
     raise EvidenceError(f"{path} verifies under none of the trust files:{said}")
 
@@ -139,7 +137,7 @@ def _score(name: str, a: Verdict, b: Verdict, plans: list[Plan]) -> Score:
     return Score(name, first, second, tolerance, agrees=gap <= exact(tolerance))
 
 
-def _layers(verdict: Verdict, e: chain.Evidence) -> Layers:
+def _layers(verdict: Verdict, e: chain.Evidence, plan: Plan) -> Layers:
     environment: dict[str, object] = {
         "site": verdict.site and verdict.site.name,
         "node": e.certificate and e.certificate.body.node,
@@ -148,9 +146,6 @@ def _layers(verdict: Verdict, e: chain.Evidence) -> Layers:
         "runtime": e.observed and e.observed.runtime,
         "relay image": verdict.digests.get("relay"),
     }
-    if e.plan is None:
-        return {"environment": environment, "input": {}, "control": {}, "evaluation": {}}
-    plan = e.plan.body
     return {
         "environment": environment,
         "input": _facts("model", plan.model),

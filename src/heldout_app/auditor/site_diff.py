@@ -7,7 +7,6 @@ from typing import Any
 from heldout.errors import InputError
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import chain
 from heldout_app.auditor import bundle_checks
 
 _NODE = ("kernel", "code", "swap", "core_dumps", "processes_hidden", "kernel_log_hidden")
@@ -21,19 +20,15 @@ def differences(first: Path, second: Path, trust: Trust) -> dict[str, tuple[Any,
 
 
 def _settings(path: Path, trust: Trust) -> dict[str, Any]:
-    verdict, read = bundle_checks.verified(path, trust)
-    e = chain.Evidence(trust, read.content, read.digests)
-    chain.follow_all(e)
+    verdict, e = bundle_checks.verified(path, trust)
     if not (verdict.site and e.certificate and e.prolog and e.policy):
         raise InputError(f"run {verdict.run} in {path} reached no node. Choose a run that did.")
     found = _flat("site", vars(verdict.site)) | {"node.name": e.certificate.body.node}
     found |= _flat("node", e.prolog.body.model_dump(include={*_NODE, "memory_noswap"}))
     found |= _flat("runtime", e.observed.runtime.model_dump() if e.observed else {})
     found["policy.sha256"] = e.prolog.body.policy
-    found |= _flat("policy", tomllib.loads(read.content[Member.POLICY].decode()))
-    for line in (
-        read.content.get(Member.SCHEDULER_CONFIG, b"").decode(errors="replace").splitlines()
-    ):
+    found |= _flat("policy", tomllib.loads(e.content[Member.POLICY].decode()))
+    for line in e.content.get(Member.SCHEDULER_CONFIG, b"").decode(errors="replace").splitlines():
         name, _, value = line.partition("=")
         found[f"scheduler.{name.strip()}"] = value.strip()
     return found

@@ -11,12 +11,12 @@ from heldout import bundle, files, sealing, statements
 from heldout.config import planfile
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Level, Outcome
-from heldout.formats.node import Release
 from heldout.formats.plan import KeyHolder, Plan
 from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout.verdict import result
 from heldout.verdict.cautions import Caution
+from heldout.verdict.chain import Evidence
 from heldout.verdict.claims import Finding
 from heldout_app.auditor import bundle_checks
 from heldout_app.evaluator import (
@@ -157,12 +157,11 @@ def fetch(
     )
 
 
-def _learn(home: Home, verdict: result.Verdict, read: bundle.Bundle) -> None:
-    if Member.RELEASE in read.content:
-        release = statements.unverified(Release, read.content[Member.RELEASE])
-        home.broker.hear(release.terms, release.number)
+def _learn(home: Home, verdict: result.Verdict, checked: Evidence) -> None:
+    if checked.release:
+        home.broker.hear(checked.release.body.terms, checked.release.body.number)
     elif verdict.reason in _LOST_FILE:
-        artifacts.forget_sent(home, statements.unverified(Plan, read.content[Member.PLAN]))
+        artifacts.forget_sent(home, statements.unverified(Plan, checked.content[Member.PLAN]))
     if verdict.site and verdict.site.key in [
         s.public.id for s in home.trust.sites if s.unconfirmed
     ]:

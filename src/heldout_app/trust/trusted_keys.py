@@ -21,6 +21,7 @@ from heldout.formats.node import Certificate
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust, TrustedKey, TrustedSite
 from heldout.verdict import ledger_proof, result
+from heldout.verdict.verifier import first_failed
 from heldout_app.trust.trust_file import Draft
 
 Listed = TrustedKey | TrustedSite
@@ -154,13 +155,13 @@ def place(trust: Trust, path: Path) -> tuple[str, int]:
             ledger_proof.check_witnessed(ledger_proof.witnesses(signed, trust), trust)
             return tree.origin, tree.size
         read = bundle.read(path)
-        for check in result.verify(read.content, read.digests, trust).checks:
-            if check.status == "failed":
-                raise EvidenceError(f"{check.id}: {check.detail}")
+        verdict, checked = result.check_run(read.content, read.digests, trust)
+        if failed := first_failed(verdict.checks):
+            raise EvidenceError(f"{failed.id}: {failed.detail}")
     except EvidenceError as error:
         raise EvidenceError(f"{path} does not verify, so nothing was revoked ({error})") from None
-    log = ledger_proof.proven(read.content[Member.CHECKPOINT], read.content[Member.PROOF], trust)
-    return log.tree.origin, log.entries[-1].index + 1
+    assert checked and checked.log
+    return checked.log.tree.origin, checked.log.entries[-1].index + 1
 
 
 def _head(path: Path) -> bytes:
