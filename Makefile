@@ -4,7 +4,7 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 # Tests and benchmarks start thousands of processes, which may be forbidden to cache bytecode.
 COMPILE := $(BIN)/python -m compileall -q src/heldout src/heldout_* controlplane node simulate
 
-.PHONY: demo test test-fresh lint bench lock
+.PHONY: demo test test-fresh lint bench commands lock
 
 demo: .venv/runtime
 	HELDOUT_HOME=$${HELDOUT_HOME:-build/demo-home} $(BIN)/heldout demo
@@ -32,6 +32,9 @@ include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
 include docs/schemas/schemas.mk
 include tests/ansible/ansible.mk
 include tests/slurm/slurm.mk
+
+commands: .venv/runtime
+	$(BIN)/python docs/reference/write_commands.py docs/reference/commands.md
 
 lock:
 	$(LOCK) pyproject.toml -o requirements/runtime.txt

@@ -293,7 +293,7 @@ def test_a_bad_table_is_refused_before_anything_is_queued(simulated):
 
 
 def test_the_manual_has_every_key_and_its_examples_are_valid():
-    page = (Path(__file__).parent.parent / "docs" / "builtin-harness.md").read_text("utf-8")
+    page = (Path(__file__).parent.parent / "docs/reference/builtin-harness.md").read_text("utf-8")
     assert [key for key in Builtin.model_fields if f"| `{key}` |" not in page] == []
     examples = [block.partition("```")[0] for block in page.split("```toml")[1:]]
     assert examples

@@ -1,4 +1,4 @@
-"""The evaluator's guide, `new`, `check`, `rehearse`, inputs, resources and the Python API."""
+"""The tutorial, `new`, `check`, `rehearse`, inputs, resources and the Python API."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def ledger_size(desk):
 def test_the_guide_and_the_python_page_work_as_written(tmp_path):
     path = f"{Path(HELDOUT).parent}:{os.environ['PATH']}"
     env = os.environ | {"HELDOUT_HOME": str(tmp_path / "home"), "PATH": path}
-    script = "".join(blocks("evaluator.md", "sh"))
+    script = "".join(blocks("tutorial.md", "sh"))
     done = subprocess.run(
         ["sh", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True
     )

@@ -23,17 +23,41 @@ def first_cells(page):
 
 
 def test_every_reason_is_documented():
-    assert first_cells("reasons.md") == list(reasons.REASONS)
+    assert first_cells("reference/reasons.md") == list(reasons.REASONS)
 
 
 def test_every_command_is_documented():
-    assert set(cli.list_commands(click.Context(cli))) <= set(first_cells("commands.md"))
+    assert set(cli.list_commands(click.Context(cli))) <= set(first_cells("reference/commands.md"))
+
+
+def test_the_command_reference_is_current(tmp_path):
+    reference, fresh = ROOT / "docs/reference", tmp_path / "commands.md"
+    subprocess.run([sys.executable, reference / "write_commands.py", fresh], check=True)
+    assert fresh.read_text() == (reference / "commands.md").read_text(), "run `make commands`"
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page, target)
+    pages = list(ROOT.glob("*.md"))
+    for folder in ("docs", "containers", "examples", "slurm-conf"):
+        pages += (ROOT / folder).rglob("*.md")
+    broken = []
+    for page in pages:
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert not broken, "\n".join(broken)
 
 
 def test_the_threat_model_names_tests_that_exist():
