@@ -63,7 +63,7 @@ class Row:
 
 
 class Books:
-    """Writes exports as docs/audit.md describes them, with none of the exporter's code."""
+    """Writes exports as docs/reference/formats.md describes them, with no code of the exporter."""
 
     def __init__(self, office):
         self.office, self.home, ledger = office, office.home, office.plane.ledger

@@ -10,7 +10,7 @@ from heldout_simulate.lab import layout
 from rig import HELDOUT
 
 ROOT = Path(__file__).parent.parent
-GUIDE = (ROOT / "docs/centre.md").read_text()
+GUIDE = (ROOT / "docs/guides/centre.md").read_text()
 SITE_FILE = re.search(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[1]
 DESK, SHARED = "/run/lab/admin", "/run/lab/shared"
 BIN = "/usr/local/lib/heldout/bin"

@@ -531,7 +531,8 @@ def test_text_from_the_ledger_is_printed_safely(books):
 
 
 def test_every_check_is_documented(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/audit.md").read_text().partition("## Checks")[2]
+    guide = (pytestconfig.rootpath / "docs/guides/auditor.md").read_text()
+    page = guide.partition("## Checks of an audit")[2]
     rows = page.partition("\n## ")[0].split("\n| `")[1:]
     assert [row.partition("`")[0] for row in rows] == list(PASSED)
 

@@ -382,7 +382,7 @@ def test_the_guides_steps_bring_back_a_node_whose_wipe_failed(centre):
     lab, node = centre.lab, centre.node
     until(lambda: lab.sh(f"sinfo --noheader --nodes={node} --format=%T") == "drained")
 
-    guide = (Path(__file__).parents[1] / "docs/centre.md").read_text()
+    guide = (Path(__file__).parents[1] / "docs/guides/centre.md").read_text()
     steps = guide.split("## A drained node")[1].split("\n## ")[0].split("`")[1::2]
     find, again, resume = (
         next(step for step in steps if step.startswith(start))

@@ -39,7 +39,7 @@ def test_the_guide_and_the_python_page_work_as_written(tmp_path):
     assert len((tmp_path / "results/out/items.jsonl").read_text().splitlines()) == 4
 
     subprocess.run(["rm", "-r", "data.sealed", "results"], cwd=tmp_path, check=True)
-    script = blocks("python.md", "python")[0] + "print(result.metrics['accuracy'], out)"
+    script = blocks("reference/python.md", "python")[0] + "print(result.metrics['accuracy'], out)"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env)
     assert printed == b"0.75 results/out\n"
 

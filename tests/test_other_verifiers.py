@@ -27,7 +27,7 @@ def real(tmp_path_factory):
 @pytest.fixture
 def cosign(real, tmp_path):
     """The manual's command, on these members, in a namespace with no network."""
-    manual = (ROOT / "docs/formats.md").read_text()
+    manual = (ROOT / "docs/reference/formats.md").read_text()
     (command,) = re.findall(r"```sh\n([^`]*cosign verify[^`]*)```", manual)
     installed = tools.conda("cosign=3")
     env = {"PATH": f"{installed}/bin:{tools.search_path()}", "HOME": str(tmp_path)}

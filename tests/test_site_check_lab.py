@@ -74,7 +74,8 @@ def test_a_job_finds_level_centre(desk):
     assert result["level"] == "centre", [f for f in found.values() if f["blocks"]]
     assert result["host"] in layout.NODES
     assert nothing_left(desk.lab)
-    page = (Path(__file__).parent.parent / "docs/site-check.md").read_text()
+    guide = (Path(__file__).parent.parent / "docs/guides/centre.md").read_text()
+    page = guide.partition("\n### Conditions\n")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `([a-z-]+)`", page, re.MULTILINE)) == set(found)
 
 

@@ -422,7 +422,7 @@ def test_every_check_has_a_bad_bundle():
 
 
 def test_the_manual_lists_the_checks_in_order():
-    manual = (Path(__file__).parents[1] / "docs" / "formats.md").read_text()
+    manual = (Path(__file__).parents[1] / "docs/reference/formats.md").read_text()
     table = manual.partition("\n## Checks\n")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `([^`]+)` \|", table, re.MULTILINE) == CHECK_NAMES
 

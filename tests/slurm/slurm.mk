@@ -1,4 +1,4 @@
-# Slurm as centres run it. Needs root. See docs/slurm.md.
+# Slurm as centres run it. Needs root. See docs/guides/centre.md.
 END_TO_END := -m lab \
 	tests/test_scheduler.py tests/test_run.py tests/test_endings.py tests/test_no_key.py \
 	tests/test_account.py
