@@ -332,7 +332,7 @@ def code_lines(path):
 
 def test_the_guide_lists_all_that_root_runs_with_its_size():
     program = """import sys, heldout_node.__main__
-from heldout_node.root import epilog, prolog, sweep
+from heldout_node.root import epilog, orphans, prolog
 assert "pydantic" not in sys.modules
 print(*(m.__file__ for name, m in sys.modules.items() if name.startswith("heldout")))"""
     loaded = map(Path, subprocess.check_output([sys.executable, "-c", program], text=True).split())
