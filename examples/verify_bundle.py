@@ -1,4 +1,4 @@
-"""Checks a bundle's signatures and inclusion proofs, as docs/formats.md describes them.
+"""Checks a bundle's signatures and inclusion proofs, as docs/reference/formats.md describes them.
 
     python3 verify_bundle.py BUNDLE.zip TRUST.toml
 

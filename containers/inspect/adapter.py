@@ -1,6 +1,6 @@
 """Runs stock Inspect against the relay, and turns its results into the plan's metrics.
 
-The arguments are those of `inspect eval`. See docs/evaluation-tools.md.
+The arguments are those of `inspect eval`. See docs/guides/evaluator.md.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Runs stock lm-eval against the relay, and turns its results into the plan's metrics.
 
-The arguments are lm-eval's own. See docs/evaluation-tools.md.
+The arguments are lm-eval's own. See docs/guides/evaluator.md.
 """
 
 import json

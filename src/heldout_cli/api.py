@@ -1,4 +1,4 @@
-"""The public Python interface. docs/python.md describes it.
+"""The public Python interface. docs/reference/python.md describes it.
 
 `home` is a heldout home, by default $HELDOUT_HOME. Bad input raises `InputError`, and a bundle that
 must verify and does not raises `EvidenceError`. A refused or failed run is a result, not an error.

@@ -1,1 +1,1 @@
-"""Every stored or signed format. docs/formats.md describes them."""
+"""Every stored or signed format. docs/reference/formats.md describes them."""

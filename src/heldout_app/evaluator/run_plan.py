@@ -40,7 +40,7 @@ _LOST_FILE = ("image-mismatch", "ciphertext-mismatch")
 class RunResult:
     run: int
     outcome: Outcome
-    reason: str | None  # a code from docs/reasons.md
+    reason: str | None  # a code from docs/reference/reasons.md
     message: str | None
     level: Level | None
     key_holder: KeyHolder | None

@@ -25,7 +25,7 @@ from heldout_cli.output import history_text, verdict_text
 )
 @click.option("--csv", type=PATH, help="A CSV file, with a row for each run.")
 def report_command(evidence: Path, trust: Path, output: Path | None, csv: Path | None) -> int:
-    """Verify a bundle or audit an export, and write the result as HTML or CSV.
+    """Verify a bundle or audit a ledger export, and write the result as HTML or CSV.
 
     The exit status is that of `verify` or `audit`.
     """

@@ -31,13 +31,17 @@ _SHOWN_LINES = 30
 )
 @click.option("--again", is_flag=True, help="Run the set-up even if its image is in the store.")
 @click.option(
-    "--seconds", type=click.IntRange(1, 10**6), default=7200, help="Most time for the set-up."
+    "--seconds",
+    type=click.IntRange(1, 10**6),
+    default=7200,
+    show_default=True,
+    help="Most time for the set-up.",
 )
 @json_option
 def build_command(
     what: Path, output: Path, requirements: Path | None, again: bool, seconds: int, as_json: bool
 ) -> int:
-    """Freeze a recipe.toml, or put a folder with an executable `run` on the base image.
+    """Build an image from a recipe.toml, or from a folder with an executable `run`.
 
     Exit status 3: the recipe's set-up failed.
     """

@@ -40,7 +40,7 @@ def export_command(plans: tuple[Path, ...], output: Path, bundles: tuple[Path, .
 @click.argument("export", type=PATH)
 @click.option("-o", "--output", required=True, type=PATH, help="The folder to make.")
 def import_command(export: Path, output: Path) -> int:
-    """Check and unpack an export, and say how to run it again. It runs and trusts nothing."""
+    """Check and unpack a hand-over, and say how to run it again. It runs and trusts nothing."""
     from heldout_app.reproduce.handover import unpacking
 
     with progress.shown() as report:
