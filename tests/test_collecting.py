@@ -235,7 +235,7 @@ def send(out, logs):
     """All that crosses to the spool, the sealed results in it, and their key."""
     key, crossed = age.generate_identity(), io.BytesIO()
     plan = SimpleNamespace(limits=LIMITS, recipient=age.recipient_of(key))
-    pipe = SpoolPipe(io.BytesIO(b'{"stored": true}\n'), crossed)
+    pipe = SpoolPipe(io.BytesIO(b'{"stored": "yes"}\n'), crossed)
     found, notes = outputs.collect(out, LIMITS), results.logs(LIMITS, logs)
     digest = results.send(pipe, plan, found, notes, out / "no-calls")
     announcement, _, sealed = crossed.getvalue().partition(b"\n")

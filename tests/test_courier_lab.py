@@ -57,7 +57,7 @@ class Centre(Desk):
 
     @property
     def status(self):
-        return self.own.desk.status(self.number)
+        return self.own.view.status(self.number)
 
     def says(self, words):
         until(lambda: (report := self.status.report) and words in report.doing)
@@ -75,7 +75,7 @@ class Centre(Desk):
         """Outcome, reason, the job's state and the wipe, from a bundle that verifies."""
         until(lambda: self.status.outcome, 120)
         bundle = self.folder / f"{self.number}.zip"
-        self.own.desk.write_bundle(self.number, bundle)
+        self.own.view.write_bundle(self.number, bundle)
         verdict, record = self.verify(bundle)[1], predicate(bundle, "record.json")
         assert (verdict["verified"], record["job"]["id"]) == (True, self.job.id)
         assert keys_given(self.own, self.status.terms) == (self.keys + 1, self.keys + 1)
