@@ -325,7 +325,8 @@ def test_two_runs_differ_in_words(world):
     page = get(world.alice, "compare?run=1&run=5")
     assert "accuracy 1 1 Same" in rows(page)
     assert [row for row in rows(page) if not row.endswith("Same")] == [
-        f"Model variable NOTE None {HOSTILE!r} Differs"
+        "Cautions None model's environment changed Differs",
+        f"Model variable NOTE None {HOSTILE!r} Differs",
     ]
     assert "Not comparable" not in page
     failed = rows(get(world.alice, "compare?run=1&run=2"))
