@@ -10,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from heldout.encoding import read_json
-from heldout_control.database import Database
+from heldout_control.database import Database, Schema
 from heldout_control.interface import Report
 
-_SCHEMA = """
+_TABLES = """
 CREATE TABLE IF NOT EXISTS reports (run INTEGER PRIMARY KEY, report BLOB NOT NULL, time INTEGER);
 """
+_SCHEMA = Schema("status cache", _TABLES, migrations=[])
 # Made on first use, because older databases of the same version lack it.
 _BROKERS = "CREATE TABLE IF NOT EXISTS brokers (owner TEXT PRIMARY KEY, time INTEGER NOT NULL)"
 _BROKER_SECONDS = 150  # `heldout broker` asks at least every 120

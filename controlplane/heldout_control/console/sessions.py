@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from heldout.encoding import sha256
-from heldout_control.database import Database
+from heldout_control.database import Database, Schema
 from heldout_control.service.credentials import Credential, Credentials
 from heldout_control.service.wire import Denied
 
@@ -18,12 +18,13 @@ LINK_SECONDS = 600
 SESSION_SECONDS = 12 * 3600
 MOST_HELD = 50  # links, and sessions, of one credential; the oldest goes first
 OWN_HOME = ""  # in place of a token's digest, for whoever can write to the operator's home
-_SCHEMA = """
+_TABLES = """
 CREATE TABLE IF NOT EXISTS links (
     secret TEXT NOT NULL UNIQUE, token TEXT NOT NULL, expires INTEGER NOT NULL);
 CREATE TABLE IF NOT EXISTS sessions (
     secret TEXT NOT NULL UNIQUE, token TEXT NOT NULL, expires INTEGER NOT NULL);
 """
+_SCHEMA = Schema("sessions", _TABLES, migrations=[])
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,13 @@ from heldout.formats.trust import Trust
 from heldout.verdict import chain
 from heldout.verdict.conditions import CONDITIONS, Case
 from heldout.verdict.ledger_proof import proven, trusted_checkpoint
-from heldout_control.database import Database
+from heldout_control.database import Database, Schema
 from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, NotFound
 from heldout_control.site import CurrentKey, CurrentTrust
 
 C = TypeVar("C", Consistency, Logged | None)
 
-_SCHEMA = """
+_TABLES = """
 CREATE TABLE IF NOT EXISTS datasets (
     terms TEXT PRIMARY KEY, envelope BLOB NOT NULL, key BLOB,
     heard INTEGER NOT NULL DEFAULT 0, frozen INTEGER NOT NULL DEFAULT 0);
@@ -40,6 +40,7 @@ CREATE INDEX IF NOT EXISTS counted ON answers (terms, number);
 CREATE INDEX IF NOT EXISTS undelivered ON answers (delivered) WHERE NOT delivered;
 CREATE TABLE IF NOT EXISTS seen (one INTEGER PRIMARY KEY, size INTEGER, root BLOB, checkpoint BLOB);
 """
+_SCHEMA = Schema("key broker", _TABLES, migrations=[])
 
 
 class LedgerRewound(EvidenceError):

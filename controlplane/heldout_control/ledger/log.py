@@ -13,9 +13,9 @@ from heldout.encoding import read_json, sha256
 from heldout.errors import InputError
 from heldout.formats.ledger import Entry, Event, EventKind, Proof, ProvenEntry
 from heldout.formats.record import Job, Stop
-from heldout_control.database import Database
+from heldout_control.database import Database, Schema
 
-_SCHEMA = """
+_TABLES = """
 CREATE TABLE IF NOT EXISTS events (
     position INTEGER PRIMARY KEY, salt TEXT NOT NULL, event BLOB NOT NULL,
     kind TEXT NOT NULL, terms TEXT NOT NULL, run INTEGER, UNIQUE (run, kind));
@@ -53,6 +53,7 @@ CREATE INDEX IF NOT EXISTS runs_by_dataset_name ON runs (terms, name);
 CREATE INDEX IF NOT EXISTS runs_by_dataset_outcome ON runs (terms, outcome);
 CREATE INDEX IF NOT EXISTS runs_by_dataset_name_outcome ON runs (terms, name, outcome);
 """
+_SCHEMA = Schema("ledger", _TABLES, migrations=[])
 
 
 class Ledger:

@@ -15,7 +15,7 @@ from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.trust import TrustedKey
-from heldout_control.database import Database
+from heldout_control.database import Database, Schema
 from heldout_control.service.wire import Denied, Role, SignIn
 from heldout_control.site import CurrentTrust
 
@@ -23,7 +23,7 @@ DAY = 86400
 INVITATION_DAYS = 7
 _ASK_AGAIN = "Ask the operator for a new invitation, and run `heldout join` with it."
 _BAD_CODE = f"the invitation code is wrong, used or expired. {_ASK_AGAIN}"
-_SCHEMA = """
+_TABLES = """
 CREATE TABLE IF NOT EXISTS invitations (
     name TEXT PRIMARY KEY, role TEXT NOT NULL, code TEXT NOT NULL UNIQUE, days INTEGER NOT NULL,
     expires INTEGER NOT NULL, used INTEGER NOT NULL);
@@ -31,6 +31,7 @@ CREATE TABLE IF NOT EXISTS credentials (
     name TEXT PRIMARY KEY, role TEXT NOT NULL, expires INTEGER NOT NULL, revoked INTEGER NOT NULL,
     evaluator TEXT NOT NULL, broker TEXT NOT NULL, token TEXT NOT NULL UNIQUE);
 """
+_SCHEMA = Schema("credentials", _TABLES, migrations=[])
 
 Standing = Literal["invited", "active", "expired", "revoked", "untrusted"]
 _WHY_NOT = {
