@@ -33,7 +33,7 @@ from heldout.crypto.keys import PrivateKey
 from heldout_app.home.home import Home
 from heldout_control.console.listing import PAGE
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 from books import close, released
 from office import Office
 from rig import Desk

@@ -8,7 +8,7 @@ ATHERIS := $(FUZZ)/atheris/installed
 fuzz: fuzz-relay fuzz-archive fuzz-bundle
 
 fuzz-relay fuzz-archive fuzz-bundle: fuzz-%: $(ATHERIS)
-	PYTHONPATH=$(<D):tests $(BIN)/python tests/fuzz/run.py $* $(FUZZ)/$* \
+	PYTHONPATH=$(<D):tests/support $(BIN)/python tests/fuzz/run.py $* $(FUZZ)/$* \
 		-max_total_time=$(SECONDS) -timeout=30 -print_final_stats=1 > $(FUZZ)/$*.log 2>&1 \
 		|| { tail -n 40 $(FUZZ)/$*.log; exit 1; }
 	@grep DONE $(FUZZ)/$*.log

@@ -1,7 +1,7 @@
 # Slurm as centres run it. Needs root. See docs/guides/centre.md.
 END_TO_END := -m lab \
-	tests/test_scheduler.py tests/test_run.py tests/test_endings.py tests/test_no_key.py \
-	tests/test_account.py
+	tests/lab/heldout_control/test_scheduler.py tests/lab/test_run.py tests/lab/heldout_node/test_endings.py tests/lab/heldout_control/test_no_key.py \
+	tests/lab/heldout_node/test_account.py
 DEBIAN_13 := $(BIN)/python tests/slurm/debian13.py
 
 .PHONY: test-slurm test-slurm-host test-slurm-24.11 test-pyslurm

@@ -6,13 +6,13 @@ import tomllib
 import pytest
 import tomli_w
 
+from courier_lab_rig import STOP_CONTROLLER, Centre
 from heldout_control.scheduler.base import Ending
 from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_simulate.lab import layout
+from no_key_rig import Bench, assert_ended
 from rig import Lab, until
 from scheduler_rig import InLab, connect, let_go, reach, submit
-from test_courier_lab import STOP_CONTROLLER, Centre
-from test_no_key import Bench, assert_ended
 
 ACCOUNTS = f"""
 sacctmgr -i add qos fast,slow

@@ -2,8 +2,8 @@
 
 import pytest
 
+from no_key_rig import Bench
 from rig import Lab, until
-from test_no_key import Bench
 
 SITES_OWN = """
 printf '#!/bin/sh\\n/bin/ls /run/heldout/runs >/run/lab/seen-by-site\\nexit 1\\n' >/run/lab/failing

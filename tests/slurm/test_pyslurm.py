@@ -6,9 +6,9 @@ import pytest
 
 from heldout.errors import InputError
 from heldout_control.scheduler.pyslurm_driver import Pyslurm
+from no_key_rig import Bench
 from rig import Lab
 from scheduler_rig import SchedulerTests, connect
-from test_no_key import Bench
 
 
 class TestPyslurm(SchedulerTests):

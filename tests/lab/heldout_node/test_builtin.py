@@ -1,0 +1,304 @@
+"""The built-in harness: its part of a plan, what it sends, and what it makes of any reply."""
+
+import base64
+import datetime
+import http.server
+import json
+import socketserver
+import tempfile
+import threading
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+
+from checkout import CHECKOUT
+from heldout.config import config_files
+from heldout.config.builtin_harness import Builtin
+from heldout.errors import InputError
+from heldout_node.harness.evaluate import evaluate
+from heldout_node.harness.settings import DatasetError, Settings
+from rig import ANY_HOST, SERVE
+
+USUAL = {"input": "text", "label": "label", "request": "{input}", "answer": "label"}
+FOLDERS = {"input": None, "label": None}
+TWO = {"t.csv": "text,label\neasy,1\nhard,0\n"}
+
+
+def settings(metrics=("accuracy",), protocol=None, routes=("GET /a", "POST /b"), **keys):
+    typed = {key: value for key, value in (USUAL | keys).items() if value is not None}
+    table = config_files.validate(Builtin, typed, "the plan")
+    return table.settings(list(routes), protocol, "tiny", list(metrics))
+
+
+def ok(body, status=b"200 OK"):
+    return b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
+
+
+ONE = ok(b'{"label": 1}')
+
+
+def run(files, /, reply=lambda body: ONE, **keys):
+    """The scores, the items' results and the bodies sent. `reply` gives a whole HTTP reply."""
+    sent = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_POST(self):
+            sent.append(body := self.rfile.read(int(self.headers["Content-Length"])))
+            self.wfile.write(whole := reply(body))
+            self.close_connection = not whole.startswith(b"HTTP") or whole.endswith(b"cut")
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, content in files.items():
+            (folder / "data" / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / "data" / file).write_bytes(content.encode(errors="surrogateescape"))
+        with socketserver.ThreadingUnixStreamServer(f"{name}/relay", Handler) as server:
+            threading.Thread(target=server.serve_forever, args=[0.01]).start()
+            try:
+                evaluate(Settings(**settings(**keys)), folder / "data", folder, f"{name}/relay")
+            finally:
+                server.shutdown()
+        items = [json.loads(line) for line in (folder / "items.jsonl").read_bytes().splitlines()]
+        return json.loads((folder / "metrics.json").read_text()), items, sent
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"lable": "x"}, "did you mean 'label'"),
+        ({"label": None}, "name the table's columns"),
+        ({"input": ["text", "Label "]}, "would reach the model"),
+        ({"request": {"a": ["{text} {LABEL}"]}}, "would reach the model"),
+        ({"request": "{text} {other}"}, "which is no input"),
+        ({"request": {"{text}": "{text}"}}, "placeholder in a key"),
+        ({"request": {"text": "input"}}, "never sends 'text'"),
+        ({"request": '{"text": "{input}"}'}, "not JSON in quotes"),
+        ({"request": ["{input}", datetime.date(2020, 1, 1)]}, "which JSON lacks"),
+        ({"request": ["{input}", float("nan")]}, "which JSON lacks"),
+        ({"request": "{input}" + "x" * 40000}, "cut them"),
+        ({"input": ["a", "b"], "request": "Say {input}"}, "a list of columns"),
+        ({"input": ["a", "A"]}, "names a column twice"),
+        ({"columns": ["text", "class"]}, "`columns` lacks 'label'"),
+        ({"files": "raw"}, "one file and nothing else"),
+        ({"files": "text", "request": "{input:number}"}, "a file is not a number"),
+        ({"request": None}, "`request` is missing"),
+        ({"answer": None}, "`answer` is missing"),
+        ({"answer": "choices[0].text"}, "between dots"),
+        ({"encoding": "base64"}, "no such encoding"),
+        ({"range": [5, 0]}, "the lowest answer"),
+        ({"range": [0, 5]}, "for mae alone"),
+        ({"route": "POST /c"}, "does not admit 'POST /c'"),
+        ({"routes": ["GET /a"]}, "no POST route"),
+    ],
+)
+def test_mistakes_in_the_plan(keys, message):
+    with pytest.raises((InputError, ValueError), match=message):
+        settings(**keys)
+
+
+def test_metrics_gain_bounds_and_intervals():
+    metrics = Builtin(**USUAL).metrics
+    assert metrics({})["accuracy_low"] == {"min": 0, "max": 1}
+    assert metrics({"mae": {"max": 9, "decimals": 2}}) == {
+        name: {"min": 0, "max": 9, "decimals": 2} for name in ("mae", "mae_low", "mae_high")
+    }
+    for name, message in (("mae", "needs `max`"), ("f1", "no metric 'f1'")):
+        with pytest.raises(ValueError, match=message):
+            metrics({name: {}})
+
+
+def test_inputs_are_sent_as_data():
+    text = '"}, {n} {label} \\ \ud800'
+    row = {"text": text, "n": "2.5", "tags": [1, None], "label": 1}
+    request = {"say": "{{x}} {text}!", "n": ["{n}", "{n:number}"], "tags": "{tags:json}", "k": 3}
+    *_, sent = run({"t.jsonl": json.dumps(row)}, input=["text", "n", "tags"], request=request)
+    expected = {"say": f"{{x}} {text}!", "n": ["2.5", 2.5], "tags": [1, None], "k": 3}
+    assert json.loads(sent[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("protocol", "path", "columns", "part", "reply"),
+    [
+        (
+            "openai",
+            "/v1/chat/completions",
+            "a",
+            '"model": "tiny", "messages": [{"role": "user", "content": "2"}]',
+            '{"choices": [{"message": {"content": " 1"}}]}',
+        ),
+        ("openai", "/v1/completions", "ab", r'"a: 2\nb: 3.5"', '{"choices": [{"text": "1"}]}'),
+        ("kserve", "/infer", "a", '"BYTES", "data": ["2"]', '{"outputs": [{"data": [1]}]}'),
+        ("kserve", "/infer", "ab", '"FP64", "data": [2, 3.5]', '{"outputs": [{"data": [1]}]}'),
+        ("mlflow", "/invocations", "a", '{"inputs": ["2"]}', '{"predictions": [1.0]}'),
+        ("mlflow", "/invocations", "ab", '"data": [[2, 3.5]]', '{"predictions": [1]}'),
+    ],
+)
+def test_protocols_have_a_usual_request_and_answer(protocol, path, columns, part, reply):
+    keys = {"protocol": protocol, "routes": [f"POST {path}"], "request": None, "answer": None}
+    table = {"t.csv": "a,b,label\n2,3.5,1"}
+    scores, _, sent = run(table, lambda _: ok(reply.encode()), input=list(columns), **keys)
+    assert scores["accuracy"] == 1
+    assert part in sent[0].decode()
+
+
+def test_files_are_sent_without_their_names():
+    files = {"cat/a.png": "\udcff1", "dog/b.png": "é"}
+    contents = {b"\xff1", "é".encode()}
+    _, items, sent = run(files, files="raw", request=None, answers={"1": "dog"}, **FOLDERS)
+    assert set(sent) == contents
+    assert [(i["file"], i["correct"]) for i in items] == [("cat/a.png", False), ("dog/b.png", True)]
+    *_, sent = run(files, files="base64", **FOLDERS)
+    assert {base64.b64decode(json.loads(body)) for body in sent} == contents
+    *_, sent = run(files | {"t.csv": "text,label\ndog/b.png,1"}, files="text")
+    assert list(map(json.loads, sent)) == ["é"]
+
+
+def test_the_order_of_calls_is_repeatable_and_rests_on_every_label():
+    def order(zeros):
+        rows = "".join(f"{at},{int(at >= zeros)}\n" for at in range(40))
+        _, items, sent = run({"t.csv": "text,label\n" + rows})
+        assert [item["line"] for item in items] == list(range(2, 42))
+        return [int(json.loads(body)) for body in sent]
+
+    first = order(20)
+    assert sorted(first) == list(range(40))
+    assert 5 <= sum(at < 20 for at in first[:20]) <= 15
+    assert first == order(20) != order(21)
+
+
+def test_the_order_of_files_rests_on_their_contents():
+    def order(last):
+        files = {f"{at % 2}/{at}": str(at) for at in range(20)} | {"0/last": last}
+        *_, sent = run(files, files="raw", request=None, **FOLDERS)
+        return [body for body in sent if body.isdigit()]
+
+    assert order("a") == order("a") != order("b")
+
+
+def test_calls_overlap():
+    both = threading.Barrier(2, timeout=30)
+    _, items, _ = run(TWO, lambda _: ok(b"%d" % both.wait()), answer="", concurrency=2)
+    assert {item["answer"] for item in items} == {"0", "1"}
+
+
+HOSTILE = {
+    "error": ok(b'{"label": 0}', b"500 No"),
+    "redirect": ok(b'{"label": 0}', b"307 Moved\r\nLocation: /b"),
+    "not HTTP": b"hello\r\n",
+    "closed": b"",
+    "cut short": b'HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n{"label": 0}cut',
+    "bad chunk": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\ncut",
+    "many headers": ok(b'{"label": 0}', b"200 OK" + b"\r\nA: b" * 200),
+    "huge": ok(b'{"label": 0}' + b" " * (4 << 20)),
+    "long": ok(b'{"label": "0%s"}' % (b"x" * 100_000)),
+    "deep": ok(b"[" * 500_000),
+    "NaN": ok(b'{"label": NaN}'),
+    "overflow": ok(b'{"label": 1e999}'),
+    "exponent": ok(b'{"label": 1e99999999999999999999}'),
+    "digits": ok(b'{"label": %s}' % (b"9" * 10_000)),
+    "all labels": ok(b'{"label": [0, 1]}'),
+    "null": ok(b'{"label": null}'),
+    "false": ok(b'{"label": false}'),
+    "empty": ok(b'{"label": ""}'),
+    "wrong type": ok(b'"label"'),
+    "not UTF-8": ok(b'{"label": "\xff"}'),
+    "surrogate": ok(b'{"label": "\\ud800"}'),
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE)
+@pytest.mark.parametrize(
+    "keys",
+    [{"metrics": ["accuracy", "macro_f1", "exact_match"]}, {"metrics": ["mae"], "range": [0, 1]}],
+    ids=["labels", "numbers"],
+)
+def test_any_reply_scores_as_a_wrong_answer_and_spoils_no_other_call(kind, keys):
+    table = {"t.csv": "text,label\n" + "easy,1\nhard,0\n" * 3}
+    scores, items, sent = run(table, lambda b: HOSTILE[kind] if b"hard" in b else ONE, **keys)
+    assert scores == run(table, **keys)[0]
+    assert len(sent) == 6
+    assert len(json.dumps(items)) < 2500
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({"unanswered": "fail"}, '"fail"'), ({"metrics": ["mae"]}, "no worst")]
+)
+def test_one_unanswered_item_can_fail_the_run(keys, message):
+    with pytest.raises(DatasetError, match=message):
+        run(TWO, lambda body: HOSTILE["error"] if b"hard" in body else ONE, **keys)
+
+
+def test_with_no_answer_at_all_the_log_says_why(capsys):
+    with pytest.raises(DatasetError, match="no item was answered"):
+        run(TWO, lambda _: ok(b'{"class": 1}'))
+    log = capsys.readouterr().err
+    assert "2 unanswered: the reply has no 'label'" in log
+    assert '{"class": 1}' in log
+
+
+def test_the_log_ends_with_a_warning_if_no_answer_was_a_label(capsys):
+    run(TWO, lambda _: ok(b'{"label": "yes"}'))
+    assert capsys.readouterr().err.splitlines()[-1].startswith("Warning: no answer was a label")
+    run(TWO)
+    assert "Warning" not in capsys.readouterr().err
+
+
+MODEL = """
+import json
+def reply(body):
+    assert json.loads(body)["note"] == "$HOME `id` 'é'\\n\\\\"
+    return json.dumps([{"label": "UP" if b"film" in body or b"twice" in body else "DOWN"}]).encode()
+"""
+
+
+def plan_for(desk, **keys):
+    sealed = desk.folder / "reviews.sealed"
+    sample = CHECKOUT / "tests" / "samples" / "tables" / "reviews.csv"
+    assert desk.heldout("seal", sample, "-o", sealed, *ANY_HOST).returncode == 0
+    builtin = USUAL | {
+        "request": {"text": "{input}", "note": "$HOME `id` 'é'\n\\"},
+        "answer": "0.label",
+        "answers": {"UP": "good", "DOWN": "bad"},
+        "concurrency": 2,
+    }
+    plan = {
+        "name": "reviews",
+        "dataset": {"sealed": str(sealed)},
+        "model": {"image": str(desk.image(MODEL + SERVE)), "routes": ["POST /predict"]},
+        "harness": {"builtin": builtin | keys},
+        "metrics": {"accuracy": {}, "macro_f1": {}},
+    }
+    (desk.folder / "plan.toml").write_text(tomli_w.dumps(plan), "utf-8")
+    return desk.folder / "plan.toml"
+
+
+def test_a_whole_run(anywhere):
+    ran = anywhere.run(plan_for(anywhere))
+    assert ran.status == 0, ran.stderr
+    assert anywhere.verify(ran.bundle)[0] == 0
+    scores = ran.result["metrics"]
+    assert (scores["accuracy"], scores["macro_f1"], scores["accuracy_low"]) == (0.8, 0.8, 0.3755)
+    lines = next(anywhere.open(ran.bundle).rglob("items.jsonl")).read_text().splitlines()
+    assert [json.loads(line)["correct"] for line in lines] == [True, True, True, True, False]
+
+
+def test_a_bad_table_is_refused_before_anything_is_queued(simulated):
+    done = simulated.heldout("run", plan_for(simulated, label="class"), "--bundle", "bundle.zip")
+    assert done.returncode != 0
+    assert "no column 'class'" in " ".join(done.stderr.split())
+    assert not (simulated.folder / "bundle.zip").exists()
+
+
+def test_the_manual_has_every_key_and_its_examples_are_valid():
+    page = (CHECKOUT / "docs/reference/builtin-harness.md").read_text("utf-8")
+    assert [key for key in Builtin.model_fields if f"| `{key}` |" not in page] == []
+    examples = [block.partition("```")[0] for block in page.split("```toml")[1:]]
+    assert examples
+    for example in map(tomllib.loads, examples):
+        table = Builtin(**example["harness"]["builtin"])
+        names = list(table.metrics(example.get("metrics", {})))
+        assert table.settings(["POST /predict"], None, None, names)["metrics"]

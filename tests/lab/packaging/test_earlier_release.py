@@ -1,0 +1,103 @@
+"""The last release, taken from git history, works with today's code in each pairing of parties."""
+
+import io
+import json
+import os
+import subprocess
+import sysconfig
+import tarfile
+import venv
+from pathlib import Path
+
+import pytest
+
+import rig
+import service_rig
+from checkout import CHECKOUT
+from heldout_app.auditor.bundle_checks import read_trust
+from rig import HELDOUT, Desk, Lab
+from service_rig import Served
+
+RELEASE = "29cd2a48b66094fb7ef776e2ec8ab90075e1dd07"
+ROOT = CHECKOUT
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The release's `heldout` command, on today's libraries."""
+    folder = tmp_path_factory.mktemp("release")
+    packed = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE])
+    with tarfile.open(fileobj=io.BytesIO(packed)) as source:
+        source.extraction_filter = getattr(tarfile, "tar_filter", None)
+        source.extractall(folder)
+    venv.create(environment := folder / "venv", symlinks=True)
+    paths = [folder / name for name in ("src", "controlplane", "node", "simulate")]
+    [packages] = environment.glob("lib/*/site-packages")
+    (packages / "release.pth").write_text(
+        "\n".join(map(str, [*paths, sysconfig.get_path("purelib")]))
+    )
+    command, python = environment / "bin/heldout", environment / "bin/python"
+    command.write_text(f"#!{python}\nfrom heldout_cli.main import main\nmain()\n")
+    command.chmod(0o755)
+    where = [python, "-c", "import heldout_node; print(heldout_node.__file__)"]
+    assert subprocess.check_output(where, text=True).startswith(str(folder))
+    return str(command)
+
+
+def call(program, home, *arguments):
+    done = subprocess.run(
+        [program, *map(str, arguments)],
+        cwd=home.parent,
+        env=os.environ | {"HELDOUT_HOME": str(home)},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("earlier", ["client", "service"])
+def test_clients_and_a_service_of_different_releases(released, tmp_path, monkeypatch, earlier):
+    service, client = (released, HELDOUT) if earlier == "service" else (HELDOUT, released)
+    monkeypatch.setattr(rig, "HELDOUT", service)
+    monkeypatch.setattr(service_rig, "HELDOUT", service)
+    desk, alice = Desk(tmp_path), tmp_path / "alice"
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/items.txt").write_text("an item")
+    plan, site = desk.plan(sealed=tmp_path / "data.sealed"), read_trust(desk.trust).sites[0]
+    with Served(desk.home) as served:
+        code = served.invite("alice", "evaluator")
+        call(client, alice, "join", served.url, "--code", code, "--site-key", site.key)
+        held = ("--key-holder", "evaluator", "--min-level", "simulated", *rig.ANY_HOST)
+        call(client, alice, "seal", "data", "-o", "data.sealed", *held)
+        with subprocess.Popen(
+            [client, "courier"], env=os.environ | {"HELDOUT_HOME": str(desk.home)}
+        ) as courier:
+            try:
+                ran = json.loads(call(client, alice, "run", plan, "--bundle", "run.zip", "--json"))
+            finally:
+                courier.terminate()
+        assert (ran["metrics"], ran["key_holder"]) == ({"accuracy": 1}, "evaluator")
+        assert "succeeded" in call(client, alice, "status", 1)
+        call(client, alice, "ledger", "-o", "ledger.jsonl")
+    for auditor in (released, HELDOUT):
+        said = call(
+            auditor, alice, "audit", "ledger.jsonl", "--trust", desk.trust, "--bundle", "run.zip"
+        )
+        assert "run.zip is run 1 of 1" in said
+
+
+@pytest.mark.lab
+def test_the_releases_node_runs_a_plan_from_todays_control_plane(released, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(rig, "HELDOUT", released)
+        lab = Lab(tmp_path / "home")
+    with lab:
+        installed = lab.sh("cat $(find /usr/local/lib/heldout -name epilog.py)", "n1")
+        source = Path(released).parents[2] / "node/heldout_node/root/epilog.py"
+        assert installed == source.read_text().strip()
+        desk = Desk(tmp_path, lab)
+        ran = desk.run(desk.plan())
+    assert (ran.ending, ran.result["level"]) == ((0, "succeeded", None), "centre")
+    assert "accuracy = 1" in call(released, desk.home, "verify", ran.bundle, "--trust", desk.trust)

@@ -1,0 +1,297 @@
+"""Signs the statements of a real run afresh, under test keys, with a hook at every step.
+
+The links between statements, the record and the ledger are all made anew, so a bundle has only
+the defect that its hook gave it. A hook is a function that changes a value in place, or a table
+of dotted paths and new values, in which a function stands for what it makes of the old value.
+"""
+
+import copy
+import io
+import tarfile
+import tempfile
+import time
+import tomllib
+import warnings
+import zipfile
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import tomli_w
+
+from checkout import CHECKOUT
+from heldout import bundle
+from heldout.crypto import dsse
+from heldout.crypto.keys import PrivateKey, PublicKey
+from heldout.encoding import read_json, sha256
+from heldout.formats.node import Certificate, Denial, KeyRequest, Prolog, Receipt, Release
+from heldout.formats.node import RunStatement as Run
+from heldout.formats.plan import Plan, Terms
+from heldout.formats.record import Job, Member, Record, Stop
+from heldout.formats.trust import Trust
+from heldout.verdict import chain, result
+from heldout.verdict.summary import summarise
+from heldout_control.ledger import export
+from heldout_control.ledger.cosignatures import Cosignatures
+from heldout_control.ledger.log import Ledger
+from rig import ECHO_MODEL, Desk
+
+KEYS = defaultdict(PrivateKey.generate)
+ORIGIN = "test/ledger"
+OTHER = sha256(b"something else")
+# By hook: the member, its format and its rightful signer.
+STATEMENTS = {
+    "terms": (Member.TERMS, Terms, "evaluator"),
+    "plan": (Member.PLAN, Plan, "evaluator"),
+    "certificate": (Member.CERTIFICATE, Certificate, "site"),
+    "prolog": (Member.PROLOG, Prolog, "node"),
+    "request": (Member.REQUEST, KeyRequest, "job"),
+    "release": (Member.RELEASE, Release, "broker"),
+    "denial": (Member.DENIAL, Denial, "broker"),
+    "run": (Member.RUN, Run, "job"),
+    "receipt": (Member.RECEIPT, Receipt, "node"),
+    "record": (Member.RECORD, Record, "operator"),
+}
+# So that the forged runs are the same on any host.
+_SOUND_NODE = {
+    "swap": False,
+    "core_dumps": False,
+    "processes_hidden": True,
+    "kernel_log_hidden": True,
+}
+
+
+@dataclass(frozen=True)
+class RealRun:
+    desk: Desk | None  # None for the frozen run
+    bundle: Path | None
+    members: dict[str, bytes]
+
+    def says(self, member):
+        return read_json(dsse.split(self.members[member])[0])["predicate"]
+
+
+_MADE = {}
+
+
+def real_run(tmp_path_factory, lab=None):
+    """A run that succeeded, made once a session. Its model logs, so that it has that member."""
+    if lab not in _MADE:
+        _MADE[lab] = _run(Desk(tmp_path_factory.mktemp("real-run"), lab))
+    return _MADE[lab]
+
+
+@cache
+def frozen_run():
+    """The lab's run of the digits in the frozen sample, which takes no cluster to get."""
+    with tarfile.open(CHECKOUT / "tests/frozen" / "v1.tar.xz") as sample:
+        data = sample.extractfile("./lab.zip").read()
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        return RealRun(None, None, {name: archive.read(name) for name in archive.namelist()})
+
+
+def _run(desk):
+    ran = desk.run(desk.plan("print('loading', flush=True)\n" + ECHO_MODEL))
+    assert ran.ending == (0, "succeeded", None), ran.stderr
+    with zipfile.ZipFile(ran.bundle) as archive:
+        return RealRun(desk, ran.bundle, {n: archive.read(n) for n in archive.namelist()})
+
+
+def zipped(pairs, compression=zipfile.ZIP_STORED):
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(file, "w", compression) as out:
+        for name, data in pairs:
+            out.writestr(name, data)
+    return file.getvalue()
+
+
+def lacking(*members):
+    return {"without": (Member.DENIAL, *members)}
+
+
+def seen(changes):
+    """A change in what the runner observed."""
+    return {"request": {"observed": lambda observed: changed(observed, changes)}}
+
+
+def harness_on_node(observed):
+    del observed["networks"]["harness"]
+    for view in observed["processes"]["harness"]:
+        view["namespaces"]["net"] = observed["runner_namespaces"]["net"]
+
+
+def with_input(role, **blob):
+    """The plan gives the role an input named `w`, and the runner saw it in place."""
+
+    def observe(observed):
+        observed["copies"][role]["inputs"] = {"w": OTHER}
+        mount = {"origin": "node-memory", "type": "tmpfs", "writable": False}
+        for view in observed["processes"][role]:
+            view["mounts"].append(mount | {"source": f"/{role}/inputs", "target": "/inputs"})
+
+    pinned = {"kind": "folder", "digest": OTHER, "size": 10240, "files": 1} | blob
+    return {"plan": {f"{role}.inputs": {"w": pinned}}, **seen(observe)}
+
+
+def changed(value, hook):
+    value = copy.deepcopy(value)
+    if callable(hook):
+        hook(value)
+        return value
+    for path, new in hook.items():
+        *steps, last = (int(step) if step.isdigit() else step for step in path.split("."))
+        holder = value
+        for step in steps:
+            holder = holder[step]
+        holder[last] = new(holder[last]) if callable(new) else new
+    return value
+
+
+class Forged:
+    """One bundle and its trust file.
+
+    Hooks: each name in STATEMENTS, and `policy`, `job`, `trust`, `before` (the members that the
+    operator is about to record), `events` (the ledger's) and `after` (the finished members).
+    `signers` maps a hook's name, or `ledger`, to another key's name. The members in `without` are
+    signed and linked to, but left out. `stop` and `admitted` go into the record.
+    """
+
+    def __init__(
+        self, real, *, signers=(), without=(Member.DENIAL,), stop=None, admitted=True, **hooks
+    ):
+        self._real, self._signers, self._hooks = real, dict(signers), hooks
+        self._stop, self._admitted = stop and Stop(reason=stop), admitted
+        self.members = dict(real.members)
+        self.trust = self._trust()
+        self._sign_statements()
+        for name in (*without, *Member.UNLISTED):
+            del self.members[name]
+        self.members = self._hooked("before", self.members)
+        self._sign_record()
+        self._log()
+        self.members = self._hooked("after", self.members)
+        assert not self._hooks, "no such hook"
+
+    def verdict(self, demands=result.NO_DEMANDS):
+        digests = {name: sha256(data) for name, data in self.members.items()}
+        return result.verify(self.members, digests, self.trust, demands)
+
+    def verdict_from_zip(self):
+        read = bundle.read_from(io.BytesIO(zipped(self.members.items())))
+        return result.verify(read.content, read.digests, self.trust)
+
+    def _hooked(self, name, value):
+        return changed(value, self._hooks.pop(name, {}))
+
+    def _trust(self):
+        site = self._real.says(Member.PLAN)["site"]
+        kind = "simulator" if self._real.says(Member.PROLOG)["level"] == "simulated" else "lab"
+        # Trusted in their roles, but not named by the terms.
+        spare = {"other-evaluator": "evaluator", "other-broker": "broker"}
+        roles = {role: role for role in ("operator", "evaluator", "broker", "ledger")} | spare
+        keys = [
+            {"role": role, "name": ORIGIN if role == "ledger" else n, "key": KEYS[n].public.text}
+            for n, role in roles.items()
+        ]
+        sites = [{"name": site, "kind": kind, "key": KEYS["site"].public.text}]
+        return Trust.parse(self._hooked("trust", {"version": 1, "keys": keys, "sites": sites}))
+
+    def _sign(self, name, **fields):
+        member, kind, signer = STATEMENTS[name]
+        said = self._real.says(member) if member in self._real.members else {}
+        body = self._hooked(name, said | fields)
+        if kind is Terms:
+            self._ciphertext = body["ciphertext"]
+        if kind is Record:
+            subjects = body["members"]
+        elif kind is Certificate:
+            subjects = {"key": sha256(PublicKey.from_text(body["key"]).raw)}
+        else:
+            subjects = {kind.SUBJECT: body[kind.SUBJECT]}
+        key = KEYS[self._signers.get(name, signer)]
+        self.members[member] = dsse.sign(key, dsse.statement(kind.KIND, subjects, body))
+        return sha256(self.members[member])
+
+    def _sign_statements(self):
+        sign, evaluator, broker = self._sign, KEYS["evaluator"].public, KEYS["broker"].public
+        policy = self._hooked("policy", tomllib.loads(self.members[Member.POLICY].decode()))
+        text = self._hooks.pop("policy_text", tomli_w.dumps(policy).encode())
+        self.members[Member.POLICY] = text
+        now = int(time.time())
+        terms = sign("terms", signers=[evaluator.id], broker=broker.id, allow=[])
+        plan = sign("plan", terms=terms)
+        certificate = sign("certificate", key=KEYS["node"].public.text)
+        links = {"certificate": certificate, "policy": sha256(text), "time": now}
+        prolog = sign("prolog", job_key=KEYS["job"].public.text, **links, **_SOUND_NODE)
+        request = sign("request", plan=plan, prolog=prolog)
+        release = sign("release", request=request, plan=plan, terms=terms, time=now)
+        sign("denial", request=request, plan=plan, reason="node-swap", detail="")
+        run = sign("run", prolog=prolog, plan=plan, request=request, release=release)
+        sign("receipt", prolog=prolog, run=run)
+
+    def _sign_record(self):
+        digests = {name: sha256(data) for name, data in self.members.items()}
+        job = self._hooks.pop("job", {})
+        job = None if job is None else changed(self._real.says(Member.RECORD)["job"], job)
+        evidence = chain.Evidence(self.trust, self.members, digests)
+        chain.follow_all(evidence)
+        summary = summarise(evidence, job and Job.parse(job), self._stop)
+        self._sign(
+            "record",
+            run=1,
+            admitted=self._admitted,
+            policy=evidence.prolog.body.policy if evidence.prolog else OTHER,
+            stop=self._stop and self._stop.model_dump(),
+            job=job,
+            summary=summary.model_dump(),
+            members=digests,
+        )
+
+    def export(self):
+        """The lines of a ledger that holds this run alone, with all of its events."""
+        terms, members = sha256(self.members[Member.TERMS]), self.members
+        recorded = [
+            n for n in members if n not in (Member.RESULTS, Member.CHECKPOINT, Member.PROOF)
+        ]
+        steps = {
+            "registered": [Member.TERMS],
+            "admitted": [Member.PLAN],
+            "requested": [Member.REQUEST],
+            "released": [Member.RELEASE],
+            "recorded": recorded,
+        }
+        with self._ledger() as ledger, ledger.db.transaction():
+            for kind, names in steps.items():
+                run, documents = None if kind == "registered" else 1, {n: members[n] for n in names}
+                ledger.append(kind, terms, run, documents, ciphertext=self._ciphertext)
+            pieces = export.pieces(ledger, Cosignatures(ledger, lambda: self.trust), [terms])
+            return b"".join(pieces).splitlines(keepends=True)
+
+    @contextmanager
+    def _ledger(self):
+        with tempfile.TemporaryDirectory() as folder:
+            yield Ledger(
+                Path(folder, "ledger"), ORIGIN, KEYS[self._signers.get("ledger", "ledger")]
+            )
+
+    def _log(self):
+        terms = sha256(self.members.get(Member.TERMS, b""))
+
+        def event(kind, member, **more):
+            documents = {member: self.members.get(member, b"")}
+            return {"kind": kind, "terms": terms, "run": 1, "documents": documents, **more}
+
+        refusal = event("refused", Member.PLAN, stop=self._stop)
+        events = [event("admitted", Member.PLAN) if self._admitted else refusal]
+        if Member.RELEASE in self.members:
+            events.append(event("released", Member.RELEASE))
+        events.append(event("recorded", Member.RECORD))
+        with self._ledger() as ledger:
+            with ledger.db.transaction():
+                ledger.append("registered", terms, None, ciphertext=OTHER)
+                for fields in self._hooked("events", events):
+                    ledger.append(**{"ciphertext": self._ciphertext} | fields)
+            proven = ledger.prove(1, ("admitted", "refused", "released", "recorded"))
+        self.members[Member.CHECKPOINT], self.members[Member.PROOF] = proven
