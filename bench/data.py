@@ -25,6 +25,7 @@ from typing import Any
 
 import beside
 import measure
+import psutil
 
 from heldout import files, sealing, spool
 from heldout.crypto import age
@@ -250,7 +251,7 @@ def main() -> bool:
     disk = size * (22 if "scale" in rows else 2)
     free = shutil.disk_usage(tempfile.gettempdir()).free
     require(free > disk, f"$TMPDIR needs {gib(disk // MIB)} free. Or lower --mib.")
-    available = procfs.memory_bytes("MemAvailable")
+    available = psutil.virtual_memory().available
     require(available > 5 * size, f"this needs {gib(5 * options.mib)} of memory. Or lower --mib.")
     linux.private_mounts()
     met = True

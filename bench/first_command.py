@@ -27,8 +27,9 @@ from heldout_app.reproduce.image_build import build, root
 from heldout_images import tools
 from heldout_node import linux
 from heldout_node.runner.apptainer import Apptainer
-from heldout_node.runner.container import Container, end_all
+from heldout_node.runner.container import Container
 from heldout_node.runner.network import Network
+from heldout_node.runner.processes import end_all
 from heldout_node.runner.sandbox import Runtime, Sandbox, User
 from heldout_simulate.lab.software import open_fuse
 from heldout_simulate.runtime import Namespaces

@@ -21,7 +21,7 @@ from heldout import shipped
 from heldout.errors import InputError
 
 PREFIX = Path("/usr/local/lib/heldout")
-_REQUIRED = ("cryptography", "jsonschema", "pydantic", "rfc8785")
+_REQUIRED = ("cryptography", "jsonschema", "psutil", "pydantic", "pyroute2", "rfc8785")
 _UNUSED = ("*-packages", "config-*", "ensurepip", "idlelib", "lib2to3", "test", "*.opt-?.pyc")
 _SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
 

@@ -47,10 +47,6 @@ def mounts(pid: int | str = "self") -> list[Mount]:
     return found
 
 
-def memory_bytes(name: str) -> int:
-    return int(fields("/proc/meminfo")[name][0]) * 1024
-
-
 def outer_uid(uid: int) -> int:
     """The number that `uid` has outside this user namespace."""
     for line in Path("/proc/self/uid_map").read_text().splitlines():

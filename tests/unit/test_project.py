@@ -102,9 +102,28 @@ def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
     } <= read
 
 
+def is_permissive(licence):
+    """Of `A OR B` we may choose either. With brackets or AND, no part may be copyleft."""
+    choices = [licence] if re.search(r"\(| AND ", licence) else licence.split(" OR ")
+    permissive = "MIT|BSD|Apache|PSF|Python Software|ISC"
+    return any(re.search(permissive, one) and not re.search("GPL|MPL", one) for one in choices)
+
+
+@pytest.mark.parametrize(
+    ("licence", "allowed"),
+    [
+        ("GPL-2.0-or-later OR Apache-2.0", True),
+        ("GPL-2.0-or-later OR MPL-2.0", False),
+        ("GPL-2.0-or-later AND Apache-2.0", False),
+        ("GPL-2.0-or-later AND (MIT OR Apache-2.0)", False),
+    ],
+)
+def test_a_choice_of_licences_needs_one_that_is_permissive(licence, allowed):
+    assert is_permissive(licence) == allowed
+
+
 def test_the_default_dependencies_allow_our_licence():
     """certifi's MPL covers its own files alone, which are used unchanged."""
-    permissive = re.compile(r"MIT|BSD|Apache|PSF|Python Software|ISC")
     locked = (ROOT / "requirements/runtime.txt").read_text()
     names = re.findall(r"^([\w.-]+)==\S+ (?!; sys_platform == 'win32')", locked, re.MULTILINE)
     assert len(names) > 20
@@ -112,7 +131,7 @@ def test_the_default_dependencies_allow_our_licence():
         said = metadata(name)
         classified = [c for c in said.get_all("Classifier", []) if c.startswith("License")]
         licence = said.get("License-Expression") or said.get("License") or " ".join(classified)
-        assert permissive.search(licence) and not re.search("GPL|MPL", licence), name
+        assert is_permissive(licence), name
 
 
 @pytest.mark.parametrize(

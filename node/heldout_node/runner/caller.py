@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import psutil
+
 from heldout import statements
 from heldout.errors import InputError
 from heldout.formats.node import Prolog
@@ -27,15 +29,15 @@ def check(job: JobFolder) -> None:
 
 
 def _inside(job_id: str) -> bool:
-    """Anyone can choose a command line, but only root's own daemon has this one with uid 0."""
-    pid = os.getppid()
     try:
-        while pid:
-            status = procfs.fields(f"/proc/{pid}/status")
-            title = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0 ")
-            if title == f"slurmstepd: [{job_id}.batch]".encode() and set(status["Uid"]) == {"0"}:
-                return True
-            pid = int(status["PPid"][0])
-    except OSError:
-        pass
-    return False
+        return any(_is_batch_step(parent.pid, job_id) for parent in psutil.Process().parents())
+    except (OSError, psutil.Error):
+        return False
+
+
+def _is_batch_step(pid: int, job_id: str) -> bool:
+    """Anyone can choose a command line, but only root's own daemon has this one with uid 0."""
+    title = Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0 ")
+    # Not psutil's `uids`, which believes a process that names itself "Uid:\t0\t0\t0".
+    uids = procfs.fields(f"/proc/{pid}/status")["Uid"]
+    return title == f"slurmstepd: [{job_id}.batch]".encode() and set(uids) == {"0"}

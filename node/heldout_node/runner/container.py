@@ -2,24 +2,19 @@
 
 import os
 import select
-import signal
 import socket
 import subprocess
 import threading
-import time
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from heldout.errors import ReasonError
-from heldout_node import linux, procfs
+from heldout_node import linux, logs
 from heldout_node.runner.network import Network
 from heldout_node.runner.sandbox import Runtime, Sandbox
 
 # A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
 _RUN = 'echo >&0; "$@"; exit $?'
 _HOLD = 'echo >&0; read -r go || exit 1; exec </dev/null; "$@"; exit $?'
-_ENDING_SECONDS = 60
 _CUT = b"\n[... cut to the plan's limits.log_bytes ...]\n"
 
 
@@ -28,7 +23,7 @@ class Log:
 
     def __init__(self, pipe: int, limit: int) -> None:
         self._kept = bytearray()
-        self._head, self._limit = limit // 4, limit
+        self._limit = limit
         self._lock = threading.Lock()
         self._reader = threading.Thread(target=self._read, args=(pipe,), daemon=True)
         self._reader.start()
@@ -37,8 +32,7 @@ class Log:
         while data := os.read(pipe, 1 << 16):
             with self._lock:
                 self._kept += data
-                if (excess := len(self._kept) - self._limit) > 0:
-                    self._kept[self._head : self._head + excess + len(_CUT)] = _CUT
+                logs.cut_middle(self._kept, self._limit, _CUT)
         os.close(pipe)
 
     def so_far(self) -> bytes:
@@ -103,32 +97,3 @@ class Container:
     @property
     def ended(self) -> bool:
         return self.process.poll() is not None
-
-
-def descendants(pid: int) -> dict[int, dict[str, list[str]]]:
-    children = defaultdict(list)
-    for child, status in procfs.processes():
-        children[int(status["PPid"][0])].append((child, status))
-    found = {}
-    waiting = [pid]
-    while waiting:
-        for child, status in children.pop(waiting.pop(), ()):
-            found[child] = status
-            waiting.append(child)
-    return found
-
-
-def end_all() -> None:
-    """Returns once every process that we started has gone. Orphans come to us: we are a reaper."""
-    deadline = time.monotonic() + _ENDING_SECONDS
-    while time.monotonic() < deadline:
-        for pid in descendants(os.getpid()):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.002)
-        try:
-            while os.waitpid(-1, os.WNOHANG)[0]:
-                pass
-        except ChildProcessError:
-            return
-    raise ReasonError("runner-error", "a process cannot be ended")

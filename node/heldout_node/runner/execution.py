@@ -18,7 +18,8 @@ from heldout.formats.base import Role, printable
 from heldout.formats.plan import Plan
 from heldout.verdict import layers
 from heldout_node.runner import observe
-from heldout_node.runner.container import Container, descendants
+from heldout_node.runner.container import Container
+from heldout_node.runner.processes import descendants
 from heldout_node.runner.results import Notes
 
 _INVENTORY, _INVENTORY_BYTES = "inventory.cdx.json", 8 << 20

@@ -11,7 +11,7 @@ from heldout.encoding import sha256
 from heldout.formats.base import printable
 from heldout.formats.observed import NAMESPACES, Cpu, Mount, Process
 from heldout_node import linux, procfs
-from heldout_node.runner.container import descendants
+from heldout_node.runner.processes import descendants
 
 _CAPABILITY_SETS = ("CapInh", "CapPrm", "CapEff", "CapAmb")
 # Each table of the node's sockets, and its column of inodes.

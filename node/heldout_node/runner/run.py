@@ -27,7 +27,7 @@ from heldout.formats.record import Member
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
 from heldout_node.root.epilog import UNSENT_RUN
-from heldout_node.runner import container, expectations, observe, outputs, results
+from heldout_node.runner import expectations, observe, outputs, processes, results
 from heldout_node.runner.containers import Parts
 from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
@@ -212,7 +212,7 @@ class _Run:
             counts = self._parts.counts(final=True) if self._parts else None
             if error is None and counts is None and self._plan and self._plan.model:
                 error = ReasonError("relay-failed")
-            container.end_all()
+            processes.end_all()
             if self._plan:
                 metrics, error = self._send_outputs(self._plan, error)
         except Exception as found:

@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import psutil
 
 from heldout.errors import ReasonError
 from heldout_node import procfs
-from heldout_node.runner.container import descendants
+from heldout_node.runner.processes import tree
 from heldout_node.spool_pipe import NotStored
 
 T = TypeVar("T")
@@ -66,7 +68,7 @@ class Watch:
         if self._signalled:
             raise ReasonError("cancelled")
         if time.monotonic() >= self._next_look:
-            if self._over_limit() or procfs.memory_bytes("MemAvailable") < _NODE_RESERVE:
+            if self._over_limit() or psutil.virtual_memory().available < _NODE_RESERVE:
                 raise ReasonError("out-of-memory")
             self._next_look = time.monotonic() + _MEMORY_EVERY
 
@@ -84,21 +86,33 @@ class Watch:
             return False
         space = os.statvfs(self._memory)
         files = (space.f_blocks - space.f_bfree) * space.f_frsize
-        processes = descendants(os.getpid())
-        if _total(processes.values(), "RssAnon", "RssShmem", files) <= self.memory_limit:
+        quick = {}
+        for process in tree(os.getpid()):
+            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+                used = process.memory_info()
+                quick[process.pid] = _Use(used.rss - used.shared, used.shared)
+        if _total(quick.values(), files) <= self.memory_limit:
             return False
-        # The quick sum counts a forked server's shared pages once for each worker.
-        for pid, status in processes.items():
-            quick = {"Pss_Anon": status.get("RssAnon", []), "Pss_Shmem": status.get("RssShmem", [])}
-            processes[pid] = quick
-            with suppress(OSError):
-                processes[pid] = quick | procfs.fields(f"/proc/{pid}/smaps_rollup")
-        return _total(processes.values(), "Pss_Anon", "Pss_Shmem", files) > self.memory_limit
+        # That sum counts libraries too, and a forked server's pages once for each worker.
+        return _total([_exact_use(pid) for pid in quick], files) > self.memory_limit
 
 
-def _total(processes: Collection[dict[str, list[str]]], own: str, shared: str, files: int) -> int:
-    def of(name: str) -> int:
-        return sum(int(words[0]) * 1024 for fields in processes if (words := fields.get(name)))
+class _Use(NamedTuple):
+    own: int
+    shared: int
 
+
+def _exact_use(pid: int) -> _Use:
+    """A process's part of anonymous and of shared memory. psutil does not tell these from files."""
+    fields: dict[str, list[str]] = {}
+    with suppress(OSError):
+        fields |= procfs.fields(f"/proc/{pid}/status")
+        fields |= procfs.fields(f"/proc/{pid}/smaps_rollup")
+    own = fields.get("Pss_Anon") or fields.get("RssAnon") or ["0"]
+    shared = fields.get("Pss_Shmem") or fields.get("RssShmem") or ["0"]
+    return _Use(int(own[0]) * 1024, int(shared[0]) * 1024)
+
+
+def _total(uses: Collection[_Use], files: int) -> int:
     # Weights that are mapped from node memory show as both shared memory and files.
-    return of(own) + max(of(shared), files)
+    return sum(use.own for use in uses) + max(sum(use.shared for use in uses), files)

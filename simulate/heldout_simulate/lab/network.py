@@ -6,31 +6,35 @@ import select
 import socket
 from typing import NoReturn
 
+from heldout_node import netlink
 from heldout_simulate.lab import layout, processes
-from heldout_simulate.lab.processes import system
 
 _BRIDGE = "lab0"
 
 
 def start_bridge() -> None:
     """Bring up the login node's side."""
-    system("ip", "link", "add", _BRIDGE, "type", "bridge")
-    # A bridge otherwise changes its address as ports join, which stalls connections.
-    system("ip", "link", "set", _BRIDGE, "address", "02:00:00:00:00:01")
+    with netlink.connect() as kernel:
+        # A bridge otherwise changes its address as ports join, which stalls connections.
+        kernel.link("add", ifname=_BRIDGE, kind="bridge", address="02:00:00:00:00:01")
     bring_up(_BRIDGE, layout.LOGIN_ADDRESS)
 
 
 def plug_in(node: str, pid: int) -> None:
     """Join the bridge to a new `eth0` in the network namespace of this process."""
-    system("ip", "link", "add", node, "type", "veth", "peer", "name", "eth0", "netns", str(pid))
-    system("ip", "link", "set", node, "master", _BRIDGE, "up")
+    with netlink.connect() as kernel:
+        kernel.link("add", ifname=node, kind="veth", peer={"ifname": "eth0", "net_ns_pid": pid})
+        bridge, port = socket.if_nametoindex(_BRIDGE), socket.if_nametoindex(node)
+        kernel.link("set", index=port, master=bridge, state="up")
 
 
 def bring_up(interface: str, address: str) -> None:
     """Bring up loopback and one interface."""
-    system("ip", "link", "set", "lo", "up")
-    system("ip", "address", "add", f"{address}/24", "dev", interface)
-    system("ip", "link", "set", interface, "up")
+    netlink.bring_up_loopback()
+    with netlink.connect() as kernel:
+        index = socket.if_nametoindex(interface)
+        kernel.addr("add", index=index, address=address, prefixlen=24)
+        kernel.link("set", index=index, state="up")
 
 
 def start_listeners() -> None:

@@ -24,7 +24,7 @@ from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
 from heldout_images import tools
 from heldout_node import procfs
-from heldout_node.runner.container import descendants
+from heldout_node.runner.processes import descendants
 from heldout_simulate.lab import layout
 from rig import CLIENT, SERVE, Desk, Lab, predicate, until
 

@@ -17,6 +17,7 @@ import heldout_node
 import heldout_simulate
 from heldout.errors import InputError
 from heldout_images import tools
+from heldout_node import logs
 from heldout_node.proxy import Proxy
 from heldout_node.runner import seccomp
 
@@ -136,11 +137,10 @@ def _map_ids(pid: int, first: int, count: int) -> None:
 
 def _read(pipe: int, deadline: float) -> tuple[bytes, bool]:
     """The start and the end of the output, and whether it ended in time."""
-    kept, head = bytearray(), LOG_BYTES // 4
+    kept = bytearray()
     while (left := deadline - time.monotonic()) > 0 and select.select([pipe], [], [], left)[0]:
         if not (data := os.read(pipe, 1 << 16)):
             return bytes(kept), True
         kept += data
-        if (excess := len(kept) - LOG_BYTES) > 0:
-            kept[head : head + excess + len(_CUT)] = _CUT
+        logs.cut_middle(kept, LOG_BYTES, _CUT)
     return bytes(kept), False
