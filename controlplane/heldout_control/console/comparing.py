@@ -1,125 +1,169 @@
-"""Sets two runs' plans and records side by side, and says in words where they differ."""
+"""Words the comparison of two runs for a page. `heldout.comparison` finds what differs."""
 
 from dataclasses import dataclass
 from decimal import Decimal
 
-from heldout import statements
-from heldout.formats.plan import Plan
+from heldout import comparison, statements
+from heldout.comparison import Facts, Score
+from heldout.formats.base import Format
+from heldout.formats.plan import Blob, Plan
 from heldout.formats.record import Summary
+from heldout.formats.trust import Trust
 from heldout.reasons import explain
+from heldout.verdict import cautions, claims
+from heldout_control.console.diagram import known, reading
 from heldout_control.console.listing import Listed
 from heldout_control.console.plot import number
 from heldout_control.plane import ControlPlane
 
-Facts = dict[str, str]
+# A fact that is a table gets one line for each entry, under the singular of its name.
+_SINGULAR = {"env": "variable", "inputs": "input", "metrics": "metric", "claims": "claim"}
 
 
 @dataclass(frozen=True)
 class Line:
+    """One row of the page: a fact, its value in each run, and the difference in words."""
+
     what: str
     first: str | None
     second: str | None
     words: str
-
-    @property
-    def differs(self) -> bool:
-        return self.first != self.second
+    differs: bool
 
 
-def comparable(plane: ControlPlane, first: Listed, second: Listed) -> bool:
-    a, b = (_data(run, _plan(plane, run)) for run in (first, second))
-    return a == b
+@dataclass(frozen=True)
+class Compared:
+    """What the page shows of two runs."""
+
+    comparable: bool  # they used one dataset
+    agree: bool | None  # within their tolerances; None unless both have scores to compare
+    sections: dict[str, list[Line]]  # by heading
 
 
-def _plan(plane: ControlPlane, run: Listed) -> Plan:
-    return statements.unverified(Plan, plane.plan(run.status.run))
+@dataclass(frozen=True)
+class _Side:
+    plan: Plan
+    flat: comparison.FlatRun
+    ending: Facts
+    place: Facts
+    data: Facts
 
 
-def _data(run: Listed, plan: Plan) -> Facts:
-    return {"Public data": plan.dataset} if plan.public else {"Sealed data": run.ciphertext}
-
-
-def compare(plane: ControlPlane, first: Listed, second: Listed) -> dict[str, list[Line]]:
-    """By heading. The caller has been let see both runs."""
-    runs = first, second
-    return {
-        "Scores": _scores(first, second, comparable(plane, *runs)),
-        "How it ended": _lines(*(_ending(plane, run) for run in runs)),
-        "Where it ran": _lines(*map(_place, runs)),
-        "What the plan asked for": _lines(*(_asked(run, _plan(plane, run)) for run in runs)),
+def compare(plane: ControlPlane, trust: Trust, first: Listed, second: Listed) -> Compared:
+    """Set two runs side by side. The caller must already be allowed to see both."""
+    a, b = _side(plane, trust, first), _side(plane, trust, second)
+    comparable = a.data == b.data
+    scores = comparison.scores(first.status.metrics, second.status.metrics, [a.plan, b.plan])
+    sections = {
+        "Scores": [_score(score, first, second, comparable) for score in scores],
+        "How it ended": _lines(a.ending, b.ending),
+        "Where it ran": _lines(a.place, b.place),
+        "Data": _lines(a.data, b.data),
     }
+    for layer in a.flat.layers:
+        sections[f"The {layer} layer"] = _lines(a.flat.layers[layer], b.flat.layers[layer])
+    scored = comparable and first.status.metrics and second.status.metrics
+    return Compared(comparable, comparison.agree(scores) if scored else None, sections)
+
+
+def _side(plane: ControlPlane, trust: Trust, listed: Listed) -> _Side:
+    run = plane.runs.get(listed.status.run)
+    examined = known.examine(run, reading.held(plane, run), trust)
+    # The page also shows runs that were refused, or that do not verify.
+    plan = statements.unverified(Plan, plane.plan(run.number))
+    ending = _ending(listed, plan, examined)
+    if listed.status.outcome:
+        ending |= _observed(plane.runs.record(run).summary)
+    data: Facts = (
+        {"Public data": plan.dataset} if plan.public else {"Sealed data": listed.ciphertext}
+    )
+    return _Side(plan, comparison.flatten(plan, examined.e), ending, _place(listed), data)
 
 
 def _lines(first: Facts, second: Facts) -> list[Line]:
-    pairs = ((what, first.get(what), second.get(what)) for what in first | second)
-    return [Line(what, a, b, "Same" if a == b else "Differs") for what, a, b in pairs]
-
-
-def _scores(first: Listed, second: Listed, alike: bool) -> list[Line]:
+    first, second = _entries(first), _entries(second)
+    differing = comparison.differing([first], [second])
     lines = []
-    for name in first.status.metrics | second.status.metrics:
-        a, b = (
-            number(m[name]) if name in (m := r.status.metrics) else None for r in (first, second)
-        )
-        if not alike:
-            words = "Not comparable"
-        elif a is None or b is None:
-            words = f"Only run {(first if a else second).status.run} has it"
-        elif gap := Decimal(b) - Decimal(a):
-            side = "higher" if gap > 0 else "lower"
-            words = f"Run {second.status.run} is {side} by {abs(gap).normalize():f}"
-        else:
-            words = "Same"
-        lines.append(Line(name, a, b, words))
+    for name in first | second:
+        a, b, differs = _text(first.get(name)), _text(second.get(name)), name in differing
+        if differs or a is not None:
+            what = name[:1].upper() + name[1:]
+            lines.append(Line(what, a, b, "Differs" if differs else "Same", differs))
     return lines
 
 
-def _ending(plane: ControlPlane, run: Listed) -> Facts:
-    status = run.status
-    facts = {"Outcome": status.outcome or f"open: {status.state}"}
-    facts |= {"Reason": explain(status.reason, status.detail)} if status.reason else {}
-    facts |= {"Cautions": "; ".join(run.cautions)} if run.cautions else {}
-    if status.outcome:
-        facts |= _observed(plane.runs.record(plane.runs.get(status.run)).summary)
+def _entries(facts: Facts) -> Facts:
+    found: Facts = {}
+    for name, value in facts.items():
+        if not isinstance(value, dict):
+            found[name] = value
+            continue
+        each = " ".join(_SINGULAR.get(word, word) for word in name.split())
+        for key, entry in value.items():
+            found[f"{each} {key}"] = repr(entry) if isinstance(entry, str) else entry
+    return found
+
+
+def _text(value: object) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, Blob):
+        return value.digest
+    if isinstance(value, Format):
+        fields = value.model_dump().items()
+        return ", ".join(f"{name} {each}" for name, each in fields if each is not None)
+    return str(value)
+
+
+def _score(score: Score, first: Listed, second: Listed, comparable: bool) -> Line:
+    a, b = (None if value is None else number(value) for value in (score.first, score.second))
+    if not comparable:
+        words = "Not comparable"
+    elif a is None or b is None:
+        words = f"Only run {(first if a else second).status.run} has it"
+    elif gap := Decimal(b) - Decimal(a):
+        side = "higher" if gap > 0 else "lower"
+        words = f"Run {second.status.run} is {side} by {abs(gap).normalize():f}"
+    else:
+        words = "Same"
+    return Line(score.name, a, b, words, a != b)
+
+
+def _ending(run: Listed, plan: Plan, examined: known.Known) -> Facts:
+    status, verdict = run.status, examined.verdict
+    facts: Facts = {"Outcome": status.outcome or f"open: {status.state}"}
+    if status.reason:
+        facts["Reason"] = explain(status.reason, status.detail)
+    if examined.faults:
+        facts["Evidence"] = f"DOES NOT VERIFY: {examined.faults[0]}"
+    if verdict and verdict.verified:
+        facts["Cautions"] = cautions.labels(verdict.cautions) or None
+    else:
+        facts["Cautions"] = "; ".join(run.cautions) or None
+    if status.metrics:
+        for finding in claims.judge(plan.claims, status.metrics):
+            facts[f"Score against claim {finding.name}"] = finding.status
     return facts
 
 
 def _observed(summary: Summary) -> Facts:
-    facts = {"Wipe": "no receipt"}
+    facts: Facts = {"Wipe": "no receipt"}
     if summary.wipe:
         facts["Wipe"] = "clean" if summary.wipe.clean else "FAILED"
     if probes := summary.probes:
         facts["Probes refused"] = f"{sum(p.result == 'refused' for p in probes)} of {len(probes)}"
     if counts := summary.counts:
         facts["Calls answered"] = f"{counts.answered} of {counts.sent}"
-    if runtime := summary.runtime:
-        facts["Runtime"] = f"{runtime.name} {runtime.version}"
     return facts
 
 
 def _place(run: Listed) -> Facts:
-    facts = {"Site": f"{run.site} ({run.site_kind})", "Level": run.status.level or "no evidence"}
+    facts: Facts = {
+        "Site": f"{run.site} ({run.site_kind})",
+        "Level": run.status.level or "no evidence",
+    }
     if job := run.status.job:
-        facts |= {"Partition": job.partition, "Node": job.node or "none yet"}
-        facts |= {"Scheduler configuration": job.config} if job.config else {}
-    return facts
-
-
-def _asked(run: Listed, plan: Plan) -> Facts:
-    facts = _data(run, plan)
-    for role, part in plan.parts().items():
-        title = role.capitalize()
-        facts[f"{title} image"] = part.image.digest
-        facts |= {f"{title} command": repr(part.command)} if part.command else {}
-        facts |= {f"{title} variable {name}": repr(value) for name, value in part.env.items()}
-        facts |= {f"{title} input {name}": blob.digest for name, blob in part.inputs.items()}
-    if model := plan.model:
-        facts["Model routes"] = ", ".join(model.routes)
-        ready = "".join(f", ready at {path}" for path in model.ready or ())
-        facts["Model start-up"] = f"port {model.port}, within {model.startup_seconds} s{ready}"
-    facts["Harness network"] = ", ".join(plan.harness.allow) or plan.harness.network
-    facts |= {f"Variable {name}": repr(value) for name, value in plan.ambient.items()}
-    settings = {"Limits": plan.limits, "Resources": plan.resources}
-    for what, table in (settings | {f"Metric {n}": m for n, m in plan.metrics.items()}).items():
-        facts[what] = ", ".join(f"{name} {value}" for name, value in table if value is not None)
+        facts["Partition"] = job.partition
+        facts["Node"] = job.node or "none yet"
+        facts["Scheduler configuration"] = job.config
     return facts

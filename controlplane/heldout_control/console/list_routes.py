@@ -104,15 +104,13 @@ def dataset(
 
 
 @router.get("/compare")
-def compare(request: Request, lists: Lists, plane: Plane) -> HTMLResponse:
+def compare(request: Request, lists: Lists, plane: Plane, trust: Trusted) -> HTMLResponse:
     asked = {_whole(text, "a run"): None for text in request.query_params.getlist("run") if text}
     if len(asked) > 2:
         raise InputError(f"{len(asked)} runs were picked. Go back, and tick two.")
     picked = [lists.run(number) for number in asked]
-    if len(picked) < 2:
-        return _page(request, "compare", runs=picked, sections=None)
-    sections, alike = comparing.compare(plane, *picked), comparing.comparable(plane, *picked)
-    return _page(request, "compare", runs=picked, sections=sections, comparable=alike)
+    compared = comparing.compare(plane, trust, *picked) if len(picked) == 2 else None
+    return _page(request, "compare", runs=picked, compared=compared)
 
 
 @dataclass(frozen=True)

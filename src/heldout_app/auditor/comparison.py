@@ -1,49 +1,42 @@
-"""Whether two verified runs agree, and in which layers they differed."""
+"""Verifies bundles for `heldout compare` and sweeps, and says whether their runs agree."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from heldout import statements
+from heldout import comparison, statements
+from heldout.comparison import FlatRun, Score
 from heldout.errors import EvidenceError, InputError
-from heldout.formats.plan import Part, Plan
+from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.relations import exact
-from heldout.verdict import chain
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding
 from heldout.verdict.result import Verdict
 from heldout_app.auditor import bundle_checks
 
-Layers = dict[str, dict[str, object]]
-
 
 @dataclass(frozen=True)
 class Run:
+    """A bundle that has verified, with the facts that are compared."""
+
     path: Path
     verdict: Verdict
     plan: Plan  # if the gate refused it, only the operator vouches for it, and it has no score
-    layers: Layers
+    flat: FlatRun
     trust: str  # the file under which it verified
 
     @property
     def trusted(self) -> str:
+        """The run's level and trust file, in words."""
         return f"at level {self.verdict.level or 'none'} under {self.trust}"
 
 
 @dataclass(frozen=True)
-class Score:
-    name: str
-    first: float | None
-    second: float | None
-    tolerance: float
-    agrees: bool
-
-
-@dataclass(frozen=True)
 class Comparison:
+    """The result of `heldout compare`. Its fields are the keys of --json."""
+
     agree: bool
     one_run: bool  # given twice, so nothing was reproduced
     public: bool
@@ -60,7 +53,10 @@ class Comparison:
 
 
 def opened(path: Path, trusts: Mapping[str, Trust]) -> Run:
-    """It must verify whole under one file: merged, one party's keys could vouch for another's."""
+    """Verify a bundle under the first trust file that accepts it, or raise EvidenceError.
+
+    The files are never merged, since one party's keys could then vouch for another's.
+    """
     faults = {}
     for name, trust in trusts.items():
         try:
@@ -71,12 +67,13 @@ def opened(path: Path, trusts: Mapping[str, Trust]) -> Run:
             faults[name] = error
             continue
         plan = statements.unverified(Plan, checked.content[Member.PLAN])
-        return Run(path, verdict, plan, _layers(verdict, checked, plan), name)
+        return Run(path, verdict, plan, comparison.flatten(plan, checked), name)
     said = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
     raise EvidenceError(f"{path} verifies under none of the trust files:{said}")
 
 
 def check_one_dataset(runs: Sequence[Run]) -> None:
+    """Raise InputError unless all of the runs used the same dataset."""
     for run in runs:
         if _dataset(run) != _dataset(runs[0]):
             both = " and ".join(
@@ -94,13 +91,14 @@ def _dataset(run: Run) -> str:
 
 
 def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Comparison:
+    """Verify two bundles of one dataset, and compare their scores and their layers."""
     runs = [opened(first, trusts), opened(second, trusts)]
     check_one_dataset(runs)
     a, b = (run.verdict for run in runs)
     plans = [run.plan for run in runs if run.verdict.name]
-    scores = [_score(name, a, b, plans) for name in a.metrics | b.metrics]
+    scores = comparison.scores(a.metrics, b.metrics, plans)
     return Comparison(
-        agree=bool(scores) and all(score.agrees for score in scores),
+        agree=comparison.agree(scores),
         one_run=runs[0].plan == runs[1].plan,
         public=a.public,
         runs=[a.run, b.run],
@@ -114,55 +112,5 @@ def compare(first: Path, second: Path, trusts: Mapping[str, Trust]) -> Compariso
 
 
 def differences(first: Sequence[Run], second: Sequence[Run]) -> dict[str, list[str]]:
-    """By layer, the facts that have a value on one side which the other side never had."""
-
-    def differs(layer: str, name: str) -> bool:
-        a, b = ([run.layers[layer].get(name) for run in side] for side in (first, second))
-        return any(value not in a or value not in b for value in a + b)
-
-    found = {}
-    for layer in first[0].layers:
-        names = dict.fromkeys(name for run in (*first, *second) for name in run.layers[layer])
-        found[layer] = [name for name in names if differs(layer, name)]
-    return found
-
-
-def _score(name: str, a: Verdict, b: Verdict, plans: list[Plan]) -> Score:
-    # The stricter of the two, so that a later plan cannot widen what an earlier one signed.
-    tolerance = min(plan.metrics[name].tolerance for plan in plans if name in plan.metrics)
-    first, second = a.metrics.get(name), b.metrics.get(name)
-    if first is None or second is None:
-        return Score(name, first, second, tolerance, agrees=False)
-    gap = abs(exact(first) - exact(second))  # in binary, 0.4 - 0.3 exceeds 0.1
-    return Score(name, first, second, tolerance, agrees=gap <= exact(tolerance))
-
-
-def _layers(verdict: Verdict, e: chain.Evidence, plan: Plan) -> Layers:
-    environment: dict[str, object] = {
-        "site": verdict.site and verdict.site.name,
-        "node": e.certificate and e.certificate.body.node,
-        "kernel": e.prolog and e.prolog.body.kernel,
-        "CPU": e.observed and e.observed.cpu,
-        "runtime": e.observed and e.observed.runtime,
-        "relay image": verdict.digests.get("relay"),
-    }
-    return {
-        "environment": environment,
-        "input": _facts("model", plan.model),
-        "control": {
-            **plan.ambient,
-            "address randomisation": plan.address_randomisation,
-            "limits": plan.limits,
-            "resources": plan.resources,
-        },
-        "evaluation": {
-            **_facts("harness", plan.harness),
-            "declared metrics": plan.metrics,
-            "validation": plan.validation,
-            "claims": plan.claims,
-        },
-    }
-
-
-def _facts(role: str, part: Part | None) -> dict[str, object]:
-    return {f"{role} {name}": value for name, value in part or ()}
+    """Name, by layer, the facts that differ between two groups of runs."""
+    return comparison.differing_by_layer([run.flat for run in first], [run.flat for run in second])

@@ -317,7 +317,8 @@ def test_two_runs_differ_in_words(world):
 def test_scores_are_subtracted_on_one_dataset_only(world):
     plane, first = world.office.plane, scored(world, 1, m=0.3)
     for other, said in [(5, "Run 5 is lower by 0.2"), (3, "Not comparable")]:
-        [line] = comparing.compare(plane, first, scored(world, other, m=0.1))["Scores"]
+        compared = comparing.compare(plane, plane.trust(), first, scored(world, other, m=0.1))
+        [line] = compared.sections["Scores"]
         assert line.words == said
     assert "These runs used different datasets" in get(world.alice, "compare?run=1&run=3")
 

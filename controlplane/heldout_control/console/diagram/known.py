@@ -1,20 +1,22 @@
 """What may be believed of a run: its events, the statements that verify, and the courier's word."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from heldout.errors import EvidenceError
 from heldout.formats.base import SiteKind
 from heldout.formats.ledger import EventKind
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import chain, result
+from heldout.verdict import chain, ledger_proof, result
 from heldout.verdict.result import Verdict
+from heldout.verdict.verifier import Check
 from heldout_control.console.diagram.facts import UNKNOWN, Basis, event, member
 from heldout_control.interface import SILENT_SECONDS, Report
 from heldout_control.ledger.run_state import Run
 
 LAPSED = "a key release came after the end, and was not delivered"
+_MEMBER_OF_CHECK = {link.check: link.member for link in chain.LINKS}
 
 
 @dataclass(frozen=True)
@@ -86,31 +88,70 @@ def is_silent(run: Run, report_age: int | None, now: int) -> bool:
 def examine(
     run: Run, held: Held, trust: Trust, report: Report | None = None, silent: bool = False
 ) -> Known:
-    e = chain.Evidence(trust, held.content, held.digests)
-    doubted, verdict = chain.follow_all(e), None
-    faults, unwitnessed = list(doubted.values()), False
+    """Check a run's members, each signature once, and return what may be believed of it."""
     if "recorded" in run:
-        verdict, report = result.verify(held.content, held.digests, trust), None
-        failed = [c.id for c in verdict.checks if c.status == "failed"]
-        rest = verdict
-        if failed == ["witnesses"]:  # this second verdict is never shown: it would give a score
-            alone = trust.model_copy(update={"witnesses": 0})
-            rest = result.verify(held.content, held.digests, alone)
-        if rest.verified and rest.run != run.number:
-            verdict = rest = result.unreadable(f"the record is that of run {rest.run}")
-        believed = rest.verified
-        unwitnessed = believed and not verdict.verified
-        faults = (
-            []
-            if believed
-            else [f"{c.id}: {c.detail}" for c in verdict.checks if c.status == "failed"]
-        )
+        found, report = _check_recorded(run, held, trust), None
     else:
-        try:
-            chain.check_unrevoked(e, held.origin, held.places)
-            believed = True
-        except EvidenceError as error:
-            faults, believed = [str(error), *faults], False
-    if not believed:
-        e, doubted = chain.Evidence(trust, {}, {}), dict.fromkeys(held.digests, faults[0]) | doubted
-    return Known(run, e, verdict, faults, doubted, report, silent, held.site_kind, unwitnessed)
+        found = _check_open(held, trust)
+    e, doubted = found.evidence, found.doubted
+    if e is None:
+        e = chain.Evidence(trust, {}, {})
+        doubted = dict.fromkeys(held.digests, found.faults[0]) | doubted
+    unwitnessed = bool(found.evidence and found.verdict and not found.verdict.verified)
+    return Known(
+        run, e, found.verdict, found.faults, doubted, report, silent, held.site_kind, unwitnessed
+    )
+
+
+@dataclass(frozen=True)
+class _Checked:
+    evidence: chain.Evidence | None  # None if nothing of it may be believed
+    verdict: Verdict | None
+    faults: list[str]
+    doubted: dict[str, str]
+
+
+def _check_open(held: Held, trust: Trust) -> _Checked:
+    e = chain.Evidence(trust, held.content, held.digests)
+    doubted = chain.follow_all(e)
+    try:
+        chain.check_unrevoked(e, held.origin, held.places)
+    except EvidenceError as error:
+        return _Checked(None, None, [str(error), *doubted.values()], doubted)
+    return _Checked(e, None, list(doubted.values()), doubted)
+
+
+def _check_recorded(run: Run, held: Held, trust: Trust) -> _Checked:
+    # Witnesses are counted last, so that a run which lacks only them still has its evidence drawn.
+    without_quorum = trust.model_copy(update={"witnesses": 0})
+    verdict, e = result.check_run(held.content, held.digests, without_quorum)
+    if e and verdict.run != run.number:
+        verdict, e = result.unreadable(f"the record is that of run {verdict.run}"), None
+    if e is None:
+        if trust.witnesses:
+            uncounted = Check("witnesses", "not-checked", "it waits for the other checks to pass")
+            verdict = _unverified(verdict, uncounted)
+        failed = {check.id: check.detail for check in verdict.checks if check.status == "failed"}
+        doubted = {_MEMBER_OF_CHECK[id]: failed[id] for id in failed if id in _MEMBER_OF_CHECK}
+        return _Checked(None, verdict, [f"{id}: {fault}" for id, fault in failed.items()], doubted)
+    try:
+        ledger_proof.check_witnessed(verdict.witnesses, trust)
+    except EvidenceError as error:
+        verdict = _unverified(verdict, Check("witnesses", "failed", str(error)))
+    e = replace(e, trust=trust)
+    return _Checked(e, verdict, [], {} if e.plan else _check_refused_plan(e))
+
+
+def _unverified(verdict: Verdict, changed: Check) -> Verdict:
+    """Replace one check, and drop all that a verdict says only when verified, such as scores."""
+    checks = [changed if check.id == changed.id else check for check in verdict.checks]
+    return Verdict(verified=False, checks=checks, missing_keys=verdict.missing_keys)
+
+
+def _check_refused_plan(e: chain.Evidence) -> dict[str, str]:
+    """The verifier passes over a refused plan, but the page draws one whose signature holds."""
+    try:
+        next(link for link in chain.LINKS if link.member == Member.PLAN).follow(e)
+    except EvidenceError as error:
+        return {Member.PLAN: str(error)}
+    return {}
