@@ -2,7 +2,7 @@
 
 Its journal is the ledger. It keeps nothing else that matters, so another can take over at any step.
 `loop` goes over the open runs, and `run_driver` takes one of them a step further: `submission`,
-`key_exchange`, then `collect`.
+`key_exchange`, then `collect`. `decisions` says which step is due, in pure functions.
 """
 
 from heldout_control.courier.loop import Courier

@@ -8,6 +8,7 @@ from heldout import spool, statements
 from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Stop
+from heldout_control.courier import decisions
 from heldout_control.courier.retry import TimeAwake
 from heldout_control.courier.run_folder import RunFolder
 from heldout_control.courier.scheduler_poll import SchedulerPoll
@@ -75,4 +76,4 @@ class RunContext:
 
     @property
     def past_queue_deadline(self) -> bool:
-        return self.now > self.run.first.time + self.shared.site.queue_seconds
+        return decisions.past_queue_deadline(self.run, self.shared.site.queue_seconds, self.now)
