@@ -13,6 +13,7 @@ from pathlib import Path
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout_images import tools
+from heldout_node import linux
 from heldout_simulate.lab import (
     accounting,
     etc,
@@ -65,7 +66,7 @@ def _boot(lab: Lab) -> None:
         before = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
         software.mount(lab.programs, lab.scratch / "layers", lab.bare)
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-        kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
+        kernel.mount("tmpfs", Path("/run"), "mode=755", linux.NOSUID | linux.NODEV)
     kernel.bind(lab.scratch / "shared", layout.SHARED)
     kernel.bind(lab.programs.node_runtime / "python", layout.PYTHON, read_only=True)
     etc.configure(lab.bare)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
+from heldout_node import linux
 from heldout_simulate.lab import etc, kernel, layout, network, processes, site
 
 _DONE = b"\0"
@@ -78,9 +79,9 @@ def _mount_scratch(disk: Path) -> None:
         for name in ("tmp", "var/tmp"):
             kernel.bind(Path(name), Path("/", name))
     os.chdir("/")
-    kernel.mount("tmpfs", Path("/dev/shm"), "mode=1777", kernel.NOSUID | kernel.NODEV)
+    kernel.mount("tmpfs", Path("/dev/shm"), "mode=1777", linux.NOSUID | linux.NODEV)
     with kernel.keeping([layout.SHARED, layout.MUNGE]):
-        kernel.mount("tmpfs", Path("/run"), "mode=755", kernel.NOSUID | kernel.NODEV)
+        kernel.mount("tmpfs", Path("/run"), "mode=755", linux.NOSUID | linux.NODEV)
 
 
 def _holds_ours(folder: Path) -> bool:

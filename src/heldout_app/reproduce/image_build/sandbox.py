@@ -5,7 +5,6 @@ import os
 import select
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,11 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import heldout_node
-import heldout_simulate
 from heldout.errors import InputError
 from heldout_images import tools
-from heldout_node import logs
+from heldout_node import bare_script, logs
 from heldout_node.proxy import Proxy
 from heldout_node.runner import seccomp
 
@@ -68,14 +65,13 @@ def run(
     order = {"root": str(root.resolve()), "program": list(program), "cwd": cwd, "lent": dict(lent)}
     file = root.with_name("order.json")
     file.write_text(json.dumps(order | {"one_id": count == 1, "seccomp": seccomp.profile()}))
-    ours = [str(Path(str(m.__file__)).parent.parent) for m in (heldout_node, heldout_simulate)]
-    script = Path(__file__).with_name("enter.py")
+    command = bare_script.command(Path(__file__).with_name("enter.py"), "pyroute2")
     control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     reader, writer = os.pipe()
     os.fchmod(writer, 0o666)  # scripts reopen /dev/stderr
     with theirs, open(writer, "wb") as output:
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", script, *ours, file],
+            [*command, file],
             env={},
             stdin=theirs.fileno(),
             stdout=output,
