@@ -59,7 +59,7 @@ def verify(folder: Path, options: argparse.Namespace) -> bool:
         home.view.write_bundle(number, path)
     cosign = [*OFFLINE, tools.conda("cosign=3") / "bin/cosign", "verify-blob-attestation"]
     cosign += ["--key", home.path / "keys/operator.pub", "--insecure-ignore-tlog"]
-    cosign += ["--type", "urn:heldout:record:v1", "--signature"]
+    cosign += ["--type", "urn:heldout:record:v2", "--signature"]
     calls = []
     for path in bundles[:COSIGN_SAMPLE]:
         with zipfile.ZipFile(path) as zipped:

@@ -27,7 +27,6 @@ from heldout_app.reproduce.image_build import build, root
 from heldout_images import tools
 from heldout_node import linux
 from heldout_node.runner.apptainer import Apptainer
-from heldout_node.runner.container import Container
 from heldout_node.runner.network import Network
 from heldout_node.runner.processes import end_all
 from heldout_node.runner.sandbox import Runtime, Sandbox, User
@@ -63,7 +62,7 @@ def once(runtime: Runtime, image: Path, folder: Path) -> tuple[list[float], floa
     shutil.copyfile(image, folder / "image")
     blob = Blob(kind="sif", digest="0" * 64, size=image.stat().st_size, files=0)
     sandbox = Sandbox(
-        role="harness",
+        name="harness",
         user=USER,
         folder=folder,
         kind="sif",
@@ -80,7 +79,7 @@ def once(runtime: Runtime, image: Path, folder: Path) -> tuple[list[float], floa
     marks.append(time.perf_counter())
     network = Network(isolated=True)
     marks.append(time.perf_counter())
-    container = Container(runtime, sandbox, network, 1 << 16, held=True)
+    container = runtime.start(sandbox, network, 1 << 16, held=True)
     container.control.recv(1)
     marks.append(time.perf_counter())
     container.release()
@@ -96,7 +95,7 @@ def once(runtime: Runtime, image: Path, folder: Path) -> tuple[list[float], floa
 
 
 def report(name: str, runtime: Runtime, image: Path, memory: Path, repeats: int) -> bool:
-    runtime.prepare(memory, dict.fromkeys(ROLES, USER))
+    runtime.prepare(memory, dict.fromkeys(ROLES, USER), base=False)
     steps, cpu = zip(
         *(once(runtime, image, memory / "harness") for _ in range(repeats)), strict=True
     )

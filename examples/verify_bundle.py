@@ -54,7 +54,8 @@ def statement(members, name, kind, keys):
     message = b"DSSEv1 28 application/vnd.in-toto+json %d %b" % (len(payload), payload)
     require(key and signs(key, sig, message), f"{name} has no trusted signature")
     content = json.loads(payload)
-    require(content["predicateType"] == f"urn:heldout:{kind}:v1", f"{name} is of another kind")
+    known = [f"urn:heldout:{kind}:v{version}" for version in (1, 2)]
+    require(content["predicateType"] in known, f"{name} is of another kind or version")
     return content["predicate"]
 
 

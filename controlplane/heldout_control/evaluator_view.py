@@ -33,7 +33,7 @@ class EvaluatorView(ReleaseLog):
             "revoked": [r for r in trust.revoked if r.key not in hidden],
         }
         return SiteView(
-            site=plane.site,
+            site=plane.site.model_copy(update={"plan_versions": plane.site.nodes_read}),
             policy=plane.policy,
             trust=trust.model_copy(update=shown),
             broker=plane.broker.id,

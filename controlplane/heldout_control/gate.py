@@ -75,6 +75,12 @@ def signed_plan(envelope: bytes, terms: Terms, trust: Trust) -> Signed[Plan]:
         raise ReasonError("unknown-signer", str(error)) from None
 
 
+def unread_version(version: int, site: Site) -> str:
+    """Say that a site's nodes cannot read a plan of this version."""
+    read = " and ".join(map(str, site.nodes_read))
+    return f"the plan is of version {version}, and the nodes of {site.name} read version {read}"
+
+
 def check(
     plan: Plan, terms: Terms, trust: Trust, site: Site, policy: Policy, releases: int
 ) -> None:
@@ -86,6 +92,8 @@ def check(
         raise ReasonError(
             "site-not-allowed", f"{plan.site} is not this control plane's trusted site"
         )
+    if plan.version not in site.nodes_read:
+        raise ReasonError("site-policy", unread_version(plan.version, site))
     conditions.check_plan(plan)
     conditions.check_terms(terms, plan, trusted.kind, HIGHEST_LEVEL[trusted.kind], releases + 1)
     partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION

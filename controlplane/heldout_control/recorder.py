@@ -8,6 +8,7 @@ from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import printable
+from heldout.formats.plan import Plan
 from heldout.formats.record import Job, Member, Record, Stop, Summary
 from heldout.verdict import chain
 from heldout.verdict.summary import summarise
@@ -85,6 +86,7 @@ class Recorder:
                 digests = {name: d for name, d in digests.items() if name not in damaged}
             stop = run.stop or stop
             record = Record(
+                version=statements.unverified(Plan, content[Member.PLAN]).version,
                 run=number,
                 admitted="admitted" in run,
                 policy=e.prolog.body.policy if e.prolog else self._policy,

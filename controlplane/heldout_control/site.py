@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from heldout.crypto.keys import PrivateKey
-from heldout.formats.base import Count, Format, Positive, SiteKind, Version, Word
+from heldout.formats.base import PLAN_VERSIONS, Count, Format, Positive, SiteKind, Version, Word
 from heldout.formats.trust import Trust
 
 CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
@@ -61,7 +61,13 @@ class Site(Format):
     receipt_seconds: Count = 90  # a network file system may show a new file late
     submit_seconds: Positive = 120  # for a claimed run's job to show, while the scheduler answers
     max_jobs: Positive = 16  # of ours in the scheduler at once
+    plan_versions: list[Positive] | None = Field(default=None, min_length=1, max_length=100)
     slurm: SlurmSettings | None = None
+
+    @property
+    def nodes_read(self) -> list[int]:
+        """The versions of a plan that the nodes read. The simulator's are this release itself."""
+        return self.plan_versions or ([1] if self.slurm else list(PLAN_VERSIONS))
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:

@@ -12,6 +12,7 @@ from heldout.errors import InputError
 CONFIG = Path("/etc/heldout")
 STATE = Path("/run/heldout")
 IDLE_SECONDS = "idle-seconds"  # in CONFIG: how long a job can hold the node with no step
+BASE_IMAGE = "base.sif"  # in an install: the root on which relay and built-in harness run
 PART_UIDS = 3
 
 

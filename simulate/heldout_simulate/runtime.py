@@ -5,17 +5,18 @@ import os
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 
 from heldout import layout, sif
 from heldout.errors import ReasonError
 from heldout.formats import observed
-from heldout.formats.base import Role
 from heldout.formats.plan import Blob
 from heldout_node import linux
 from heldout_node.runner import seccomp
 from heldout_node.runner.apptainer import RUNSCRIPT
 from heldout_node.runner.network import Network
+from heldout_node.runner.process_runtime import ProcessRuntime
 from heldout_node.runner.sandbox import Sandbox, User
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -35,12 +36,13 @@ def lent_paths() -> list[Path]:
     return found + [p for p in (python, libraries) if not any(map(p.is_relative_to, found))]
 
 
-class Namespaces:
+class Namespaces(ProcessRuntime):
     def __init__(self, unsquashfs: list[Path]) -> None:
         """`unsquashfs` is that program and the folders it needs, if the plan has a SIF."""
         self._unsquashfs = unsquashfs
 
-    def prepare(self, memory: Path, users: dict[Role, User]) -> observed.Runtime:
+    def prepare(self, memory: Path, users: Mapping[str, User], *, base: bool) -> observed.Runtime:
+        self._memory = memory  # a folder image needs no base, since it borrows the host's files
         return observed.Runtime(name="namespaces", version=f"Linux {os.uname().release}")
 
     def load(self, image: Blob, path: Path, user: User) -> None:
@@ -64,7 +66,7 @@ class Namespaces:
         ]
         unpack += ["-no-exit-code", "-offset", str(offset), "-dest", "/out", "/sif"]
         sandbox = Sandbox(
-            role="model",
+            name="model",
             user=user,
             folder=path.parent,
             kind="sif",
@@ -125,7 +127,7 @@ def _enter(
         "hidden": [str(stdlib / "site-packages")] if sandbox.kind == "folder" else [],
         "binds": [(str(source), target, writable) for source, target, writable in sandbox.binds],
         "files": own,
-        "hostname": sandbox.role,
+        "hostname": sandbox.name,
         "uid": sandbox.user.uid,
         "gid": sandbox.user.gid,
         "limits": sandbox.limits,
@@ -150,9 +152,9 @@ def _enter(
 def _etc(sandbox: Sandbox) -> dict[str, str]:
     uid, gid = sandbox.user.uid or 1000, sandbox.user.gid or 1000
     written = {
-        "/etc/passwd": f"{sandbox.role}:x:{uid}:{gid}::{layout.HOME}:/bin/sh\n",
+        "/etc/passwd": f"{sandbox.name}:x:{uid}:{gid}::{layout.HOME}:/bin/sh\n",
         "/etc/group": f"heldout:x:{gid}:\n",
-        "/etc/hosts": f"127.0.0.1 localhost {sandbox.role}\n",
+        "/etc/hosts": f"127.0.0.1 localhost {sandbox.name}\n",
     }
     if sandbox.node_network and os.path.exists("/etc/resolv.conf"):
         written["/etc/resolv.conf"] = Path("/etc/resolv.conf").read_text()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from heldout import bounded_toml
-from heldout.formats.plan import Part, Plan
+from heldout.formats.plan import Blob, Part, Plan
 from heldout.formats.record import Member
 from heldout.relations import exact
 from heldout.verdict.chain import Evidence
@@ -57,7 +57,8 @@ def flatten(plan: Plan, checked: Evidence) -> FlatRun:
         "node": checked.certificate and checked.certificate.body.node,
         "kernel": checked.prolog and checked.prolog.body.kernel,
         "CPU": observed and observed.cpu,
-        "runtime": observed and observed.runtime,
+        "runtime": observed and observed.runtime.model_copy(update={"base_image": None}),
+        "base image": observed and observed.runtime.base_image,
         "relay image": checked.plan and checked.plan.body.relay.image.digest,
     }
     control: Facts = {
@@ -124,7 +125,17 @@ def agree(found: Sequence[Score]) -> bool:
 
 
 def _container(role: str, part: Part | None) -> Facts:
-    return {f"{role} {name}": value for name, value in part or ()}
+    """Its label is left out, and so are manifests, which only a plan of version 2 has."""
+    if part is None:
+        return {}
+    fields = {name: value for name, value in part if name not in ("name", "role", "label")}
+    fields["image"] = _in_any_version(part.image)
+    fields["inputs"] = {name: _in_any_version(blob) for name, blob in part.inputs.items()}
+    return {f"{role} {name}": value for name, value in fields.items()}
+
+
+def _in_any_version(blob: Blob) -> Blob:
+    return blob.model_copy(update={"manifest": None})
 
 
 def _site(e: Evidence) -> Facts:

@@ -10,6 +10,7 @@ from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.base import Statement
 from heldout.formats.node import Certificate
+from heldout.formats.v1 import convert
 
 S = TypeVar("S", bound=Statement)
 
@@ -30,7 +31,13 @@ class Verifier(Protocol):
 
 
 def sign(key: PrivateKey, body: Statement) -> bytes:
-    return dsse.sign(key, dsse.statement(body.KIND, body.subjects(), body.model_dump()))
+    """The envelope of a statement, in its own version. Raises NeedsLaterVersion."""
+    if body.version == 1:
+        fields = convert.downgraded(body)
+        subjects = convert.STATEMENTS[body.KIND].model_construct(**fields).subjects()
+    else:
+        fields, subjects = body.model_dump(), body.subjects()
+    return dsse.sign(key, dsse.statement(body.KIND, subjects, fields, body.version))
 
 
 def verified(kind: type[S], envelope: bytes, keys: Iterable[PublicKey]) -> Signed[S]:
@@ -49,13 +56,38 @@ def certify_node(
     return sign(site_key, Certificate(site=site, node=node, key=key.text, expires=expires))
 
 
+def is_of_kind(kind: type[Statement], envelope: bytes) -> bool:
+    """Whether an envelope claims to be of this kind, in a version that this release reads."""
+    return _predicate_type(read_json(dsse.split(envelope)[0])) in _versions(kind)
+
+
+def _predicate_type(content: object) -> str:
+    return str(content.get("predicateType") if isinstance(content, dict) else None)
+
+
+def _versions(kind: type[Statement]) -> dict[str, int]:
+    return {dsse.predicate_type(kind.KIND, version): version for version in kind.VERSIONS}
+
+
 def _parse(kind: type[S], payload: bytes) -> S:
-    content = read_json(payload)
-    expected = dsse.statement(kind.KIND, {}, None)["predicateType"]
-    found = content.get("predicateType") if isinstance(content, dict) else None
-    if found != expected:
-        raise EvidenceError(f"its type is {str(found)[:60]!r}; this release reads {expected}")
-    body = kind.parse(content.get("predicate"))
-    if content != dsse.statement(kind.KIND, body.subjects(), content["predicate"]):
+    """Read a payload by the rules of its own version, and return it in the current format."""
+    content, known = read_json(payload), _versions(kind)
+    found = _predicate_type(content)
+    if (version := known.get(found)) is None:
+        later = found.startswith(dsse.predicate_type(kind.KIND, 0)[:-1])
+        raise EvidenceError(
+            f"its type is {found[:60]!r}; this release reads {' and '.join(known)}"
+            + (". Upgrade heldout" if later else "")
+        )
+    predicate = content.get("predicate")
+    if isinstance(predicate, dict) and "version" in predicate:
+        raise EvidenceError("version: only the predicate type may give it")
+    if version == 1:
+        written = convert.STATEMENTS[kind.KIND].parse(predicate)
+        body = kind.parse(convert.upgraded(written))
+    else:
+        fields = predicate | {"version": version} if isinstance(predicate, dict) else predicate
+        written = body = kind.parse(fields)
+    if content != dsse.statement(kind.KIND, written.subjects(), predicate, version):
         raise EvidenceError("its subjects or fields are not those of its content")
     return body

@@ -114,7 +114,7 @@ class Books:
     def entries(self):
         for index, row in enumerate(self.rows):
             named = {name: sha256(data) for name, data in row.documents.items()}
-            yield Entry(index=index, salt=row.salt, event=changed(row.event, documents=named))
+            yield Entry.new(index, row.salt, changed(row.event, documents=named))
 
     def checkpoint(self, size=None):
         def root(leaves):
@@ -138,7 +138,7 @@ class Books:
                 if data in last:
                     text = base64.b64encode(data).decode()
                     lines.append({"document": text, "last": last.pop(data)})
-            lines.append({"leaf": entry.leaf().hex()} if row.hidden else entry.model_dump())
+            lines.append({"leaf": entry.leaf().hex()} if row.hidden else entry.as_json())
         return [json.dumps(line).encode() + b"\n" for line in lines]
 
     def audit(self, lines=None, trust=None, **asked):

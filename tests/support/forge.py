@@ -3,6 +3,9 @@
 The links between statements, the record and the ledger are all made anew, so a bundle has only
 the defect that its hook gave it. A hook is a function that changes a value in place, or a table
 of dotted paths and new values, in which a function stands for what it makes of the old value.
+
+Hooks see a statement of any version laid out as in version 1, so that one table of defects serves
+every version. Version 2's own fields, such as `label` and `manifest`, are there too.
 """
 
 import copy
@@ -31,16 +34,20 @@ from heldout.formats.node import RunStatement as Run
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Job, Member, Record, Stop
 from heldout.formats.trust import Trust
+from heldout.formats.v1.convert import downgraded
 from heldout.verdict import chain, result
 from heldout.verdict.summary import summarise
 from heldout_control.ledger import export
 from heldout_control.ledger.cosignatures import Cosignatures
 from heldout_control.ledger.log import Ledger
-from rig import ECHO_MODEL, Desk
+from rig import ECHO_MODEL, Desk, flat
 
 KEYS = defaultdict(PrivateKey.generate)
 ORIGIN = "test/ledger"
 OTHER = sha256(b"something else")
+MANIFEST = sha256(b"a manifest")  # of each folder that a hook adds, unless it gives one
+BASE = sha256(b"a base image")
+ROLES = ("model", "relay", "harness")
 # By hook: the member, its format and its rightful signer.
 STATEMENTS = {
     "terms": (Member.TERMS, Terms, "evaluator"),
@@ -68,9 +75,28 @@ class RealRun:
     desk: Desk | None  # None for the frozen run
     bundle: Path | None
     members: dict[str, bytes]
+    version: int = 2
 
     def says(self, member):
-        return read_json(dsse.split(self.members[member])[0])["predicate"]
+        return flat(read_json(dsse.split(self.members[member])[0])["predicate"])
+
+
+def _listed(body):
+    """A statement that `flat` laid out, as version 2 writes it."""
+    body = copy.deepcopy(body)
+    if "relay" in body and "nonce" in body:
+        sealed = {"name": "data", "extent": body.pop("data")}
+        sealed |= {name: body.pop(name) for name in ("terms", "ciphertext")}
+        parts = {role: body.pop(role) for role in ROLES}
+        containers = [{"name": role, "role": role} | part for role, part in parts.items() if part]
+        for part in containers:
+            for blob in (part["image"], *part["inputs"].values()):
+                blob.setdefault("manifest", MANIFEST if blob["kind"] == "folder" else None)
+        return {"sealed": [sealed], "containers": containers} | body
+    if observed := body.get("observed"):
+        ciphertext = observed.pop("ciphertext")
+        observed.setdefault("ciphertexts", {"data": ciphertext} if ciphertext else {})
+    return body
 
 
 _MADE = {}
@@ -84,12 +110,17 @@ def real_run(tmp_path_factory, lab=None):
 
 
 @cache
-def frozen_run():
-    """The lab's run of the digits in the frozen sample, which takes no cluster to get."""
-    with tarfile.open(CHECKOUT / "tests/frozen" / "v1.tar.xz") as sample:
+def frozen_run(version=1, logged=False):
+    """The lab's run of the digits in the frozen sample, to be signed afresh in this version.
+
+    With `logged`, it has a start-up log, as `real_run` does.
+    """
+    with tarfile.open(CHECKOUT / "tests/frozen/v1.tar.xz") as sample:
         data = sample.extractfile("./lab.zip").read()
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        return RealRun(None, None, {name: archive.read(name) for name in archive.namelist()})
+        members = {name: archive.read(name) for name in archive.namelist()}
+    members |= {Member.START_LOG: b"loading\n"} if logged else {}
+    return RealRun(None, None, members, version)
 
 
 def _run(desk):
@@ -120,6 +151,19 @@ def harness_on_node(observed):
     del observed["networks"]["harness"]
     for view in observed["processes"]["harness"]:
         view["namespaces"]["net"] = observed["runner_namespaces"]["net"]
+
+
+def on_base(*roles, base=BASE):
+    """The runner saw these folder images at /app, on the site's base image."""
+
+    def observe(observed):
+        observed["runtime"]["base_image"] = base
+        mount = {"origin": "node-memory", "type": "tmpfs", "writable": False, "target": "/app"}
+        for role in roles:
+            for view in observed["processes"][role]:
+                view["mounts"].append(mount | {"source": f"/{role}/image"})
+
+    return observe
 
 
 def with_input(role, **blob):
@@ -154,14 +198,24 @@ class Forged:
 
     Hooks: each name in STATEMENTS, and `policy`, `job`, `trust`, `before` (the members that the
     operator is about to record), `events` (the ledger's) and `after` (the finished members).
+    `versions` maps a statement's hook to another version than the run's.
     `signers` maps a hook's name, or `ledger`, to another key's name. The members in `without` are
     signed and linked to, but left out. `stop` and `admitted` go into the record.
     """
 
     def __init__(
-        self, real, *, signers=(), without=(Member.DENIAL,), stop=None, admitted=True, **hooks
+        self,
+        real,
+        *,
+        signers=(),
+        versions=(),
+        without=(Member.DENIAL,),
+        stop=None,
+        admitted=True,
+        **hooks,
     ):
         self._real, self._signers, self._hooks = real, dict(signers), hooks
+        self._versions, self._containers = dict(versions), []
         self._stop, self._admitted = stop and Stop(reason=stop), admitted
         self.members = dict(real.members)
         self.trust = self._trust()
@@ -204,15 +258,36 @@ class Forged:
         body = self._hooked(name, said | fields)
         if kind is Terms:
             self._ciphertext = body["ciphertext"]
-        if kind is Record:
+        version = self._version_of(name)
+        if version > 1:
+            body = self._in_version_2(kind, body)
+        if kind is Plan:
+            listed = {s["name"]: s["ciphertext"] for s in body.get("sealed", ())}
+            subjects = listed if version > 1 else {"ciphertext": body["ciphertext"]}
+        elif kind is Record:
             subjects = body["members"]
         elif kind is Certificate:
             subjects = {"key": sha256(PublicKey.from_text(body["key"]).raw)}
         else:
             subjects = {kind.SUBJECT: body[kind.SUBJECT]}
         key = KEYS[self._signers.get(name, signer)]
-        self.members[member] = dsse.sign(key, dsse.statement(kind.KIND, subjects, body))
+        self.members[member] = dsse.sign(key, dsse.statement(kind.KIND, subjects, body, version))
         return sha256(self.members[member])
+
+    def _version_of(self, name):
+        return self._versions.get(name, min(self._real.version, max(STATEMENTS[name][1].VERSIONS)))
+
+    def _in_version_2(self, kind, body):
+        """The runner found the manifests that the forger itself put into the plan."""
+        body = _listed(body)
+        if kind is Plan:
+            self._containers = body["containers"]
+        for part in self._containers if kind is KeyRequest else ():
+            blobs = {f"inputs/{n}": b for n, b in part["inputs"].items()} | {"image": part["image"]}
+            added = {path: MANIFEST for path, b in blobs.items() if b["manifest"] == MANIFEST}
+            if copies := body["observed"]["copies"].get(part["name"]):
+                copies["manifests"] = added | copies.get("manifests", {})
+        return body
 
     def _sign_statements(self):
         sign, evaluator, broker = self._sign, KEYS["evaluator"].public, KEYS["broker"].public
@@ -228,7 +303,8 @@ class Forged:
         request = sign("request", plan=plan, prolog=prolog)
         release = sign("release", request=request, plan=plan, terms=terms, time=now)
         sign("denial", request=request, plan=plan, reason="node-swap", detail="")
-        run = sign("run", prolog=prolog, plan=plan, request=request, release=release)
+        log = sha256(self.members[Member.START_LOG]) if Member.START_LOG in self.members else None
+        run = sign("run", prolog=prolog, plan=plan, request=request, release=release, start_log=log)
         sign("receipt", prolog=prolog, run=run)
 
     def _sign_record(self):
@@ -245,7 +321,7 @@ class Forged:
             policy=evidence.prolog.body.policy if evidence.prolog else OTHER,
             stop=self._stop and self._stop.model_dump(),
             job=job,
-            summary=summary.model_dump(),
+            summary=summary.model_dump() if self._version_of("record") > 1 else downgraded(summary),
             members=digests,
         )
 

@@ -9,7 +9,8 @@ from heldout.crypto import age
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.formats.node import Denial, KeyRequest, Prolog
-from heldout.formats.plan import Resumption, Terms
+from heldout.formats.observed import Observed
+from heldout.formats.plan import Plan, Resumption, Terms
 from heldout.formats.record import Member
 from heldout.verdict import result
 from heldout_app.evaluator import artifacts, pin_plan
@@ -19,6 +20,19 @@ from heldout_control.interface import KeyCase
 
 
 def changed(value, **fields):
+    """A copy with other values. A plan's sealed data and containers may be given by name."""
+    if isinstance(value, Plan):
+        names = {"terms": "terms", "ciphertext": "ciphertext", "data": "extent"}
+        sealed = {new: fields.pop(old) for old, new in names.items() if old in fields}
+        parts = [fields.pop(part.name, part) for part in value.containers]
+        lists = {
+            "sealed": [changed(value.sealed[0], **sealed)],
+            "containers": list(filter(None, parts)),
+        }
+        fields = lists | fields
+    if isinstance(value, Observed) and "ciphertext" in fields:
+        fields["ciphertexts"] = {"data": fields.pop("ciphertext")}
+    assert fields.keys() <= type(value).model_fields.keys()
     return value.model_copy(update=fields)
 
 
@@ -98,6 +112,7 @@ class Asker:
     def request(self, signer=None, **observed):
         self.identity = age.generate_identity()
         body = KeyRequest(
+            version=self.plan.version,
             plan=self.plane.runs.get(self.number).documents[Member.PLAN],
             prolog=sha256(self.prolog),
             nonce=self.plan.nonce,

@@ -58,9 +58,21 @@ def until(ready, seconds=90):
     return value
 
 
+def flat(said):
+    """What a statement says, with version 2's lists laid out as version 1 has them."""
+    if "containers" in said:
+        [sealed] = said.pop("sealed")
+        said |= {"terms": sealed["terms"], "ciphertext": sealed["ciphertext"]}
+        said |= {"data": sealed["extent"], "model": None}
+        said |= {part["name"]: part for part in said.pop("containers")}
+    if "ciphertexts" in (observed := said.get("observed") or {}):
+        observed["ciphertext"] = observed.pop("ciphertexts").get("data")
+    return said
+
+
 def predicate(bundle, member):
     with zipfile.ZipFile(bundle) as archive:
-        return json.loads(dsse.split(archive.read(member))[0])["predicate"]
+        return flat(json.loads(dsse.split(archive.read(member))[0])["predicate"])
 
 
 @dataclass

@@ -102,7 +102,10 @@ class RemoteView:
         self.blobs: Receiver = _Receiver(connection, "/blobs")
 
     def site_view(self) -> SiteView:
-        return self._to.ask(SiteView, "GET", "/site")
+        view = self._to.ask(SiteView, "GET", "/site", versions=1)
+        # A service that states none is of the first release.
+        site = view.site.model_copy(update={"plan_versions": view.site.plan_versions or [1]})
+        return view.model_copy(update={"site": site})
 
     def register(self, envelope: bytes, data_key: bytes | None) -> DatasetView:
         body = wire.Registration(envelope=envelope, data_key=data_key)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from heldout import statements
-from heldout.encoding import read_json
 from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.ledger import Entry, Event
 from heldout.formats.plan import Plan, Terms
@@ -158,7 +157,7 @@ class Listing:
 
     def _entry(self, index: int) -> Entry:
         [(salt, event)] = self._db.rows("SELECT salt, event FROM events WHERE position = ?", index)
-        return Entry(index=index, salt=salt, event=Event.parse(read_json(event)))
+        return Entry.load(index, salt, event)
 
     def _leaf(self, index: int) -> Leaf:
         entry = self._entry(index)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from heldout import statements
 from heldout.crypto import age, merkle
@@ -16,7 +16,7 @@ from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import printable
 from heldout.formats.node import Denial, Release
-from heldout.formats.plan import Terms
+from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import chain
@@ -193,7 +193,7 @@ class Broker:
                 return bytes(earlier[0][1])
             if not self._trust().counts((key := self._key()).public.id):
                 raise ReasonError("key-refused", "the broker's own key was revoked")
-            answer, wrapped = self._answer(e, faults, case, request, e.plan.digest)
+            answer, wrapped = self._answer(e, faults, case, request, e.plan)
             statement = statements.sign(key, answer)
             number = answer.number if isinstance(answer, Release) else None
             row = (terms, nonce, request, statement, number, wrapped)
@@ -201,8 +201,18 @@ class Broker:
         return statement
 
     def _answer(
-        self, e: chain.Evidence, faults: dict[str, str], case: KeyCase, request: str, plan: str
+        self,
+        e: chain.Evidence,
+        faults: dict[str, str],
+        case: KeyCase,
+        request: str,
+        plan: statements.Signed[Plan],
     ) -> tuple[Release | Denial, str | None]:
+        about: dict[str, Any] = {
+            "version": plan.body.version,
+            "request": request,
+            "plan": plan.digest,
+        }
         # Either count may have come back from a backup, so the higher one holds.
         number = 1 + max(self.releases(case.terms), min(case.releases, 2**52))
         try:
@@ -210,7 +220,7 @@ class Broker:
                 raise ReasonError("dataset-revoked")
             if self.is_frozen(case.terms):
                 raise ReasonError("dataset-frozen", "the broker's own home was restored")
-            if self._db.one("SELECT 1 FROM withdrawn WHERE plan = ?", plan):
+            if self._db.one("SELECT 1 FROM withdrawn WHERE plan = ?", plan.digest):
                 raise ReasonError("cancelled")
             if faults:
                 raise EvidenceError(next(iter(faults.values())))
@@ -225,11 +235,9 @@ class Broker:
         except ReasonError as error:
             reason, detail = error.code, error.detail
         else:
-            release = Release(
-                request=request, plan=plan, terms=case.terms, number=number, time=checked.time
-            )
+            release = Release(**about, terms=case.terms, number=number, time=checked.time)
             return release, base64.b64encode(wrapped).decode()
-        return Denial(request=request, plan=plan, reason=reason, detail=printable(detail)), None
+        return Denial(**about, reason=reason, detail=printable(detail)), None
 
     def undelivered(self, terms: str | None = None) -> list[bytes]:
         """Answers that a crash, or a lost connection, kept from the ledger or from their job."""

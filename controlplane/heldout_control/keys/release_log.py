@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from heldout import statements
 from heldout.crypto import dsse
-from heldout.encoding import read_json, sha256
+from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.ledger import EventKind
 from heldout.formats.node import Answer, Denial, Release
-from heldout.formats.plan import Terms
+from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Member
 from heldout_control.interface import AWAITS_BROKER, REPORT_SECONDS, Consistency, KeyCase, Logged
 from heldout_control.ledger.datasets import Datasets, check_standing
@@ -26,8 +26,7 @@ _MOST_CASE_BYTES = 32 << 20  # in one reply, of which a broker reads 64 MiB in b
 
 
 def read_answer(statement: bytes) -> Release | Denial:
-    content = read_json(dsse.split(statement)[0])
-    if isinstance(content, dict) and content.get("predicateType") == "urn:heldout:release:v1":
+    if statements.is_of_kind(Release, statement):
         return statements.unverified(Release, statement)
     return statements.unverified(Denial, statement)
 
@@ -159,6 +158,9 @@ class ReleaseLog:
         request = documents.get(Member.REQUEST, sha256(b""))
         if "requested" not in run or answer.request != request:
             raise EvidenceError("the answer is to a request that the ledger does not hold")
+        plan = statements.unverified(Plan, self._ledger.document(documents[Member.PLAN]))
+        if answer.version != plan.version:
+            raise EvidenceError("the answer is not of the plan's version")
         if isinstance(answer, Release) and answer.terms != run.terms:
             raise EvidenceError("the release names other terms")
         if earlier not in (None, sha256(statement)):

@@ -3,11 +3,11 @@
 import base64
 from collections.abc import Collection, Iterator
 
-from heldout.encoding import read_json
+from heldout.encoding import canonical, read_json
 from heldout.errors import InputError
 from heldout.formats.base import Format
 from heldout.formats.export import MAX_DATASETS, Document, Header, Hidden
-from heldout.formats.ledger import Entry, Event
+from heldout.formats.ledger import Entry
 from heldout_control.interface import NotFound
 from heldout_control.ledger.cosignatures import Cosignatures
 from heldout_control.ledger.log import Ledger
@@ -43,7 +43,7 @@ def pieces(
     return _joined(_lines(ledger, header, size))
 
 
-def _lines(ledger: Ledger, header: Header, size: int) -> Iterator[Format]:
+def _lines(ledger: Ledger, header: Header, size: int) -> Iterator[Format | Entry]:
     yield header
     shown = set(header.datasets)
     last: dict[str, int] = {}
@@ -51,7 +51,7 @@ def _lines(ledger: Ledger, header: Header, size: int) -> Iterator[Format]:
         if terms in shown:
             last |= dict.fromkeys(read_json(event)["documents"].values(), index)
     for index, salt, event, terms in _rows(ledger, size):
-        entry = Entry(index=index, salt=salt, event=Event.parse(read_json(event)))
+        entry = Entry.load(index, salt, event)
         if terms not in shown:
             yield Hidden(leaf=entry.leaf().hex())
             continue
@@ -69,10 +69,10 @@ def _rows(ledger: Ledger, size: int) -> Iterator[tuple[int, str, bytes, str]]:
         yield from ledger.db.rows(query, start, min(start + _PAGE, size))
 
 
-def _joined(lines: Iterator[Format]) -> Iterator[bytes]:
+def _joined(lines: Iterator[Format | Entry]) -> Iterator[bytes]:
     piece = bytearray()
     for line in lines:
-        piece += line.encode() + b"\n"
+        piece += (canonical(line.as_json()) if isinstance(line, Entry) else line.encode()) + b"\n"
         if len(piece) >= _PIECE:
             yield bytes(piece)
             piece.clear()

@@ -9,9 +9,9 @@ from pathlib import Path
 from heldout import bundle
 from heldout.crypto import merkle, signed_note
 from heldout.crypto.keys import PrivateKey
-from heldout.encoding import read_json, sha256
+from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout.formats.ledger import Entry, Event, EventKind, Proof, ProvenEntry
+from heldout.formats.ledger import Entry, Event, EventKind, write_proof
 from heldout.formats.record import Job, Stop
 from heldout_control.database import Database, Schema
 
@@ -104,8 +104,8 @@ class Ledger:
         with self.db.transaction():
             if self.db.one("SELECT 1 FROM events WHERE run = ? AND kind = ?", run, kind):
                 return False
-            entry = Entry(index=self.size(), salt=secrets.token_hex(16), event=event)
-            row = (entry.index, entry.salt, event.encode(), kind, terms, run)
+            entry = Entry.new(self.size(), secrets.token_hex(16), event)
+            row = (entry.index, entry.salt, entry.stored, kind, terms, run)
             self.db.rows("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", *row)
             for name, data in documents.items():
                 self.db.rows("INSERT OR IGNORE INTO documents VALUES (?, ?)", named[name], data)
@@ -118,10 +118,7 @@ class Ledger:
 
     def entries(self, run: int) -> list[Entry]:
         query = "SELECT position, salt, event FROM events WHERE run = ? ORDER BY position"
-        return [
-            Entry(index=index, salt=salt, event=Event.parse(read_json(event)))
-            for index, salt, event in self.db.rows(query, run)
-        ]
+        return [Entry.load(*row) for row in self.db.rows(query, run)]
 
     def document(self, digest: str) -> bytes:
         return bytes(self.db.one("SELECT data FROM documents WHERE digest = ?", digest))
@@ -142,11 +139,9 @@ class Ledger:
         """A signed checkpoint, and the proof of the run's events of these kinds under it."""
         entries = [entry for entry in self.entries(run) if entry.event.kind in kinds]
         size = size or self.size()
-        proven, subtree = [], cache(self._subtree)  # the paths have most nodes in common
-        for entry in entries:
-            path = merkle.inclusion_proof(entry.index, size, subtree)
-            proven.append(ProvenEntry(**dict(entry), path=[node.hex() for node in path]))
-        return self.checkpoint(size), Proof(entries=proven).encode()
+        subtree = cache(self._subtree)  # the paths have most nodes in common
+        proof = [(entry, merkle.inclusion_proof(entry.index, size, subtree)) for entry in entries]
+        return self.checkpoint(size), write_proof(proof)
 
     def _subtree(self, level: int, position: int) -> bytes:
         query = "SELECT hash FROM tree WHERE level = ? AND position = ?"

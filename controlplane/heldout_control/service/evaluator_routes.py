@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Annotated, Any, cast
 
 from fastapi import Query
-from fastapi.responses import StreamingResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 
 from heldout.bundle import zipping
 from heldout_control.evaluator_view import EvaluatorView
@@ -21,9 +21,11 @@ blobs = uploads.router(
 )
 
 
-@router.get("/site")
-def site_view(view: CallersView) -> SiteView:
-    return view.site_view()
+@router.get("/site", response_model=SiteView)
+def site_view(view: CallersView, versions: bool = False) -> JSONResponse:
+    """`site.plan_versions` is given only with `versions`, since the first clients refuse it."""
+    left_out = {} if versions else {"site": {"plan_versions"}}
+    return JSONResponse(view.site_view().model_dump(mode="json", exclude=left_out))
 
 
 @router.get("/datasets")

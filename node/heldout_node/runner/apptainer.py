@@ -2,33 +2,40 @@
 
 import json
 import os
+import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
-from heldout import layout
+from heldout import layout, sif
 from heldout.errors import ReasonError
 from heldout.formats import observed
-from heldout.formats.base import Role, printable
+from heldout.formats.base import printable
 from heldout.formats.plan import Blob
 from heldout_node import linux
 from heldout_node.runner import seccomp
+from heldout_node.runner.process_runtime import ProcessRuntime
 from heldout_node.runner.sandbox import Sandbox, User
+from heldout_node.settings import BASE_IMAGE
 
 RUNSCRIPT = "/.singularity.d/runscript"
+_INSTALL = Path(__file__).parents[3]
 _PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 # --nv would bind this daemon's socket into the model's container.
 _NVIDIA_SOCKETS = Path("/run/nvidia-persistenced")
 
 
-class Apptainer:
-    def __init__(self, program: str) -> None:
-        self._program = program
+class Apptainer(ProcessRuntime):
+    def __init__(self, program: str, base_image: Path = _INSTALL / BASE_IMAGE) -> None:
+        self._program, self._installed_base = program, base_image
+        self._base: Path | None = None
 
-    def prepare(self, memory: Path, users: dict[Role, User]) -> observed.Runtime:
+    def prepare(self, memory: Path, users: Mapping[str, User], *, base: bool) -> observed.Runtime:
+        self._memory = memory
         (memory / "seccomp.json").write_text(json.dumps(seccomp.profile()))
         # Apptainer refuses a uid that has no name, and subordinate uids have none.
         passwd = [f"{r}:x:{u.uid}:{u.gid}::{layout.HOME}:/bin/sh\n" for r, u in users.items()]
-        group = [f"heldout:x:{users['model'].gid}:\n"]
+        group = [f"heldout:x:{users['harness'].gid}:\n"]
         # It looks root up too, and not every host has a name service that makes root up.
         passwd.append("root:x:0:0::/:/bin/sh\n")
         group.append("root:x:0:\n")
@@ -46,10 +53,25 @@ class Apptainer:
             check=True,
             timeout=60,
         ).stdout
-        return observed.Runtime(name="apptainer", version=printable(version.split()[-1]))
+        return observed.Runtime(
+            name="apptainer",
+            version=printable(version.split()[-1]),
+            base_image=self._copy_base() if base else None,
+        )
+
+    def _copy_base(self) -> str:
+        """Copy the install's base image to where every container can read it, and hash the copy."""
+        if not self._installed_base.is_file():
+            raise ReasonError(
+                "image-unusable",
+                "this node's install has no base image. The centre must install the node again, "
+                "or the operator must set plan_versions = [1] in site.toml",
+            )
+        self._base = Path(shutil.copyfile(self._installed_base, self._memory / BASE_IMAGE))
+        return sif.digest_of(self._base)
 
     def load(self, image: Blob, path: Path, user: User) -> None:
-        if image.kind != "sif":
+        if image.kind != "sif" and self._base is None:
             raise ReasonError("image-unusable", "Apptainer needs a SIF; use heldout build")
 
     def command(self, sandbox: Sandbox, init: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -57,19 +79,21 @@ class Apptainer:
         env = {"PATH": _PATH, "HOME": scratch}
         env |= {f"APPTAINER_{name}DIR": scratch for name in ("CONFIG", "CACHE", "TMP")}
         env |= {f"APPTAINERENV_{name}": value for name, value in sandbox.env.items()}
-        user = sandbox.user
+        user, image, binds = sandbox.user, sandbox.folder / "image", sandbox.binds
+        if sandbox.code_target and self._base:
+            image, binds = self._base, [(image, sandbox.code_target, False), *binds]
         become = (f"--reuid={user.uid}", f"--regid={user.gid}", "--clear-groups")
         command = [
             *("prlimit", *(f"--{name}={value}" for name, value in sandbox.limits.items())),
             *("setpriv", *(become if user.uid != os.geteuid() else ())),
             *("--no-new-privs", self._program, "--quiet", "exec", "--userns", "--containall"),
             # Apptainer's own PID 1 would be one more program within the model's reach.
-            *("--no-init", "--no-eval", "--uts", f"--hostname={sandbox.role}", "--cwd=/"),
+            *("--no-init", "--no-eval", "--uts", f"--hostname={sandbox.name}", "--cwd=/"),
             *("--no-mount=sys,hostfs,cwd,bind-paths,tmp,home", f"--home={layout.HOME}"),
             f"--security=seccomp:{sandbox.folder.parent / 'seccomp.json'}",
-            *(f"--bind={s}:{target}:{'rw' if w else 'ro'}" for s, target, w in sandbox.binds),
+            *(f"--bind={s}:{target}:{'rw' if w else 'ro'}" for s, target, w in binds),
             *(["--nv"] if sandbox.gpus else []),
-            str(sandbox.folder / "image"),
+            str(image),
             *init,
             *(sandbox.command or [RUNSCRIPT]),
             *sandbox.arguments,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from heldout_node import linux, logs
 from heldout_node.runner.network import Network
-from heldout_node.runner.sandbox import Runtime, Sandbox
+from heldout_node.runner.sandbox import Sandbox
 
 # A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
 _RUN = 'echo >&0; "$@"; exit $?'
@@ -44,6 +44,11 @@ class Log:
         return self.so_far()
 
 
+def init_command(*, held: bool) -> list[str]:
+    """A container's PID 1, to be followed by its program."""
+    return ["/bin/sh", "-c", _HOLD if held else _RUN, "init"]
+
+
 class Container:
     """PID 1 says that it is in place. With `held`, it waits for `release` to start the program.
 
@@ -51,9 +56,15 @@ class Container:
     """
 
     def __init__(
-        self, runtime: Runtime, sandbox: Sandbox, network: Network, log_bytes: int, *, held: bool
+        self,
+        command: list[str],
+        env: dict[str, str],
+        sandbox: Sandbox,
+        network: Network,
+        log_bytes: int,
+        *,
+        held: bool,
     ) -> None:
-        command, env = runtime.command(sandbox, ["/bin/sh", "-c", _HOLD if held else _RUN, "init"])
         kind = socket.SOCK_STREAM if held else socket.SOCK_SEQPACKET
         self.control, theirs = network.call(lambda: socket.socketpair(socket.AF_UNIX, kind))
         reader, writer = os.pipe()

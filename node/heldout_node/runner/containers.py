@@ -1,7 +1,6 @@
 """Starts and drives a run's containers: the probe, then model, relay and harness."""
 
 import json
-import os
 import resource
 import socket
 import subprocess
@@ -12,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from heldout import layout
 from heldout.errors import ReasonError
-from heldout.formats.base import Role
 from heldout.formats.node import Counts
 from heldout.formats.observed import Probe
-from heldout.formats.plan import Model, Plan
+from heldout.formats.plan import Model, Plan, Relay
 from heldout.verdict.conditions import CONTROL_PROBE
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
@@ -48,18 +46,20 @@ def _answers(control: socket.socket) -> bool:
 class Parts:
     def __init__(self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch) -> None:
         self._plan, self._memory, self._runtime, self._watch = plan, memory, runtime, watch
-        self.containers: dict[Role, Container] = {}
+        self._specs = layout.containers(plan)
+        self.containers: dict[str, Container] = {}
         self.calls_log = memory.path / "calls.log"
-        self.closed: dict[Role, Network] = {"model": Network(isolated=True)} if plan.model else {}
-        if plan.harness.network == "none":
-            self.closed["harness"] = Network(isolated=True)
-        self._harness_network = self.closed.get("harness") or Network(isolated=False)
+        self.closed = {name: Network(isolated=True) for name in layout.closed_networks(plan)}
+        self._node_network = Network(isolated=False)
         self._relaying = False
         self.proxy: Proxy | None = None
 
     @property
-    def running(self) -> dict[Role, Container]:
-        """Without a model, the relay's image ran only as the probe."""
+    def running(self) -> dict[str, Container]:
+        """The containers that stand while the data is open.
+
+        Without a model, the relay's image ran only as the probe.
+        """
         return {role: self.containers[role] for role in self._plan.running}
 
     def probe(
@@ -98,7 +98,10 @@ class Parts:
 
     def _start_three(self, served: Model, env: dict[str, str]) -> None:
         plan = self._plan
-        listeners = [self.closed["model"].call(self._unix_listener)]
+        # The runner makes the socket and hands it over, so the relay needs no mount for it.
+        path = self._memory.path / "harness" / "run" / Path(layout.RELAY_SOCKET).name
+        caller = self._memory.user(self._specs["harness"])
+        listeners = [self._runtime.connect(path, caller, self.closed["model"])]
         env = env | {"HELDOUT_RELAY_SOCKET": layout.RELAY_SOCKET}
         if network := self.closed.get("harness"):
             listeners.append(network.call(_listener))
@@ -162,52 +165,38 @@ class Parts:
         return Counts(**{name: counts[name] for name in Counts.model_fields})
 
     def _start(
-        self, role: Role, env: dict[str, str], arguments: list[str] | None = None
+        self, name: str, env: dict[str, str], arguments: list[str] | None = None
     ) -> Container:
-        part, limits = self._plan.parts()[role], self._plan.limits
-        root, ambient = self._memory.path, {} if role == "relay" else self._plan.ambient
+        spec, limits, memory = self._specs[name], self._plan.limits, self._memory
+        part, ours = spec.part, isinstance(spec.part, Relay)
+        ambient = {} if ours else self._plan.ambient
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         sandbox = Sandbox(
-            role=role,
-            user=self._memory.users[role],
-            folder=root / role,
+            name=name,
+            user=memory.user(spec),
+            folder=memory.path / name,
             kind=part.image.kind,
-            binds=[
-                (Path(f"{root}{b.source}"), b.target, b.writable)
-                for b in layout.binds(role, self._plan)
-            ],
+            binds=[(memory.at(b.source), b.target, b.writable) for b in spec.binds],
             env={"PYTHONUNBUFFERED": "1", **ambient, **part.env, **env},
             command=part.command,
             arguments=arguments or [],
             limits={
                 "core": 0,
                 "msgqueue": 0,
-                "nproc": 1024 if role == "relay" else limits.processes,
-                "nofile": min(most_files, 1024 if role == "relay" else limits.open_files),
+                "nproc": 1024 if ours else limits.processes,
+                "nofile": min(most_files, 1024 if ours else limits.open_files),
             },
-            node_network=role == "harness" and "harness" not in self.closed,
-            gpus=layout.has_gpus(role, self._plan),
-            fixed_addresses=role != "relay" and not self._plan.address_randomisation,
+            node_network=spec.network is None,
+            gpus=spec.gpus > 0,
+            fixed_addresses=spec.fixed_addresses,
+            code_target=spec.code.target if spec.code else None,
         )
-        network = self._harness_network if role == "harness" else self.closed[self._plan.running[0]]
-        container = Container(
-            self._runtime, sandbox, network, log_limit(role, limits), held=role != "relay"
-        )
-        self.containers[role] = container
-        return container
+        network = self.closed[spec.network] if spec.network else self._node_network
+        started = self._runtime.start(sandbox, network, log_limit(name, limits), held=not ours)
+        self.containers[name] = started
+        return started
 
-    def _unix_listener(self) -> socket.socket:
-        """The runner makes the socket and hands it over, so the relay needs no mount for it."""
-        listener = socket.socket(socket.AF_UNIX)
-        name, user = Path(layout.RELAY_SOCKET).name, self._memory.users["harness"]
-        folder = os.open(self._memory.path / "harness" / "run", os.O_PATH)
-        listener.bind(f"/proc/self/fd/{folder}/{name}")  # the full path may not fit in an address
-        os.chown(name, user.uid, user.gid, dir_fd=folder)
-        os.close(folder)
-        listener.listen(4096)
-        return listener
-
-    def _in_place(self, role: Role, container: Container) -> None:
+    def _in_place(self, role: str, container: Container) -> None:
         if not self._watch.until(container.message, _OWN_SECONDS, "image-unusable"):
             raise self._broken(container, "image-unusable", f"the {role}'s: ")
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from heldout import archive, sif
 from heldout.errors import ReasonError
-from heldout.formats.base import Role, printable
+from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.verdict import layers
 from heldout_node.runner import observe
@@ -29,14 +29,14 @@ _DETAIL = 200  # characters, each at most two bytes in JSON
 
 class Execution:
     def __init__(self) -> None:
-        self._inventories: dict[Role, bytes] = {}
+        self._inventories: dict[str, bytes] = {}
         self.checks: dict[str, str | None] = {}
         self._processes: dict[tuple[int, int], dict[str, Any]] = {}
         self._room, self._cut = _TREE_BYTES, False
         self._use: dict[str, float] = {}
         self._began = self._next_look = self._cpu_before = 0.0
 
-    def note_image(self, role: Role, image: Path) -> None:
+    def note_image(self, role: str, image: Path) -> None:
         if inventory := sif.attachment(image, _INVENTORY, _INVENTORY_BYTES):
             self._inventories[role] = inventory
 
@@ -53,13 +53,13 @@ class Execution:
         self._began, self._cpu_before = time.monotonic(), _children_cpu()
         self._next_look = self._began + 0.05
 
-    def look(self, containers: Mapping[Role, Container]) -> None:
+    def look(self, containers: Mapping[str, Container]) -> None:
         """Sample the processes, ever more seldom, so that a long run pays next to nothing."""
         if (now := time.monotonic()) >= self._next_look:
             self._sample(containers)
             self._next_look = now + min(5, 0.1 + (now - self._began) / 4)
 
-    def end(self, containers: Mapping[Role, Container], memory: Path) -> None:
+    def end(self, containers: Mapping[str, Container], memory: Path) -> None:
         space = os.statvfs(memory)
         self._use = {
             "harness_seconds": round(time.monotonic() - self._began, 3),
@@ -69,7 +69,7 @@ class Execution:
         }
         self._sample(containers)
 
-    def _sample(self, containers: Mapping[Role, Container]) -> None:
+    def _sample(self, containers: Mapping[str, Container]) -> None:
         for role, container in containers.items():
             if container.process.returncode is not None:
                 continue  # its pid may be another's by now
@@ -77,7 +77,7 @@ class Execution:
                 with suppress(OSError, KeyError):  # it has ended
                     self._note_process(role, pid, status)
 
-    def _note_process(self, role: Role, pid: int, status: dict[str, list[str]]) -> None:
+    def _note_process(self, role: str, pid: int, status: dict[str, list[str]]) -> None:
         numbers = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         with open(f"/proc/{pid}/cmdline", "rb") as file:
             command = file.read(_DETAIL).replace(b"\0", b" ").decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Fills node memory: each role's folders, checked copies of images and inputs, and the data."""
+"""Fills node memory: containers' folders, checked copies of images and inputs, and the data."""
 
 import hashlib
 import os
@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from heldout import archive, layout, streams
+from heldout import archive, layout, manifest, streams
 from heldout.crypto import age
 from heldout.errors import EvidenceError, ReasonError
-from heldout.formats.base import ROLES, Role
 from heldout.formats.observed import Copies
-from heldout.formats.plan import Blob, Part, Plan
+from heldout.formats.plan import DATA, Plan
+from heldout.layout import ContainerSpec
 from heldout_node import linux
 from heldout_node.runner.sandbox import Runtime, User
 from heldout_node.settings import Accounts
@@ -22,57 +22,74 @@ _RETURN_EVERY = 16 << 20
 
 class Memory:
     def __init__(self, path: Path, accounts: Accounts) -> None:
-        self.path = path
-        first, gid = accounts.first_uid, accounts.first_gid or accounts.gid
-        self.users = {
-            r: User(first + i if first else accounts.uid, gid) for i, r in enumerate(ROLES)
-        }
-        self._ciphertext = path / "ciphertext"
-        # The three users may pass through to their own folders; nobody else gets this far.
-        os.chown(path, -1, gid)
+        self.path, self._accounts = path, accounts
+        self._gid = accounts.first_gid or accounts.gid
+        # The containers' users may pass through to their own folders; nobody else gets this far.
+        os.chown(path, -1, self._gid)
         path.chmod(0o710)
 
-    def copy_ciphertext(self, pipe: SpoolPipe, plan: Plan) -> str:
-        return _copy(pipe, plan.ciphertext, plan.data.size, self._ciphertext)
+    def user(self, spec: ContainerSpec) -> User:
+        """The container's own user, or the runner's where it has no subordinate uids."""
+        first = self._accounts.first_uid
+        return User(first + spec.user if first else self._accounts.uid, self._gid)
 
-    def copy_part(self, pipe: SpoolPipe, role: Role, plan: Plan) -> Copies:
-        part, own = plan.parts()[role], self.path / role
-        bound = [Path(f"{self.path}{bind.source}") for bind in layout.binds(role, plan)]
+    def at(self, source: str) -> Path:
+        """The path of a mount's source."""
+        return Path(f"{self.path}{source}")
+
+    def copy_ciphertexts(self, pipe: SpoolPipe, plan: Plan) -> dict[str, str]:
+        """Copy the sealed inputs from the spool, and return the digest of each copy."""
+        return {
+            s.name: _copy(pipe, s.ciphertext, s.extent.size, self._sealed(s.name))
+            for s in plan.sealed
+        }
+
+    def copy_part(self, pipe: SpoolPipe, spec: ContainerSpec) -> Copies:
+        """Make a container's folders, and copy its image and inputs from the spool."""
+        part, own = spec.part, self.path / spec.part.name
+        bound = [self.at(bind.source) for bind in spec.binds]
         # Public data lies deeper, among the inputs.
         for folder in (own, own / "runtime", *(path for path in bound if path.parent == own)):
-            self._folder(folder, self.users[role])
+            self._folder(folder, self.user(spec))
         image, *inputs = (
-            _copy(pipe, blob.digest, blob.size, path) for path, blob in self._places(role, part)
+            _copy(pipe, blob.digest, blob.size, own / path) for path, blob in part.blobs().items()
         )
         return Copies(image=image, inputs=dict(zip(part.inputs, inputs, strict=True)))
 
-    def load_part(self, runtime: Runtime, role: Role, part: Part) -> None:
-        """Unpack the copies, which must have been checked by now."""
-        for path, blob in self._places(role, part):
-            if blob.kind == "folder":
-                try:
-                    with _consumed(path) as read:
-                        path.mkdir()
-                        archive.unpack(read, path, archive.Limits(blob.size, blob.files))
-                except EvidenceError as error:
-                    raise ReasonError("image-unusable", f"the {role}'s: {error}") from None
-        runtime.load(part.image, self.path / role / "image", self.users[role])
+    def load_part(self, runtime: Runtime, spec: ContainerSpec) -> dict[str, str]:
+        """Unpack the copies, which must have been checked by now.
+
+        Returns the digest of each unpacked folder's manifest, where the plan pins one.
+        """
+        part, own, manifests = spec.part, self.path / spec.part.name, {}
+        for name, blob in part.blobs().items():
+            try:
+                if blob.kind == "folder":
+                    with _consumed(own / name) as read:
+                        (own / name).mkdir()
+                        archive.unpack(read, own / name, archive.Limits(blob.size, blob.files))
+                if blob.manifest:
+                    manifests[name] = manifest.digest(archive.scan(own / name))
+            except (EvidenceError, archive.TooLarge) as error:
+                raise ReasonError("image-unusable", f"the {part.name}'s: {error}") from None
+        runtime.load(part.image, own / "image", self.user(spec))
+        return manifests
 
     def open_data(self, key: str, plan: Plan) -> None:
-        user = self.users["harness"]
+        """Decrypt the sealed data into the harness's /data."""
+        user = self.user(layout.containers(plan)[plan.harness.name])
         limits = archive.Limits(plan.data.size, plan.data.files)
         try:
-            with _consumed(self._ciphertext) as read:
+            with _consumed(self._sealed(DATA)) as read:
                 opened = age.Decryptor(key, read).read
-                data = self.path / "harness" / "data"
+                data = self.path / plan.harness.name / "data"
                 data.mkdir(exist_ok=True)  # a public run's stays empty, and may not be mounted
                 archive.unpack(opened, data, limits, owner=(user.uid, user.gid), private=True)
         except (EvidenceError, ValueError) as error:
             raise ReasonError("data-unreadable", str(error)) from None
 
-    def _places(self, role: Role, part: Part) -> list[tuple[Path, Blob]]:
-        inputs = [(self.path / role / "inputs" / name, blob) for name, blob in part.inputs.items()]
-        return [(self.path / role / "image", part.image), *inputs]
+    def _sealed(self, name: str) -> Path:
+        return self.path / f"{name}.sealed"
 
     @staticmethod
     def _folder(path: Path, user: User) -> None:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from heldout import archive, spool, statements
+from heldout import archive, layout, spool, statements
 from heldout.crypto import age
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import read_json, sha256
@@ -27,7 +27,7 @@ from heldout.formats.record import Member
 from heldout.verdict import conditions
 from heldout_node import linux, procfs
 from heldout_node.root.epilog import UNSENT_RUN
-from heldout_node.runner import expectations, observe, outputs, processes, results
+from heldout_node.runner import expectations, observe, outputs, results
 from heldout_node.runner.containers import Parts
 from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
@@ -139,19 +139,24 @@ class _Run:
         return plan
 
     def _fill_memory(self, plan: Plan) -> None:
-        memory, seen = self._memory, self._seen
-        seen["runtime"] = self._runtime.prepare(memory.path, memory.users)
+        memory, seen, specs = self._memory, self._seen, layout.containers(plan)
+        users = {name: memory.user(spec) for name, spec in specs.items()}
+        base = any(spec.code for spec in specs.values())
+        seen["runtime"] = self._runtime.prepare(memory.path, users, base=base)
         seen["cpu"] = observe.cpu()
         seen["runner_uid"] = procfs.outer_uid(os.getuid())
         seen["runner_namespaces"] = observe.namespaces("self")
-        seen["ciphertext"] = memory.copy_ciphertext(self._pipe, plan)
-        seen["copies"] = {role: memory.copy_part(self._pipe, role, plan) for role in plan.parts()}
-        conditions.check_copies(plan, seen["ciphertext"], seen["copies"])
-        for role, part in plan.parts().items():
-            if part.image.kind == "sif":
-                self._execution.note_image(role, memory.path / role / "image")
-            memory.load_part(self._runtime, role, part)
+        seen["ciphertexts"] = memory.copy_ciphertexts(self._pipe, plan)
+        copies = {name: memory.copy_part(self._pipe, spec) for name, spec in specs.items()}
+        seen["copies"] = copies
+        conditions.check_copies(plan, seen["ciphertexts"], copies)
+        for name, spec in specs.items():
+            if spec.part.image.kind == "sif":
+                self._execution.note_image(name, memory.path / name / "image")
+            manifests = memory.load_part(self._runtime, spec)
+            copies[name] = copies[name].model_copy(update={"manifests": manifests})
             self._watch.check()
+        conditions.check_manifests(plan, copies)
 
     def _start(self, plan: Plan, policy: Policy) -> Parts:
         seen = self._seen
@@ -161,9 +166,7 @@ class _Run:
             conditions.probe_targets(policy), lambda: self._inspect_networks(parts)
         )
         parts.start()
-        observer = observe.Observer(self._memory.path)
-        started = parts.running.items()
-        seen["processes"] = {role: observer.container(c.process.pid) for role, c in started}
+        seen["processes"] = self._runtime.observe(parts.running)
         self._inspect_networks(parts)  # again, now that the runtime has been in them
         seen["other_jobs"] = self._job.other_jobs()
         if plan.model:
@@ -179,6 +182,7 @@ class _Run:
         identity = age.generate_identity()
         request = self._sign(
             KeyRequest(
+                version=plan.version,
                 plan=self._digests["plan"],
                 prolog=sha256(self._prolog),
                 nonce=plan.nonce,
@@ -212,7 +216,7 @@ class _Run:
             counts = self._parts.counts(final=True) if self._parts else None
             if error is None and counts is None and self._plan and self._plan.model:
                 error = ReasonError("relay-failed")
-            processes.end_all()
+            self._runtime.stop()
             if self._plan:
                 metrics, error = self._send_outputs(self._plan, error)
         except Exception as found:
@@ -245,7 +249,8 @@ class _Run:
         try:
             if "release" in self._digests:
                 with self._execution.checking("out"):
-                    out = outputs.collect(self._memory.path / "harness" / "out", plan.limits)
+                    folder = self._runtime.collect(self._memory.path / plan.harness.name)
+                    out = outputs.collect(folder, plan.limits)
             if error is None:
                 metrics = self._validated(plan, out)
         except ReasonError as found:
@@ -282,6 +287,7 @@ class _Run:
         digests = self._digests
         asked = "request" in digests
         return RunStatement(
+            version=self._plan.version if self._plan else 1,  # which every reader knows
             prolog=sha256(self._prolog),
             plan=digests.get("plan"),
             request=digests.get("request"),

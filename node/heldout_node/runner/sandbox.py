@@ -1,12 +1,17 @@
-"""The runtime seam: a sandbox is a value, and a runtime turns it into a command."""
+"""The runtime seam: a sandbox is a value, and a runtime makes a running container of it."""
 
+import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from heldout.formats import observed
-from heldout.formats.base import Role
 from heldout.formats.plan import Blob
+from heldout_node.runner.network import Network
+
+if TYPE_CHECKING:
+    from heldout_node.runner.container import Container
 
 
 @dataclass(frozen=True)
@@ -17,9 +22,9 @@ class User:
 
 @dataclass(frozen=True)
 class Sandbox:
-    role: Role
+    name: str
     user: User
-    folder: Path  # the role's own in node memory; the image is `folder / "image"`
+    folder: Path  # the container's own in node memory; the image is `folder / "image"`
     kind: str  # of the image
     binds: list[tuple[Path, str, bool]]  # source, target, writable
     env: dict[str, str]
@@ -29,14 +34,31 @@ class Sandbox:
     node_network: bool
     gpus: bool
     fixed_addresses: bool = False
+    code_target: str | None = None  # where a folder image goes, on the site's base image
 
 
 class Runtime(Protocol):
-    def prepare(self, memory: Path, users: dict[Role, User]) -> observed.Runtime:
-        """Called once, in the runner's own mount namespace."""
+    """All that the runner asks of whatever isolates its containers, in the order of a run."""
+
+    def prepare(self, memory: Path, users: Mapping[str, User], *, base: bool) -> observed.Runtime:
+        """Get ready, once, in the runner's mount namespace. `base`: an image is only a folder."""
 
     def load(self, image: Blob, path: Path, user: User) -> None:
         """Make the checked copy at `path` ready to start. Raises ReasonError."""
 
-    def command(self, sandbox: Sandbox, init: list[str]) -> tuple[list[str], dict[str, str]]:
-        """The command and environment that run `init`, followed by the program, as PID 1."""
+    def connect(self, path: Path, user: User, network: Network) -> socket.socket:
+        """Listen, from within `network`, for a container's calls to the Unix socket at `path`."""
+
+    def start(
+        self, sandbox: Sandbox, network: Network, log_bytes: int, *, held: bool
+    ) -> "Container":
+        """Start a container. With `held`, its program waits for `Container.release`."""
+
+    def observe(self, containers: Mapping[str, "Container"]) -> dict[str, list[observed.Process]]:
+        """What the kernel says of each container, seen from outside it."""
+
+    def stop(self) -> None:
+        """Return once nothing that was started is left. Raises ReasonError."""
+
+    def collect(self, folder: Path) -> Path:
+        """Where the /out of the stopped container with this folder can be read."""

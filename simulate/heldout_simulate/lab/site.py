@@ -9,6 +9,7 @@ import tomli_w
 from heldout import shipped
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import HeldoutError, InputError
+from heldout.formats.base import PLAN_VERSIONS
 from heldout.statements import certify_node
 from heldout_simulate.lab import etc, kernel, layout
 
@@ -34,6 +35,7 @@ def configure_login(site_file: Path, site_key: PrivateKey) -> None:
         "policy": str(_POLICY),
         "node_memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "receipt_seconds": 2,
+        "plan_versions": list(PLAN_VERSIONS),
         "max_jobs": 3 * len(layout.NODES),
     }
     ways = {"site": {"submit_as": layout.JOB_ACCOUNT}, "site-ssh": {"ssh": layout.SSH_HOST}}

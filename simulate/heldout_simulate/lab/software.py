@@ -9,6 +9,7 @@ from pathlib import Path
 
 from heldout_images import images, tools
 from heldout_node import install
+from heldout_node.settings import BASE_IMAGE
 from heldout_simulate.lab import etc, kernel, layout
 
 _SLURM = ("munge", "slurm-client", "slurmctld", "slurmd")
@@ -24,6 +25,7 @@ class Software:
     packages: Path
     apptainer: Path
     node_runtime: Path
+    base_image: Path
 
     def overlays(self) -> dict[Path, str]:
         """The folders that the lab covers, each with its lower layers."""
@@ -38,7 +40,6 @@ class Software:
 
 def fetch(accounting: bool = False) -> Software:
     """Fill the cache with all that the lab needs, since it has no network once started."""
-    images.base_image()
     versions = [f"{library.name} {library.version}" for library in install.libraries()]
     recipe = Path(install.__file__).read_text()
     name = tools.entry_name("node-runtime", sys.version, sys.base_prefix, recipe, *versions)
@@ -46,6 +47,7 @@ def fetch(accounting: bool = False) -> Software:
         packages=tools.debian((*_PACKAGES, *(_ACCOUNTING if accounting else ()))),
         apptainer=tools.apptainer().resolve(),
         node_runtime=tools.cached(name, _copy_runtime),
+        base_image=images.base_image(),
     )
 
 
@@ -65,7 +67,7 @@ def mount(software: Software, layers: Path, bare: bool) -> None:
     _finish_packages()
     _add_apptainer(software.apptainer)
     if not bare:
-        _add_node_code(software.node_runtime)
+        _add_node_code(software.node_runtime, software.base_image)
     open_fuse()
     os.chdir("/")
 
@@ -98,12 +100,13 @@ def _add_apptainer(program: Path) -> None:
         _link(layout.APPTAINER, program)
 
 
-def _add_node_code(runtime: Path) -> None:
+def _add_node_code(runtime: Path, base_image: Path) -> None:
     install.PREFIX.mkdir(exist_ok=True)
     kernel.mount("tmpfs", install.PREFIX, "mode=755")
     kernel.bind(runtime / "python", install.PREFIX / "python", read_only=True)
     shutil.copytree(runtime / "lib", install.PREFIX / "lib")
     install.install_code(install.PREFIX)
+    Path(shutil.copyfile(base_image, install.PREFIX / BASE_IMAGE)).chmod(0o644)
 
 
 def open_fuse() -> None:

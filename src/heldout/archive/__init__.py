@@ -5,8 +5,8 @@ same bytes and `tar` opens them. Contents are streamed; only a small record for 
 Of `tarfile` we use the header codec alone.
 """
 
-from heldout.archive._entries import MAX_DEPTH, MAX_NAME, Entry, Limits, Read, Write
-from heldout.archive._pack import pack, packed_size
+from heldout.archive._entries import MAX_DEPTH, MAX_NAME, Entry, Limits, Read, Write, raw_name
+from heldout.archive._pack import contents, pack, packed_size
 from heldout.archive._read import Member, members
 from heldout.archive._scan import MAX_SCANNED_DEPTH, MAX_SCANNED_NAME, TooLarge, scan, scan_image
 from heldout.archive._unpack import unpack
@@ -22,9 +22,11 @@ __all__ = [
     "Read",
     "TooLarge",
     "Write",
+    "contents",
     "members",
     "pack",
     "packed_size",
+    "raw_name",
     "scan",
     "scan_image",
     "unpack",

@@ -30,10 +30,15 @@ def pack(entries: Iterable[Entry], write: Write) -> None:
             raise InputError(f"cannot pack {show(entry.name)}: its name {fault}")
         write(_header(entry))
         if not entry.is_dir:
-            for piece in _read_file(entry) if entry.data is None else [entry.data]:
+            for piece in contents(entry):
                 write(piece)
             write(bytes(-entry.size % BLOCK))
     write(_END)
+
+
+def contents(entry: Entry) -> Iterable[bytes]:
+    """A file's bytes, in pieces. Raises InputError if it is no longer what the scan saw."""
+    return _read_file(entry) if entry.data is None else [entry.data]
 
 
 def _padded(size: int) -> int:

@@ -176,7 +176,7 @@ def _not_established(
         )
     if any(run.site_kind == "lab" for d in datasets for run in d.runs):
         yield "That a site of kind `lab` is a centre: it is a throw-away cluster on one host."
-    if any(run.release for d in datasets for run in d.runs):
+    if any(run.release and not run.builtin_relay for d in datasets for run in d.runs):
         yield (
             "That a run's relay passed its calls to the model: the relay's image was the "
             "evaluator's choice. Check a run's bundle with `heldout verify --relay`."

@@ -15,6 +15,7 @@ from heldout.formats.plan import Plan, Resumption, Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.statements import S, Signed, Verifier
+from heldout.verdict import programs
 from heldout.verdict.cautions import LATE_RELEASE
 from heldout.verdict.chain import require
 from heldout.verdict.clocks import SKEW_SECONDS
@@ -141,7 +142,13 @@ class Dataset:
         said = plan.name, model, plan.harness.image.digest, plan.relay.image.digest
         name, model, harness, relay = self._names.setdefault(said, said)
         run.shown = replace(
-            run.shown, name=name, sequence=plan.sequence, model=model, harness=harness, relay=relay
+            run.shown,
+            name=name,
+            sequence=plan.sequence,
+            model=model,
+            harness=harness,
+            relay=relay,
+            builtin_relay=programs.is_builtin(plan, plan.relay),
         )
 
     def _release(self, run: Run, entry: Entry, data: bytes) -> None:

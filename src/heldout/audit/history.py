@@ -29,6 +29,7 @@ class AuditedRun:
     model: str | None = None
     harness: str | None = None
     relay: str | None = None
+    builtin_relay: bool = False  # heldout's own, and not one of the evaluator's choice
     metrics: dict[str, float] = field(default_factory=dict)
     unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
     cautions: list[Caution] = field(default_factory=list)

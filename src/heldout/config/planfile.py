@@ -102,6 +102,7 @@ class Dataset(Format):
 
 
 class Part(Format):
+    label: Label | None = None  # its name in verdicts
     command: list[Argument] = []
     env: dict[Variable, Argument] = {}
     inputs: dict[Word, FilePath] = {}

@@ -1,7 +1,7 @@
 """In-toto statements (v1) in DSSE envelopes, with one Ed25519 signature.
 
-The predicate type is `urn:heldout:KIND:v1`. Prolog and epilog sign with this module, so it stays
-free of pydantic.
+The predicate type is `urn:heldout:KIND:vVERSION`. Prolog and epilog sign with this module, so it
+stays free of pydantic.
 """
 
 import base64
@@ -16,11 +16,17 @@ PAYLOAD_TYPE = "application/vnd.in-toto+json"
 MAX_ENVELOPE_BYTES = 1 << 20
 
 
-def statement(kind: str, subjects: Mapping[str, str], predicate: Any) -> dict[str, Any]:
+def predicate_type(kind: str, version: int) -> str:
+    return f"urn:heldout:{kind}:v{version}"
+
+
+def statement(
+    kind: str, subjects: Mapping[str, str], predicate: Any, version: int = 1
+) -> dict[str, Any]:
     return {
         "_type": "https://in-toto.io/Statement/v1",
         "subject": [{"name": n, "digest": {"sha256": d}} for n, d in sorted(subjects.items())],
-        "predicateType": f"urn:heldout:{kind}:v1",
+        "predicateType": predicate_type(kind, version),
         "predicate": predicate,
     }
 

@@ -10,6 +10,7 @@ from pydantic import (
     GetCoreSchemaHandler,
     ValidationError,
 )
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import CoreSchema
 
 from heldout.crypto.keys import PublicKey
@@ -29,6 +30,7 @@ HIGHEST_LEVEL: dict[SiteKind, Level] = {
 Outcome = Literal["succeeded", "failed", "refused"]
 Role = Literal["model", "relay", "harness"]
 ROLES: tuple[Role, ...] = get_args(Role)
+PLAN_VERSIONS = (1, 2)  # also of the statements that take their version from the plan
 MAX_LISTED_FAULTS = 10_000  # pydantic lists all of a value's faults or none, at a kilobyte each
 
 
@@ -111,6 +113,9 @@ class Statement(Format):
 
     KIND: ClassVar[str]
     SUBJECT: ClassVar[str]  # the digest field that is the in-toto subject
+    VERSIONS: ClassVar[tuple[int, ...]] = (1,)  # those that this release reads and writes
+
+    version: SkipJsonSchema[int] = Field(default=1, exclude=True)
 
     def subjects(self) -> dict[str, str]:
         return {self.SUBJECT: getattr(self, self.SUBJECT)}

@@ -3,6 +3,7 @@
 from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.formats.base import (
+    PLAN_VERSIONS,
     Count,
     Digest,
     Format,
@@ -58,6 +59,7 @@ class Prolog(Statement):
 
 class KeyRequest(Statement):
     KIND = "key-request"
+    VERSIONS = PLAN_VERSIONS
     SUBJECT = "plan"
 
     plan: Digest
@@ -69,6 +71,7 @@ class KeyRequest(Statement):
 
 class Release(Statement):
     KIND = "release"
+    VERSIONS = PLAN_VERSIONS
     SUBJECT = "request"
 
     request: Digest
@@ -80,6 +83,7 @@ class Release(Statement):
 
 class Denial(Statement):
     KIND = "denial"
+    VERSIONS = PLAN_VERSIONS
     SUBJECT = "request"
 
     request: Digest
@@ -115,6 +119,7 @@ class Traffic(Format):
 
 class RunStatement(Statement):
     KIND = "run"
+    VERSIONS = PLAN_VERSIONS
     SUBJECT = "prolog"
 
     prolog: Digest

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from heldout.formats.base import Count, Digest, Format, Role, Text, Word
+from heldout.formats.base import Count, Digest, Format, Text, Word
 
 NAMESPACES = ("user", "pid", "ipc", "uts", "mnt", "net")
 
@@ -10,6 +10,7 @@ NAMESPACES = ("user", "pid", "ipc", "uts", "mnt", "net")
 class Runtime(Format):
     name: Literal["apptainer", "namespaces"]
     version: Text
+    base_image: Digest | None = None  # the site's own, if a folder image ran on it
 
 
 class Cpu(Format):
@@ -66,6 +67,7 @@ class Copies(Format):
 
     image: Digest
     inputs: dict[Word, Digest]
+    manifests: dict[Text, Digest] = {}  # of the unpacked folders, as `image` and `inputs/NAME`
 
 
 class Observed(Format):
@@ -73,10 +75,10 @@ class Observed(Format):
     cpu: Cpu | None = None
     runner_uid: Count
     runner_namespaces: dict[Word, Count]
-    ciphertext: Digest | None = None
-    copies: dict[Role, Copies] = {}
-    networks: dict[Role, Network] = {}
+    ciphertexts: dict[Word, Digest] = {}  # this and those below are by the names in the plan
+    copies: dict[Word, Copies] = {}
+    networks: dict[Word, Network] = {}
     control_answered_node: bool = False
     probes: list[Probe] = []
-    processes: dict[Role, list[Process]] = {}
+    processes: dict[Word, list[Process]] = {}
     other_jobs: list[Word] = []

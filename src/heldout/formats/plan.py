@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from heldout import relations
 from heldout.encoding import sha256
 from heldout.formats.base import (
+    PLAN_VERSIONS,
     Count,
     Digest,
     Format,
@@ -17,7 +18,6 @@ from heldout.formats.base import (
     Nonce,
     Positive,
     Recipient,
-    Role,
     SiteKind,
     Statement,
     Text,
@@ -45,6 +45,7 @@ Destination = Annotated[str, Field(pattern=rf"^[a-z0-9.-]{{1,253}}:({_TCP_PORT})
 Relation = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)]
 Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # RFC 6901, and *
 
+DATA = "data"  # the name of the sealed input that the harness sees at /data
 PUBLIC_INPUT = "data"  # the harness's input that a run without sealed data sees at /data
 
 
@@ -83,23 +84,46 @@ class Resumption(Statement):
     sequence: Count  # of the last plan that they have signed
 
 
+class SealedInput(Format):
+    """A ciphertext that the run opens. Its terms name its owner, and the broker of its key."""
+
+    name: Word
+    terms: Digest
+    ciphertext: Digest
+    extent: Extent
+
+
 class Blob(Format):
     """A SIF, or a folder packed by `heldout.archive` with `files` entries."""
 
     kind: Literal["sif", "folder"]
-    digest: Digest
+    digest: Digest  # of the bytes that travel: the SIF, or the packed folder
     size: Positive
     files: Count
+    manifest: Digest | None = None  # of a folder's per-file digests; see `heldout.manifest`
 
 
 class Part(Format):
+    """What one container runs."""
+
+    name: Word
+    label: Label | None = None  # the evaluator's name for it, which proves nothing
     image: Blob
     command: list[Argument] = []
     env: dict[Variable, Argument] = {}
     inputs: dict[Word, Blob] = {}
 
+    def blobs(self) -> dict[str, Blob]:
+        """Its image and inputs, by their paths within its own folder of node memory."""
+        return {"image": self.image} | {f"inputs/{n}": blob for n, blob in self.inputs.items()}
+
+
+class Relay(Part):
+    role: Literal["relay"]
+
 
 class Model(Part):
+    role: Literal["model"]
     routes: list[Route] = Field(min_length=1, max_length=100)
     ready: list[ReadyPath] | None
     port: Port
@@ -107,6 +131,7 @@ class Model(Part):
 
 
 class Harness(Part):
+    role: Literal["harness"]
     network: HarnessNetwork
     allow: list[Destination] = Field(default=[], max_length=100)  # through the runner's proxy
 
@@ -195,19 +220,16 @@ class Resources(Format):
 
 class Plan(Statement):
     KIND = "plan"
-    SUBJECT = "ciphertext"
+    VERSIONS = PLAN_VERSIONS
 
     name: Label
     nonce: Nonce
     sequence: Positive
     site: Word
-    terms: Digest
-    ciphertext: Digest
-    data: Extent
     recipient: Recipient
-    model: Model | None  # without one, the harness runs alone
-    relay: Part  # the probe runs from this image too
-    harness: Harness
+    sealed: list[SealedInput]
+    # Without a model the harness runs alone, and the relay's image runs only as the probe.
+    containers: list[Annotated[Model | Relay | Harness, Field(discriminator="role")]]
     metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=100)
     limits: Limits
     resources: Resources
@@ -218,36 +240,87 @@ class Plan(Statement):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if [sealed.name for sealed in self.sealed] != [DATA]:
+            raise ValueError(f"this release runs one sealed input, named {DATA}")
+        roles = [part.role for part in self.containers]
+        if roles not in (["model", "relay", "harness"], ["relay", "harness"]):
+            raise ValueError("its containers must be any model, then a relay, then a harness")
+        if list(self.parts()) != roles:
+            raise ValueError("each container must have its role as its name")
+        for blob in self.blobs():
+            if (blob.manifest is not None) != (self.version > 1 and blob.kind == "folder"):
+                raise ValueError("from version 2, each folder has a manifest, and nothing else has")
         check_evaluation(self.metrics, self.claims, self.validation.relations)
         if self.harness.network == "node" and (self.harness.allow or not self.model):
             raise ValueError("harness network 'node' needs a model, and no allow-list")
         return self
 
+    def subjects(self) -> dict[str, str]:
+        return {sealed.name: sealed.ciphertext for sealed in self.sealed}
+
+    @property
+    def model(self) -> Model | None:
+        return next((part for part in self.containers if isinstance(part, Model)), None)
+
+    @property
+    def relay(self) -> Relay:
+        return next(part for part in self.containers if isinstance(part, Relay))
+
+    @property
+    def harness(self) -> Harness:
+        return next(part for part in self.containers if isinstance(part, Harness))
+
+    @property
+    def tested(self) -> Model | Harness:
+        """The container under test: the model, or else the harness that runs alone."""
+        return self.model or self.harness
+
+    @property
+    def terms(self) -> str:
+        """The digest of the data's terms, under which the ledger files the run."""
+        return self.sealed[0].terms
+
+    @property
+    def ciphertext(self) -> str:
+        """The digest of the sealed data."""
+        return self.sealed[0].ciphertext
+
+    @property
+    def data(self) -> Extent:
+        """The extent of the sealed data."""
+        return self.sealed[0].extent
+
     @property
     def public(self) -> bool:
-        """Its ciphertext is empty, and only there to be counted and recorded like any other."""
+        """Whether no data is held out.
+
+        The sealed data is then empty. It is there so that a broker checks the node before the
+        harness starts, and so that the ledger counts the run like any other.
+        """
         return self.data.files == 0
 
     @property
     def dataset(self) -> str:
-        """Equal for runs on the same data. For public data, that holds across homes."""
+        """A digest that is equal for runs on the same data. For public data, across homes too."""
         if not self.public:
             return self.ciphertext
         data = self.harness.inputs.get(PUBLIC_INPUT)
         return data.digest if data else sha256(b"")
 
     @property
-    def running(self) -> tuple[Role, ...]:
+    def running(self) -> tuple[str, ...]:
         """The containers that stand while the data is open. The first is the one under test."""
-        return ("model", "relay", "harness") if self.model else ("harness",)
+        return tuple(self.parts()) if self.model else (self.harness.name,)
 
     @property
     def seconds(self) -> int:
+        """The longest that the model's start and the evaluation may take together."""
         return self.limits.seconds + (self.model.startup_seconds if self.model else 0)
 
-    def parts(self) -> dict[Role, Part]:
-        model: dict[Role, Part] = {"model": self.model} if self.model else {}
-        return model | {"relay": self.relay, "harness": self.harness}
+    def parts(self) -> dict[str, Part]:
+        """The containers, by name."""
+        return {part.name: part for part in self.containers}
 
     def blobs(self) -> list[Blob]:
-        return [b for part in self.parts().values() for b in (part.image, *part.inputs.values())]
+        """Every image and input."""
+        return [blob for part in self.containers for blob in part.blobs().values()]

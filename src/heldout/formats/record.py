@@ -3,6 +3,7 @@
 from typing import Literal
 
 from heldout.formats.base import (
+    PLAN_VERSIONS,
     Count,
     Digest,
     Format,
@@ -10,7 +11,6 @@ from heldout.formats.base import (
     Outcome,
     Positive,
     Reason,
-    Role,
     Statement,
     Text,
     Word,
@@ -80,7 +80,7 @@ class Summary(Format):
     detail: Text
     level: Level | None
     runtime: Runtime | None
-    images: dict[Role, ImageUse]
+    images: dict[Word, ImageUse]
     probes: list[Probe]
     counts: Counts | None
     wipe: Wipe | None
@@ -96,6 +96,7 @@ class Stop(Format):
 
 class Record(Statement):
     KIND = "record"
+    VERSIONS = PLAN_VERSIONS
 
     run: Positive
     admitted: bool

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from heldout import bounded_toml
 from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
-from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level
+from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level, Statement
 from heldout.formats.node import (
     Certificate,
     Denial,
@@ -120,6 +120,13 @@ def check_unrevoked(e: Evidence, origin: str = "", places: Mapping[str, int] = {
         require(unrevoked, f"{member} is signed by {key}, which had been revoked")
 
 
+def check_version(e: Evidence, statement: Statement) -> None:
+    """Require a statement to be of its plan's version, so that no run mixes two sets of rules."""
+    planned = need(e.plan, "the plan").body.version
+    fault = f"it is of version {statement.version}, and its plan is of version {planned}"
+    require(statement.version == planned, fault)
+
+
 def _terms(e: Evidence, data: bytes) -> str:
     e.terms = e.signed_by("evaluator", Terms, data, e.trust.keys_of("evaluator"))
     return f"a trusted evaluator signed the terms of dataset {e.terms.body.name}"
@@ -183,6 +190,7 @@ def _request(e: Evidence, data: bytes) -> str:
         (request.body.plan, request.body.nonce) == (plan.digest, plan.body.nonce),
         "it names another plan",
     )
+    check_version(e, request.body)
     e.request = request
     return "the job's own key signed what the runner observed"
 
@@ -197,6 +205,7 @@ def _release(e: Evidence, data: bytes) -> str:
     require(release.body.request == request.digest, "it answers another request")
     require(release.body.plan == request.body.plan, "it names another plan")
     require(release.body.terms == need(e.terms, "the terms").digest, "it names other terms")
+    check_version(e, release.body)
     e.release = release
     return f"the broker that the terms name signed key release {release.body.number}"
 
@@ -205,6 +214,7 @@ def _denial(e: Evidence, data: bytes) -> str:
     denial = e.signed_by("broker", Denial, data, _brokers(e))
     require(Member.RELEASE not in e.digests, "the key was both released and refused")
     require(denial.body.plan == need(e.plan, "the plan").digest, "it names another plan")
+    check_version(e, denial.body)
     e.denial = denial
     return f"the broker refused the key: {denial.body.reason}"
 
@@ -220,6 +230,8 @@ def _run(e: Evidence, data: bytes) -> str:
     if body.release:
         require(body.release == need(e.release, "a key release").digest, "it names another release")
     require(body.reason or (body.release and body.plan), "it claims success without a key")
+    if body.plan:  # a node that could not read the plan did not know its version
+        check_version(e, body)
     e.run = run
     return "the job's own key signed how the run ended"
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from heldout import layout
 from heldout.errors import ReasonError
-from heldout.formats.base import LEVELS, Level, Role, SiteKind
+from heldout.formats.base import LEVELS, Level, SiteKind
 from heldout.formats.node import Prolog
 from heldout.formats.observed import Copies, Network, Observed
 from heldout.formats.plan import Plan, Terms
@@ -97,13 +98,22 @@ def check_network(network: Network) -> None:
         _unless(link.name == "lo" or inert, "network-not-isolated", f"interface {link.name}")
 
 
-def check_copies(plan: Plan, ciphertext: str | None, copies: dict[Role, Copies]) -> None:
-    _unless(ciphertext == plan.ciphertext, "ciphertext-mismatch")
-    for role, part in plan.parts().items():
-        pinned = Copies(
-            image=part.image.digest, inputs={n: blob.digest for n, blob in part.inputs.items()}
-        )
-        _unless(copies.get(role) == pinned, "image-mismatch", f"the {role}'s")
+def check_copies(plan: Plan, ciphertexts: dict[str, str], copies: dict[str, Copies]) -> None:
+    """Raises ReasonError unless the bytes in node memory are those that the plan pins."""
+    pinned = {sealed.name: sealed.ciphertext for sealed in plan.sealed}
+    _unless(ciphertexts == pinned, "ciphertext-mismatch")
+    for name, part in plan.parts().items():
+        inputs = {n: blob.digest for n, blob in part.inputs.items()}
+        found = copies.get(name)
+        same = found and (found.image, found.inputs) == (part.image.digest, inputs)
+        _unless(same, "image-mismatch", f"the {name}'s")
+
+
+def check_manifests(plan: Plan, copies: dict[str, Copies]) -> None:
+    """Raises ReasonError unless each unpacked folder has the manifest that the plan pins."""
+    for name, part in plan.parts().items():
+        pinned = {path: blob.manifest for path, blob in part.blobs().items() if blob.manifest}
+        _unless(copies[name].manifests == pinned, "image-mismatch", f"the {name}'s files")
 
 
 def probe_targets(policy: Policy) -> dict[str, str]:
@@ -171,14 +181,13 @@ def _node_settings(c: Case) -> str:
 
 
 def _images(c: Case) -> str:
-    check_copies(c.plan, c.observed.ciphertext, c.observed.copies)
+    check_copies(c.plan, c.observed.ciphertexts, c.observed.copies)
+    check_manifests(c.plan, c.observed.copies)
     return "the copies in node memory have the digests that the plan pins"
 
 
 def _network(c: Case) -> str:
-    closed = ["model"] if c.plan.model else []
-    if c.plan.harness.network == "none":
-        closed.append("harness")
+    closed = layout.closed_networks(c.plan)
     _unless(set(c.observed.networks) == set(closed), "network-not-isolated", "not observed")
     for network in c.observed.networks.values():
         check_network(network)
@@ -198,9 +207,11 @@ def _probes(c: Case) -> str:
 
 
 def _containers(c: Case) -> str:
-    for role in c.plan.running:
-        fault = next(containment.faults(role, c.plan, c.observed, c.level), None)
-        _unless(fault is None, "sandbox-mismatch", f"the {role} {fault}")
+    for name in c.plan.running:
+        fault = next(containment.faults(name, c.plan, c.observed, c.level), None)
+        _unless(fault is None, "sandbox-mismatch", f"the {name} {fault}")
+    others = ", ".join(sorted(c.observed.processes.keys() - c.plan.parts().keys()))
+    _unless(not others, "sandbox-mismatch", f"the plan has no container named {others}")
     # Whoever shares a uid with the run can read the data and sign with the job's key.
     uids = {u for views in c.observed.processes.values() for view in views for u in view.uids}
     apart = c.prolog.job_uid not in {c.observed.runner_uid, *uids}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from heldout.config import pinned_env
 from heldout.formats.plan import Plan
+from heldout.verdict.programs import is_builtin
 
 _UNSET = ("", "random")  # as Python reads PYTHONHASHSEED
 _SEEDS = ("PYTHONHASHSEED", "HELDOUT_SEED")
@@ -19,7 +20,8 @@ class Layer:
 def of(plan: Plan) -> list[Layer]:
     given = [plan.ambient | part.env for role, part in plan.parts().items() if role != "relay"]
     unpinned = [n for n in pinned_env.NAMES if any(env.get(n, "") in _UNSET for env in given)]
-    folders = [r for r, p in plan.parts().items() if r != "relay" and p.image.kind == "folder"]
+    theirs = [p for p in plan.containers if p.role != "relay" and not is_builtin(plan, p)]
+    folders = [part.name for part in theirs if part.image.kind == "folder"]
     environment = [f"{name} is not pinned" for name in unpinned if name not in _SEEDS]
     environment += [f"the {role} is a folder on the host's system files" for role in folders]
     online = plan.harness.network == "node" or plan.harness.allow

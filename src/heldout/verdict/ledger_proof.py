@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from heldout.crypto import merkle, signed_note
-from heldout.encoding import read_json
-from heldout.formats.ledger import Entry, Proof
+from heldout.formats.ledger import Entry, read_proof
 from heldout.formats.trust import Trust
 from heldout.verdict.chain import require
 from heldout.verdict.missing_keys import MissingKey
@@ -60,14 +59,11 @@ def check_witnessed(names: list[str], trust: Trust) -> str:
 
 def proven(checkpoint: bytes, proof: bytes, trust: Trust) -> Log:
     tree = trusted_checkpoint(checkpoint, trust)
-    parsed = Proof.parse(read_json(proof))
-    # Nobody signs the proof, so only one spelling of it is accepted.
-    require(parsed.encode() == proof, "the proof is not canonical JSON")
-    previous = -1
-    for entry in parsed.entries:
-        leaf, path = merkle.leaf_hash(entry.leaf()), [bytes.fromhex(node) for node in entry.path]
+    parsed, previous = read_proof(proof), -1
+    for entry, path in parsed:
+        leaf = merkle.leaf_hash(entry.leaf())
         included = merkle.verify_inclusion(leaf, entry.index, tree.size, path, tree.root)
         require(included, f"the {entry.event.kind} event is not under the checkpoint")
         require(entry.index > previous, f"the {entry.event.kind} event is out of order")
         previous = entry.index
-    return under(tree, checkpoint, trust, parsed.entries)
+    return under(tree, checkpoint, trust, [entry for entry, _ in parsed])

@@ -9,6 +9,7 @@ from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
 from heldout.verdict.ledger_proof import Log
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
+from heldout.verdict.programs import is_builtin
 
 _BY_LEVEL = {
     None: "Anything about a node: no site signed anything.",
@@ -54,17 +55,25 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
     if e.receipt and e.receipt.body.run and not e.run:
         yield "How the run ended: the node saw a run statement that this bundle lacks."
     if e.release and e.plan:
-        yield _relay(e.plan.body)
-        if BUILTIN_SETTINGS in e.plan.body.harness.env:
-            yield (
-                "That the harness is heldout's built-in one: the plan gives it that harness's "
-                f"settings in {BUILTIN_SETTINGS}, but its image was the evaluator's choice."
-            )
+        yield from _programs(e.plan.body)
         yield from _on_public_data() if e.plan.body.public else _ways_out(e)
         yield (
             "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
             "the host's, and reproduced does not mean correct."
         )
+
+
+def _programs(plan: Plan) -> Iterator[str]:
+    if not is_builtin(plan, plan.relay):
+        yield _relay(plan)
+    if BUILTIN_SETTINGS in plan.harness.env and not is_builtin(plan, plan.harness):
+        yield (
+            "That the harness is heldout's built-in one: the plan gives it that harness's "
+            f"settings in {BUILTIN_SETTINGS}, but its image, command, environment or inputs "
+            "were the evaluator's choice."
+        )
+    if any(part.label for part in plan.containers):
+        yield "That a label is true: the evaluator chose it. Only the digests say what ran."
 
 
 def _relay(plan: Plan) -> str:

@@ -5,12 +5,18 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from heldout.formats.base import LEVELS, Level, Role, SiteKind
+from heldout.formats.plan import Blob
+from heldout.verdict import programs
 from heldout.verdict.chain import Evidence, need, require
 
 
 @dataclass(frozen=True, kw_only=True)
 class Demands:
-    """The site policy, images, inputs and the sealed dataset are given by their SHA-256."""
+    """The site policy, images, inputs and the sealed dataset are given by their SHA-256.
+
+    A folder may be given by the digest of its manifest too, and a model or harness by its whole
+    digest. `harness` and `relay` may be `"builtin"`.
+    """
 
     level: Level | None = None
     site: str | None = None
@@ -40,15 +46,29 @@ def _level(wanted: Level, e: Evidence) -> str:
 
 
 def _image(role: Role, wanted: str, e: Evidence) -> str:
-    part = need(need(e.plan, "the plan").body.parts().get(role), f"a {role} in the plan")
+    plan = need(e.plan, "the plan").body
+    part = need(plan.parts().get(role), f"a {role} in the plan")
+    if wanted == programs.BUILTIN:
+        require(plan.version > 1, f"a plan of version 1 cannot show that its {role} is heldout's")
+        fault = f"the {role} is not heldout's own, unchanged, in any release that this one knows"
+        require(programs.is_builtin(plan, part), fault)
+        return f"the {role} is heldout's own"
+    if wanted == programs.whole_digest(plan, part):
+        return f"the whole {role} is {wanted}"
     more = ", ".join(name for name in ("command", "env", "inputs") if getattr(part, name))
-    pinned = _same(f"the {role}'s image", part.image.digest, wanted)
+    pinned = _same(f"the {role}'s image", _digest_like(wanted, part.image), wanted)
     return f"{pinned}; the plan also sets its {more}" if more else pinned
 
 
 def _inputs(wanted: Mapping[str, str], e: Evidence) -> str:
     inputs = need(need(e.plan, "the plan").body.model, "a model in the plan").inputs
-    return _same("the model's input", {n: b.digest for n, b in inputs.items()}, dict(wanted))
+    found = {name: _digest_like(wanted.get(name, ""), blob) for name, blob in inputs.items()}
+    return _same("the model's input", found, dict(wanted))
+
+
+def _digest_like(wanted: str, blob: Blob) -> str:
+    """A folder has two digests, and the node checks both. Either may have been pinned."""
+    return wanted if wanted == blob.manifest else blob.digest
 
 
 def _dataset(wanted: str, e: Evidence) -> str:

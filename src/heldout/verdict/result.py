@@ -8,10 +8,11 @@ from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
 from heldout.reasons import explain
-from heldout.verdict import cautions, layers, limitations, plan_settings
+from heldout.verdict import cautions, layers, limitations, plan_settings, programs
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding, judge
 from heldout.verdict.layers import Layer
+from heldout.verdict.programs import Program
 from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import Check, Findings, examine
 
@@ -31,6 +32,7 @@ class Verdict:
 
     verified: bool
     run: int | None = None
+    version: int | None = None  # of the run's formats and rules
     name: str | None = None  # the plan's
     dataset: str | None = None
     public: bool = False  # no data was held out
@@ -42,6 +44,8 @@ class Verdict:
     key_holder: KeyHolder | None = None
     release: int | None = None  # which of the dataset's key releases this was
     digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
+    manifests: dict[str, str] = field(default_factory=dict)  # of the folders among those
+    programs: dict[str, Program] = field(default_factory=dict)  # by container
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
@@ -100,13 +104,18 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
     plan = e.plan.body if e.plan else None
     pinned |= {"policy": e.prolog.body.policy} if e.prolog else {}
-    for role, part in plan.parts().items() if plan else ():
-        pinned[role] = part.image.digest
-        pinned |= {f"{role} input {name}": blob.digest for name, blob in part.inputs.items()}
+    blobs = {}
+    for part in plan.containers if plan else ():
+        blobs[part.name] = part.image
+        blobs |= {f"{part.name} input {name}": blob for name, blob in part.inputs.items()}
+    pinned |= {name: blob.digest for name, blob in blobs.items()}
+    if summary.runtime and summary.runtime.base_image:
+        pinned["base image"] = summary.runtime.base_image
     on_word = list(limitations.operators_word(e, record, e.log))
     return Verdict(
         verified=True,
         run=record.run,
+        version=record.version,
         name=plan.name if plan else None,
         dataset=terms.name,
         public=not terms.data.files,
@@ -118,6 +127,8 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         key_holder=terms.key_holder,
         release=e.release.body.number if e.release else None,
         digests=pinned,
+        manifests={name: blob.manifest for name, blob in blobs.items() if blob.manifest},
+        programs=programs.of(plan) if plan else {},
         witnesses=e.log.witnesses,
         metrics=summary.metrics,
         unconfirmed_metrics=cautions.unconfirmed_metrics(e, summary),

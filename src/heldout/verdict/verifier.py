@@ -18,6 +18,7 @@ from heldout.verdict.chain import (
     Unsupported,
     about,
     check_unrevoked,
+    check_version,
     need,
     require,
 )
@@ -212,6 +213,8 @@ def _outcome(e: Findings, record: Record) -> str:
         refused = record.stop and record.stop.reason in REFUSALS and not record.job
         require(refused, "the gate refused the run, but the record says otherwise")
     _require_links(e)
+    if e.plan:
+        check_version(e, record)
     require(not e.prolog or e.prolog.body.policy == record.policy, "the record misstates: policy")
     derived, stated = summarise(e, record.job, record.stop), record.summary
     for name in type(derived).model_fields:

@@ -13,6 +13,7 @@ from heldout import files, shipped
 from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
+from heldout_app.centre import base_image
 from heldout_app.home import creation
 from heldout_app.home.home import Home
 from heldout_control.site import Site
@@ -29,7 +30,13 @@ main()' {lib} account {folder} "$@"
 
 
 def set_up(
-    home: Home, folder: Path, name: str, partition: str, apptainer: Path | None, options: list[str]
+    home: Home,
+    folder: Path,
+    name: str,
+    partition: str,
+    apptainer: Path | None,
+    options: list[str],
+    base: Path | None = None,
 ) -> Site:
     """May be repeated, to renew the code. It keeps the key, and a policy that is there."""
     folder = folder.resolve()
@@ -51,7 +58,7 @@ def set_up(
     (folder / "spool").mkdir(exist_ok=True)
     if not (folder / "policy.toml").exists():
         files.write(folder / "policy.toml", tomli_w.dumps(policy.model_dump()).encode())
-    _install(folder)
+    site = site.model_copy(update={"plan_versions": _install(folder, base)})
     creation.write_toml(home.path / "site.toml", site)
     return site
 
@@ -72,11 +79,13 @@ def _policy(site: Site, partition: str, apptainer: Path | None) -> Policy:
     return config_files.validate(Policy, fields, "the site's policy")
 
 
-def _install(folder: Path) -> None:
-    """A copy of our own, since the compute nodes may not see this Python."""
+def _install(folder: Path, base: Path | None) -> list[int]:
+    """Copy our code, since the nodes may not see this Python. Returns the versions that it runs."""
     with install.replacing(folder / "node") as staged:
         install.install(staged)
         shutil.rmtree(staged / "bin")
+        versions = base_image.add(staged, base)
     places = {"python": "node/python/bin/python3", "lib": "node/lib", "folder": ""}
     script = _JOB.format_map({name: shlex.quote(str(folder / p)) for name, p in places.items()})
     files.write(folder / "job", script.encode(), 0o700)
+    return versions

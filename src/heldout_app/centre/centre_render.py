@@ -10,6 +10,7 @@ from heldout import files, shipped
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
+from heldout_app.centre import base_image
 from heldout_app.centre.centre_file import Centre
 from heldout_node import install
 from heldout_node.settings import IDLE_SECONDS
@@ -19,11 +20,13 @@ _PROGRAMS = ("prolog", "epilog", "node")
 _MARGIN_MINUTES = 60  # of a partition's limit over the longest run
 
 
-def texts(centre: Centre) -> dict[str, str]:
+def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, str]:
+    """The content of each rendered file but the code, by name."""
     slurm, node = centre.slurm, centre.node
     policy = centre.model_dump(include=set(Policy.model_fields))
     home = {"version": 1, "name": centre.site, "kind": "centre", "spool": centre.spool}
     home |= {"policy": "policy.toml", "slurm": {"partition": centre.partitions[0]}}
+    home |= {"plan_versions": plan_versions} if plan_versions else {}
     own = {"prolog": slurm.prologs, "epilog": slurm.epilogs}
     options = {"diskless": node.diskless, "site_scripts": [*slurm.prologs, *slurm.epilogs]}
     runner = {"heldout-run": centre.runner}
@@ -90,23 +93,23 @@ def _hook(name: str, own: list[str]) -> str:
     return "\n".join([*ours, *theirs, last, ""])
 
 
-def write(centre: Centre, folder: Path, code: bool) -> list[str]:
+def write(centre: Centre, folder: Path, code: bool, base: Path | None = None) -> list[str]:
     """Make `folder` whole or not at all. An earlier rendering there is replaced."""
     folder = folder.resolve()
     content = texts(centre)
     there = {path.name for path in folder.iterdir()} if folder.exists() else set()
     if there and (OPTIONS not in there or there - {*content, CODE, "node"}):
         raise InputError(f"{folder} holds files that were not rendered. Name a new folder.")
-    if code:
-        content["node"] = _shipped("node")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with install.replacing(folder) as staged:
         staged.mkdir()
         staged.chmod(0o755)
-        for name, text in content.items():
-            files.write(staged / name, text.encode(), 0o755 if name in _PROGRAMS else 0o644)
         if code:
             install.install(staged / CODE)
             for hook in ("prolog", "epilog"):  # the rendered ones take their place
                 (staged / CODE / "bin" / hook).unlink()
+            content = texts(centre, base_image.add(staged / CODE, base))
+            content["node"] = _shipped("node")
+        for name, text in content.items():
+            files.write(staged / name, text.encode(), 0o755 if name in _PROGRAMS else 0o644)
     return [*content, *([f"{CODE}/"] if code else [])]

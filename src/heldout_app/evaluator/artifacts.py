@@ -3,12 +3,12 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from heldout import archive, sif, streams
+from heldout import archive, manifest, sif, streams
 from heldout.errors import InputError
 from heldout.formats.plan import Blob, Plan
 from heldout_app.home.home import Home
@@ -29,6 +29,7 @@ class Source:
     size: int
     files: int
     produce: Callable[[Write], None]
+    manifest: str | None = None
 
     @property
     def memory(self) -> int:
@@ -37,7 +38,9 @@ class Source:
 
     def blob(self) -> Blob:
         kind: Literal["sif", "folder"] = "folder" if self.files else "sif"
-        return Blob(kind=kind, digest=self.digest, size=self.size, files=self.files)
+        return Blob(
+            kind=kind, digest=self.digest, size=self.size, files=self.files, manifest=self.manifest
+        )
 
 
 def file(path: Path, what: str, report: Reporter) -> Source:
@@ -46,17 +49,24 @@ def file(path: Path, what: str, report: Reporter) -> Source:
     return _read(path, path.stat().st_size, 0, partial(_stream, path), report)
 
 
-def packed(path: Path, what: str, report: Reporter) -> Source:
+def packed(path: Path, what: str, report: Reporter, version: int) -> Source:
+    """Pin a folder, or a file as the only one in its folder, for a plan of this version."""
     if not path.exists():
         raise InputError(f"{what} {path} does not exist. Check the plan's path.")
     entries = archive.scan_image(path)
     if not entries:
         raise InputError(f"{what} {path} is empty. Check the plan's path.")
     size = archive.packed_size(entries)
-    return _read(path, size, len(entries), partial(archive.pack, entries), report)
+    source = _read(path, size, len(entries), partial(archive.pack, entries), report)
+    if version == 1:
+        return source
+    report(f"hashing the files of {path.name}", None)
+    return replace(source, manifest=manifest.digest(entries))
 
 
-def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: bool) -> Source:
+def image(
+    path: Path, what: str, report: Reporter, version: int, *, folders: bool, needs_run: bool
+) -> Source:
     if not path.exists():
         raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
     if not path.is_dir():
@@ -71,7 +81,7 @@ def image(path: Path, what: str, report: Reporter, *, folders: bool, needs_run: 
         )
     if needs_run and not ((path / "run").is_file() and os.access(path / "run", os.X_OK)):
         raise InputError(f"{what} {path} has no executable file named run. Add it, or chmod +x it.")
-    return packed(path, what, report)
+    return packed(path, what, report, version)
 
 
 def stage(home: Home, sources: list[Source], report: Reporter) -> None:

@@ -14,7 +14,7 @@ from heldout.crypto.keys import PrivateKey
 from heldout.encoding import canonical, sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import printable
-from heldout.formats.plan import Harness, Limits, Metric, Part, Plan, Resources
+from heldout.formats.plan import Harness, Limits, Metric, Plan, Relay, Resources
 from heldout_app.home.home import Home
 from heldout_app.locking import locked
 from heldout_app.progress import warn
@@ -31,7 +31,9 @@ def check_signable(plan: Plan) -> None:
     longest = plan.model_copy(update={"sequence": _LAST_SEQUENCE})
     envelope = statements.sign(PrivateKey.generate(), longest)
     if len(envelope) > dsse.MAX_ENVELOPE_BYTES:
-        sizes = {name: len(canonical(value)) for name, value in plan.model_dump().items()}
+        tables = plan.model_dump(exclude={"containers"})
+        tables |= {part.name: part.model_dump() for part in plan.containers}
+        sizes = {name: len(canonical(value)) for name, value in tables.items()}
         largest = max(sizes, key=sizes.__getitem__)
         raise InputError(
             f"the plan is too large: signed, it would have {len(envelope)} bytes, and the limit is "
@@ -125,14 +127,14 @@ def _stand_in(plan: Plan) -> Plan:
     To use the sequence number again for a real run would hide that a plan had been signed.
     """
     return Plan(
-        **plan.model_dump(
-            include={"nonce", "sequence", "terms", "ciphertext", "data", "recipient"}
-        ),
+        **plan.model_dump(include={"nonce", "sequence", "sealed", "recipient"}),
+        version=plan.version,
         name="given up",
         site=f"given-up-{secrets.token_hex(4)}",
-        model=None,
-        relay=Part(image=plan.relay.image),
-        harness=Harness(image=plan.relay.image, network="none"),
+        containers=[
+            Relay(name="relay", role="relay", image=plan.relay.image),
+            Harness(name="harness", role="harness", image=plan.relay.image, network="none"),
+        ],
         metrics={"none": Metric(min=0, max=0)},
         limits=Limits(),
         resources=Resources(),

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import heldout_node
 from heldout import archive, validation
@@ -11,9 +12,17 @@ from heldout.config import config_files, pinned_env, planfile
 from heldout.crypto import age
 from heldout.errors import InputError
 from heldout.formats import plan as formats
+from heldout.formats.base import printable
 from heldout.formats.plan import PUBLIC_INPUT
 from heldout.statements import Signed
-from heldout_app.evaluator import artifacts, dataset_checks, outbox, plaintext_guard, sealing
+from heldout_app.evaluator import (
+    artifacts,
+    dataset_checks,
+    outbox,
+    plaintext_guard,
+    plan_version,
+    sealing,
+)
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
 from heldout_control.interface import NotFound
@@ -21,8 +30,7 @@ from heldout_images import images
 from heldout_node import harness as builtin
 from heldout_node.harness.dataset import Files
 
-_RELAY = Path(heldout_node.__file__).with_name("relay")
-_BUILTIN = _RELAY.with_name("harness")
+_OUR_CODE = Path(heldout_node.__file__).parent  # with the folders `relay` and `harness`
 
 
 @dataclass(frozen=True)
@@ -43,9 +51,8 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         _check_public(folder / public)
         harness = harness.model_copy(update={"inputs": harness.inputs | {PUBLIC_INPUT: public}})
     model = pins.model(typed.model) if typed.model else None
-    harness_image = folder / harness.image if harness.image else pins.own_image(_BUILTIN)
-    harness_part = pins.part("harness", harness, harness_image)
-    relay_part = pins.part("relay", planfile.Part(), pins.own_image(_RELAY))
+    harness_part = pins.harness(harness)
+    relay = pins.relay()
     expected = _validation(typed.validation, folder)
     sealed = folder / typed.sealed if typed.sealed else sealing.placeholder(home)
     (terms, releases), items = pins.dataset(sealed), None
@@ -62,17 +69,21 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
             named = folder / public if public else sealed
             raise InputError(f"the built-in harness cannot use {named}: {error}") from None
     plan = formats.Plan(
+        version=pins.version,
         name=typed.name,
         nonce="0" * 32,
         sequence=1,
         site=home.site.name,
-        terms=terms.digest,
-        ciphertext=terms.body.ciphertext,
-        data=terms.body.data,
+        sealed=[
+            formats.SealedInput(
+                name=formats.DATA,
+                terms=terms.digest,
+                ciphertext=terms.body.ciphertext,
+                extent=terms.body.data,
+            )
+        ],
         recipient=age.recipient_of(home.results_identity),
-        model=model,
-        relay=relay_part,
-        harness=formats.Harness(**dict(harness_part), network=harness.network, allow=harness.allow),
+        containers=[model, relay, harness_part] if model else [relay, harness_part],
         metrics=typed.metrics,
         limits=typed.limits,
         resources=typed.resources,
@@ -81,6 +92,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         validation=expected,
         claims=typed.claims,
     )
+    plan_version.check_readable(home, plan)
     outbox.check_signable(plan)
     _check_fit(home, plan, sum(source.memory for source in pins.sources))
     return Resolved(plan, terms.body, pins.sources, items, releases)
@@ -140,37 +152,54 @@ class _Pins:
     def __init__(self, home: Home, folder: Path, report: Reporter) -> None:
         self._home, self._folder, self._report = home, folder, report
         self._simulated = home.site.slurm is None
+        self.version = plan_version.choose(home)
         self.sources: list[artifacts.Source] = []
-
-    def own_image(self, folder: Path) -> Path:
-        return folder if self._simulated else images.cached_build(folder)
 
     def model(self, typed: planfile.Model) -> formats.Model:
         return formats.Model(
-            **dict(self.part("model", typed, self._folder / typed.image)),
+            **self._part("model", typed, typed.image),
             routes=typed.admitted(),
             ready=typed.readiness(),
             port=typed.port,
             startup_seconds=typed.startup_seconds,
         )
 
-    def part(self, role: str, typed: planfile.Part, path: Path) -> formats.Part:
-        image = artifacts.image(
-            path,
-            f"the {role}'s image",
-            self._report,
-            folders=self._simulated,
-            needs_run=not typed.command,
-        )
+    def harness(self, typed: planfile.Harness) -> formats.Harness:
+        fields = self._part("harness", typed, typed.image)
+        return formats.Harness(**fields, network=typed.network, allow=typed.allow)
+
+    def relay(self) -> formats.Relay:
+        return formats.Relay(**self._part("relay", planfile.Part(), None))
+
+    def _part(self, role: str, typed: planfile.Part, image_path: str | None) -> dict[str, Any]:
+        """The fields that all containers have. Without an image, the code is heldout's own."""
+        what, report, version = f"the {role}'s image", self._report, self.version
+        # From version 2 our code travels as a folder, whose digest anybody can recognise.
+        as_folder = self._simulated or (image_path is None and version > 1)
+        if image_path is not None:
+            path = self._folder / image_path
+        else:
+            path = _OUR_CODE / role if as_folder else images.cached_build(_OUR_CODE / role)
+        needs_run = not typed.command
+        image = artifacts.image(path, what, report, version, folders=as_folder, needs_run=needs_run)
         inputs = {
             name: artifacts.packed(
-                self._folder / given, f"the {role}'s input '{name}'", self._report
+                self._folder / given, f"the {role}'s input '{name}'", report, version
             )
             for name, given in typed.inputs.items()
         }
         self.sources += [image, *inputs.values()]
-        pinned = {name: source.blob() for name, source in inputs.items()}
-        return formats.Part(image=image.blob(), command=typed.command, env=typed.env, inputs=pinned)
+        named = image_path is not None and version > 1
+        own = [s for name, s in inputs.items() if (role, name) != ("harness", PUBLIC_INPUT)]
+        return {
+            "name": role,
+            "role": role,
+            "label": typed.label or (_label([image, *own]) if named else None),
+            "image": image.blob(),
+            "command": typed.command,
+            "env": typed.env,
+            "inputs": {name: source.blob() for name, source in inputs.items()},
+        }
 
     def dataset(self, path: Path) -> tuple[Signed[formats.Terms], int]:
         source = artifacts.file(path, "the sealed dataset", self._report)
@@ -192,6 +221,12 @@ class _Pins:
             ) from None
         self.sources.append(source)
         return found
+
+
+def _label(sources: list[artifacts.Source]) -> str | None:
+    """The default label: the names of the image and of its inputs."""
+    names = (Path(os.path.abspath(source.path)).name for source in sources)
+    return printable(" + ".join(names), 200) or None
 
 
 def _check_fit(home: Home, plan: formats.Plan, needed: int) -> None:

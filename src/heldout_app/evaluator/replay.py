@@ -7,7 +7,7 @@ from heldout.errors import InputError
 from heldout.formats.plan import PUBLIC_INPUT, Plan
 from heldout.formats.record import Member
 from heldout_app.auditor import bundle_checks
-from heldout_app.evaluator import dataset_checks, outbox
+from heldout_app.evaluator import dataset_checks, outbox, plan_version
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
 from heldout_control.interface import NotFound
@@ -25,6 +25,7 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
             f"{home.site.name}. Run the plan's file here, and then use `heldout compare`."
         )
     dataset_checks.follow(home)
+    plan_version.check_readable(home, plan)
     try:
         terms, _ = dataset_checks.checked(home, plan.ciphertext)
     except NotFound:

@@ -24,6 +24,7 @@ from heldout_app.evaluator import (
     dataset_checks,
     outbox,
     pin_plan,
+    plan_version,
     wait_for_witnesses,
     waiting,
 )
@@ -65,7 +66,8 @@ def check(home: Home, plan: Path, report: Reporter) -> pin_plan.Resolved:
 
 def check_gate(home: Home, resolved: pin_plan.Resolved, used: int) -> None:
     try:
-        gate.check(resolved.plan, resolved.terms, home.trust, home.site, home.policy, used)
+        site = plan_version.stated(home)
+        gate.check(resolved.plan, resolved.terms, home.trust, site, home.policy, used)
     except ReasonError as error:
         raise InputError(
             f"the gate would refuse this plan ({error.code}): {explain(error.code, error.detail)}."

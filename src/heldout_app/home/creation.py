@@ -133,10 +133,14 @@ def make_identities(home: Path) -> None:
 
 
 def write_toml(path: Path, value: Format, mode: int = 0o644) -> None:
-    """Lists become [[tables]], so that more can be appended."""
+    """Write a format as TOML. Lists of tables become [[tables]], so that more can be appended."""
     fields = value.model_dump(exclude_unset=True, exclude_none=True)
-    text = tomli_w.dumps({name: v for name, v in fields.items() if not isinstance(v, list)})
-    for name, rows in fields.items():
-        if isinstance(rows, list):
-            text += "".join(f"\n[[{name}]]\n{tomli_w.dumps(row)}" for row in rows)
+    tables = {
+        name: rows
+        for name, rows in fields.items()
+        if isinstance(rows, list) and all(isinstance(row, dict) for row in rows)
+    }
+    text = tomli_w.dumps({name: v for name, v in fields.items() if name not in tables})
+    for name, rows in tables.items():
+        text += "".join(f"\n[[{name}]]\n{tomli_w.dumps(row)}" for row in rows)
     files.write(path, text.encode(), mode)

@@ -114,7 +114,8 @@ def _install(
     if credential.role == "courier":  # it is at the site, so it needs no ssh to get there
         site = view.site
         slurm = site.slurm and site.slurm.model_copy(update={"ssh": None})
-        creation.write_toml(path / "site.toml", site.model_copy(update={"slurm": slurm}))
+        own = {"slurm": slurm, "plan_versions": None}  # the gate alone needs the versions
+        creation.write_toml(path / "site.toml", site.model_copy(update=own))
     settings = creation.Settings(version=1, origin=origins[0], url=credential.url)
     creation.write_toml(path / "home.toml", settings)
 

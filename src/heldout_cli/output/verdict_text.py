@@ -61,8 +61,14 @@ def whole(found: Verdict) -> str:
     lines += [f"    not {x.name}: {x.detail}" for x in found.layers if not x.controlled]
     names = f"plan {found.name or 'not admitted'}, dataset {found.dataset}"
     lines.append(f"  names: {printable(names)}")
+    lines.append(f"  format version: {found.version}")
+    for name, program in found.programs.items():
+        lines += [f"  {name} label: {program.label}"] if program.label else []
+        ours = " (heldout's own)" if program.builtin else ""
+        lines.append(f"  whole {name}{ours}: sha256 {program.digest}")
     lines += [text.wrapped(f"{name}: {value}", "  ") for name, value in found.settings.items()]
     lines += [f"  {name}: sha256 {digest}" for name, digest in found.digests.items()]
+    lines += [f"  {name} manifest: sha256 {digest}" for name, digest in found.manifests.items()]
     lines += checks(found.checks)
     others = [gap for gap in found.not_established if gap not in found.operators_word]
     lines += section("Not established:", others)

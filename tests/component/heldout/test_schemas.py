@@ -1,12 +1,13 @@
 """The published JSON Schemas are current, and real documents fit them."""
 
 import json
+import subprocess
 import tomllib
 
 import jsonschema_rs
 import pytest
 
-from checkout import CHECKOUT
+from checkout import CHECKOUT, RELEASE
 from forge import STATEMENTS, Forged, real_run
 from heldout import schemas
 from heldout.crypto import dsse
@@ -16,12 +17,29 @@ PUBLISHED = CHECKOUT / "docs/schemas"
 
 
 def texts(folder):
-    return {path.name: path.read_text() for path in folder.glob("*.json")}
+    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*.json")}
 
 
 def test_the_schemas_are_current(tmp_path):
     schemas.write(tmp_path)
-    assert texts(tmp_path) == texts(PUBLISHED), "run `make schemas`"
+    released = {f"{name}.json" for name in schemas.RELEASED}
+    published = {name: text for name, text in texts(PUBLISHED).items() if name not in released}
+    assert texts(tmp_path) == published, "run `make schemas`"
+
+
+def rules(schema):
+    """Without the descriptions, which come from docstrings."""
+    if not isinstance(schema, dict):
+        return schema
+    return {name: rules(value) for name, value in schema.items() if name != "description"}
+
+
+@pytest.mark.parametrize("name", schemas.RELEASED)
+def test_version_1_is_as_it_was_released(name):
+    path = f"docs/schemas/{name}.json"
+    released = subprocess.check_output(["git", "-C", CHECKOUT, "show", f"{RELEASE}:{path}"])
+    assert (CHECKOUT / path).read_bytes() == released
+    assert rules(schemas.schema_of(schemas.RELEASED[name])) == rules(json.loads(released))
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +63,8 @@ def documents(tmp_path_factory):
     "name", ["trust", "proof", "event", "policy", *(k.KIND for _, k, _ in STATEMENTS.values())]
 )
 def test_a_real_document_fits_and_a_changed_one_does_not(documents, name):
-    schema = jsonschema_rs.validator_for(json.loads((PUBLISHED / f"{name}.json").read_text()))
+    folder = PUBLISHED / "v2" if f"v2/{name}" in schemas.MODELS else PUBLISHED
+    schema = jsonschema_rs.validator_for(json.loads((folder / f"{name}.json").read_text()))
     schema.validate(documents[name])
     assert not schema.is_valid(documents[name] | {"unknown": 1})
     for field in documents[name]:

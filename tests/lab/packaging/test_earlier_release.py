@@ -13,12 +13,11 @@ import pytest
 
 import rig
 import service_rig
-from checkout import CHECKOUT
+from checkout import CHECKOUT, RELEASE
 from heldout_app.auditor.bundle_checks import read_trust
 from rig import HELDOUT, Desk, Lab
 from service_rig import Served
 
-RELEASE = "29cd2a48b66094fb7ef776e2ec8ab90075e1dd07"
 ROOT = CHECKOUT
 
 
@@ -66,11 +65,16 @@ def test_clients_and_a_service_of_different_releases(released, tmp_path, monkeyp
     (tmp_path / "data").mkdir()
     (tmp_path / "data/items.txt").write_text("an item")
     plan, site = desk.plan(sealed=tmp_path / "data.sealed"), read_trust(desk.trust).sites[0]
+    site_file = desk.home / "site.toml"
+    as_made = site_file.read_text()
+    if earlier == "client":  # it must not be told of a key that it does not know
+        site_file.write_text("plan_versions = [1, 2]\n" + as_made)
     with Served(desk.home) as served:
         code = served.invite("alice", "evaluator")
         call(client, alice, "join", served.url, "--code", code, "--site-key", site.key)
         held = ("--key-holder", "evaluator", "--min-level", "simulated", *rig.ANY_HOST)
         call(client, alice, "seal", "data", "-o", "data.sealed", *held)
+        site_file.write_text(as_made)  # for the released courier, which shares this home
         with subprocess.Popen(
             [client, "courier"], env=os.environ | {"HELDOUT_HOME": str(desk.home)}
         ) as courier:
@@ -88,6 +92,29 @@ def test_clients_and_a_service_of_different_releases(released, tmp_path, monkeyp
         assert "run.zip is run 1 of 1" in said
 
 
+def test_pins_compare_and_replay_reach_across_versions(released, tmp_path, monkeypatch):
+    home, trust = tmp_path / "home", tmp_path / "home/trust.toml"
+    call(released, home, "init")
+    desk, weights = Desk(tmp_path), tmp_path / "weights"
+    weights.mkdir()
+    (weights / "w.bin").write_text("weights")
+    plan = desk.plan(model={"inputs": {"w": "weights"}})
+    call(released, home, "run", plan, "--bundle", "old.zip")
+    pinned = json.loads(call(released, home, "verify", "old.zip", "--trust", trust, "--json"))
+    new = desk.run(plan).bundle
+    assert desk.verify(new)[1]["version"] == 2
+    digests = pinned["digests"]
+    by_digest = ["--model", digests["model"], "--model-input", f"w={digests['model input w']}"]
+    for bundle in ("old.zip", new):
+        for pins in (by_digest, ["--model-input", "w=weights"]):
+            call(HELDOUT, home, "verify", bundle, "--trust", trust, *pins)
+    compared = json.loads(call(HELDOUT, home, "compare", "old.zip", new, "--json"))
+    assert compared["differences"]["input"] == compared["differences"]["evaluation"] == []
+    call(HELDOUT, home, "replay", "old.zip", "--bundle", "again.zip")
+    again = json.loads(call(released, home, "verify", "again.zip", "--trust", trust, "--json"))
+    assert again["digests"]["relay"] == digests["relay"]
+
+
 @pytest.mark.lab
 def test_the_releases_node_runs_a_plan_from_todays_control_plane(released, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
@@ -98,6 +125,19 @@ def test_the_releases_node_runs_a_plan_from_todays_control_plane(released, tmp_p
         source = Path(released).parents[2] / "node/heldout_node/root/epilog.py"
         assert installed == source.read_text().strip()
         desk = Desk(tmp_path, lab)
-        ran = desk.run(desk.plan())
+        plan = desk.plan()
+        ran = desk.run(plan)
+        assert desk.verify(ran.bundle)[1]["version"] == 1
+        labelled = desk.heldout("run", desk.plan(model={"label": "vendor-small"}))
+        assert labelled.returncode == 2
+        assert "model.label needs a plan of version 2" in labelled.stderr
+        assert "the nodes of lab read version 1" in labelled.stderr
+        # An operator who overstates what the nodes read loses a job, and no key release.
+        site = lab.path(str(desk.home / "site.toml"))
+        site.write_text("plan_versions = [1, 2]\n" + site.read_text())
+        unread = desk.run(plan)
+    assert unread.ending == (3, "failed", "spool-error") and "release.json" not in unread.members
+    assert "plan:v2" in unread.result["message"] and "plan:v1" in unread.result["message"]
+    assert unread.result["run"] == 2  # the labelled plan was never queued
     assert (ran.ending, ran.result["level"]) == ((0, "succeeded", None), "centre")
     assert "accuracy = 1" in call(released, desk.home, "verify", ran.bundle, "--trust", desk.trust)

@@ -73,7 +73,7 @@ def test_a_bad_envelope(words, change):
 @pytest.mark.parametrize(
     ("words", "change"),
     [
-        ("its type is", {"predicateType": "urn:heldout:release:v2"}),
+        ("its type is", {"predicateType": "urn:heldout:release:v3"}),
         ("not those of its content", {"_type": "https://in-toto.io/Statement/v0.1"}),
         ("not those of its content", {"subject.0.digest.sha256": "0" * 64}),
         ("not those of its content", {"more": 1}),

@@ -9,11 +9,26 @@ from typing import get_args, get_origin
 
 import pytest
 
-from forge import KEYS, OTHER, Forged, frozen_run, harness_on_node, lacking, seen, with_input
+from forge import (
+    BASE,
+    KEYS,
+    MANIFEST,
+    OTHER,
+    ROLES,
+    Forged,
+    frozen_run,
+    harness_on_node,
+    lacking,
+    on_base,
+    seen,
+    with_input,
+)
 from heldout.crypto import age
 from heldout.formats.base import Format
 from heldout.formats.plan import Limits, Plan, Terms
 from heldout.formats.record import Member, Record
+from heldout.formats.v1 import plan as v1
+from heldout.formats.v1 import record as v1_record
 from heldout_cli.output import verdict_text
 
 
@@ -268,13 +283,64 @@ RECORD = {
     ],
 }
 
-CLASSED = {Plan: PLAN, Terms: TERMS, Record: RECORD}
+CLASSED = {v1.Plan: PLAN, v1.Terms: TERMS, v1_record.Record: RECORD}
+
+
+def ours(**changes):
+    """The relay is a folder on the site's base image, as version 2 has it."""
+    image = plan("relay.image", lambda blob: blob | {"kind": "folder"} | changes)
+    return image | seen(on_base("relay"))
+
+
+SEALED = {"terms": OTHER, "ciphertext": OTHER, "extent": {"size": 1, "files": 1}}
+# What version 2 adds or changes. It has the fields above too, in its lists.
+VERSION_2 = {
+    "plan.sealed.*.name": Refused("plan", plan("sealed", [SEALED | {"name": "weights"}])),
+    **{
+        f"plan.{role}.{field}": Refused("plan", plan(f"{role}.{field}", "judge"))
+        for role in ROLES
+        for field in ("name", "role")
+    },
+    **{
+        f"plan.{role}.label": Shown(f"{role} label: gpt-9", plan(f"{role}.label", "gpt-9"))
+        for role in ROLES
+    },
+    **{
+        f"plan.{role}.image.manifest": Refused("plan", plan(f"{role}.image.manifest", OTHER))
+        for role in ("model", "harness")
+    },
+    "plan.relay.image.manifest": Refused("images", ours(manifest=OTHER)),
+    **{
+        f"plan.{role}.inputs.*.manifest": [
+            Refused("images", with_input(role, manifest=OTHER)),
+            Refused("plan", with_input(role, manifest=None)),
+            Shown(f"{role} input w manifest: sha256 {MANIFEST}", with_input(role)),
+        ]
+        for role in ("model", "harness")
+    },
+    "plan.relay.inputs.*.manifest": Refused("plan-rules", with_input("relay")),
+    **{
+        f"plan.{role}.image.kind": [
+            Refused("containers", plan(f"{role}.image.kind", "folder")),
+            Shown(
+                f"base image: sha256 {BASE}",
+                plan(f"{role}.image.kind", "folder") | seen(on_base(role)),
+            ),
+        ]
+        for role in ROLES
+    },
+    "record.summary.runtime.base_image": misstated("runtime.base_image", OTHER),
+}
+IN_VERSION = {
+    1: {f"{k.KIND}.{path}": c for k, table in CLASSED.items() for path, c in table.items()}
+}
+IN_VERSION[2] = IN_VERSION[1] | VERSION_2
 
 
 def paths(annotation, path=""):
     """The path of each field. A table that may be absent counts as a field too."""
     if isinstance(annotation, type) and issubclass(annotation, Format):
-        fields = annotation.model_fields.items()
+        fields = [(name, f) for name, f in annotation.model_fields.items() if not f.exclude]
         return [p for name, f in fields for p in paths(f.annotation, f"{path}.{name}".lstrip("."))]
     inner = get_args(annotation)
     if get_origin(annotation) in (dict, list):
@@ -290,6 +356,24 @@ def test_every_field_is_classed(kind):
     assert set(paths(kind)) == set(CLASSED[kind])
 
 
+def flat_paths(plan_format):
+    """A plan's paths, with its lists laid out as the hooks see them."""
+    found = {"model"}  # it may be absent
+    renamed = {"sealed.*.terms": "terms", "sealed.*.ciphertext": "ciphertext"}
+    for path in set(paths(plan_format)) - {"containers"}:
+        found.add(renamed.get(path, path.replace("sealed.*.extent", "data")))
+    [listed] = get_args(plan_format.model_fields["containers"].annotation)
+    for part in get_args(get_args(listed)[0]):
+        found |= set(paths(part, part.__name__.lower()))
+    return found
+
+
+def test_every_field_of_version_2_is_classed():
+    fields = {f"plan.{path}" for path in flat_paths(Plan)}
+    fields |= {f"{kind.KIND}.{path}" for kind in (Terms, Record) for path in paths(kind)}
+    assert fields == set(IN_VERSION[2])
+
+
 def test_a_new_field_is_found_at_any_depth():
     class WiderLimits(Limits):
         disk: int = 0
@@ -298,22 +382,22 @@ def test_a_new_field_is_found_at_any_depth():
         limits: WiderLimits
         judges: dict[str, Terms] | None = None
 
-    new = set(paths(WiderPlan)) - set(PLAN)
+    new = flat_paths(WiderPlan) - flat_paths(Plan)
     assert {"limits.disk", "judges", "judges.*.data.size"} <= new
 
 
 def cases(outcome):
     return [
-        pytest.param(case, id=f"{kind.KIND}.{path}")
-        for kind, table in CLASSED.items()
+        pytest.param(version, case, id=f"version-{version}-{path}")
+        for version, table in IN_VERSION.items()
         for path, classed in table.items()
         for case in (classed if isinstance(classed, list) else [classed])
         if isinstance(case, outcome)
     ]
 
 
-def verdict(hooks):
-    return Forged(frozen_run(), **hooks).verdict()
+def verdict(version, hooks):
+    return Forged(frozen_run(version), **hooks).verdict()
 
 
 def said(found):
@@ -324,26 +408,26 @@ def said(found):
 
 @pytest.fixture(scope="module")
 def unchanged():
-    return verdict({})
+    return {version: verdict(version, {}) for version in IN_VERSION}
 
 
-@pytest.mark.parametrize("case", cases(Refused))
-def test_the_change_is_refused(case):
-    found = verdict(case.hooks)
+@pytest.mark.parametrize(("version", "case"), cases(Refused))
+def test_the_change_is_refused(version, case):
+    found = verdict(version, case.hooks)
     assert not found.verified
     assert next(check.id for check in found.checks if check.status == "failed") == case.check
 
 
-@pytest.mark.parametrize("case", cases(Shown))
-def test_the_change_is_shown(case, unchanged):
-    found = verdict(case.hooks)
+@pytest.mark.parametrize(("version", "case"), cases(Shown))
+def test_the_change_is_shown(version, case, unchanged):
+    found = verdict(version, case.hooks)
     assert found.verified, found.checks
     assert case.words in said(found)
-    assert case.words not in said(unchanged)
+    assert case.words not in said(unchanged[version])
 
 
-@pytest.mark.parametrize("case", cases(Harmless))
-def test_the_change_leaves_the_result_as_it_was(case, unchanged):
-    found = verdict(case.hooks)
+@pytest.mark.parametrize(("version", "case"), cases(Harmless))
+def test_the_change_leaves_the_result_as_it_was(version, case, unchanged):
+    found = verdict(version, case.hooks)
     for field in ("outcome", "metrics", "level", "site", "public", "key_holder", "calls"):
-        assert getattr(found, field) == getattr(unchanged, field), case.reason
+        assert getattr(found, field) == getattr(unchanged[version], field), case.reason

@@ -7,6 +7,7 @@ import click
 
 from heldout.errors import InputError
 from heldout.formats.base import LEVELS, SiteKind, printable
+from heldout.verdict.programs import BUILTIN
 from heldout.verdict.requirements import Demands
 from heldout_app.auditor import bundle_checks
 from heldout_cli.commands import PATH, json_option
@@ -27,7 +28,9 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
     "--site-kind", type=click.Choice(get_args(SiteKind)), help="Require this kind of site."
 )
 @click.option("--policy", metavar="FILE|DIGEST", help="Require this site policy.")
-@click.option("--model", metavar="FILE|DIGEST", help="Require this image of the model.")
+@click.option(
+    "--model", metavar="FILE|DIGEST", help="Require this image of the model, or this whole digest."
+)
 @click.option(
     "--model-input",
     "inputs",
@@ -35,8 +38,16 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
     multiple=True,
     help="Require these inputs of the model, such as weights, and no others. May be repeated.",
 )
-@click.option("--harness", metavar="FILE|DIGEST", help="Require this image of the harness.")
-@click.option("--relay", metavar="FILE|DIGEST", help="Require this image of the relay.")
+@click.option(
+    "--harness",
+    metavar="FILE|DIGEST|builtin",
+    help="Require this image or whole digest of the harness, or heldout's built-in one.",
+)
+@click.option(
+    "--relay",
+    metavar="FILE|DIGEST|builtin",
+    help="Require this image of the relay, or heldout's own.",
+)
 @click.option("--dataset", metavar="FILE|DIGEST", help="Require this sealed dataset.")
 @click.option(
     "--max-releases",
@@ -53,6 +64,8 @@ def verify_command(
     """Check bundles offline. The exit status is that of the worst."""
     trusted, worst = bundle_checks.read_trust(trust), 0
     for name in ("policy", "model", "harness", "relay", "dataset"):
+        if name in ("harness", "relay") and asked[name] == BUILTIN and not Path(BUILTIN).exists():
+            continue
         if asked[name] is not None:
             asked[name] = bundle_checks.digest_of(asked[name])
     demands = Demands(model_inputs=_inputs(inputs), **asked)

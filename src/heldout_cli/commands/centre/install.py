@@ -13,15 +13,23 @@ from heldout_node.setup import changes
 
 _root = click.option("--root", type=PATH, default="/", help="A node image's root folder.")
 _dry_run = click.option("--dry-run", is_flag=True, help="List the changes, and make none.")
+base_image_option = click.option(
+    "--base-image",
+    type=PATH,
+    help="The SIF on which nodes run heldout's own code.  [default: built here, on Debian]",
+)
 
 
 @click.command("render")
 @click.argument("site_file", type=PATH)
 @click.option("-o", "--output", type=PATH, required=True, help="A new folder, or an earlier one.")
 @click.option("--code", is_flag=True, help="Add the node code, a Python, and `node` to install.")
-def render_command(site_file: Path, output: Path, code: bool) -> None:
+@base_image_option
+def render_command(site_file: Path, output: Path, code: bool, base_image: Path | None) -> None:
     """Write the centre's files from SITE_FILE, for review."""
-    for name in centre_render.write(centre_file.load(site_file), output, code):
+    if base_image and not code:
+        raise InputError("the base image goes into the node code. Add --code.")
+    for name in centre_render.write(centre_file.load(site_file), output, code, base_image):
         click.echo(output / name)
 
 

@@ -13,6 +13,7 @@ from forge import (
     STATEMENTS,
     Forged,
     changed,
+    frozen_run,
     harness_on_node,
     lacking,
     real_run,
@@ -31,9 +32,10 @@ from heldout.verdict.verifier import CHECKS
 CHECK_NAMES = ["bundle", "record", *CHECKS]
 
 
-@pytest.fixture
-def centre(tmp_path_factory, lab):
-    return real_run(tmp_path_factory, lab)
+@pytest.fixture(params=[1, 2], ids=["version-1", "version-2"])
+def centre(request):
+    """Each defect is tried in both versions, so that choosing a version escapes no rule."""
+    return frozen_run(request.param, logged=True)
 
 
 @pytest.fixture
@@ -427,12 +429,13 @@ def test_the_manual_lists_the_checks_in_order():
     assert re.findall(r"^\| `([^`]+)` \|", table, re.MULTILINE) == CHECK_NAMES
 
 
-@pytest.mark.parametrize(("run", "level"), [("centre", "centre"), ("simulator", "simulated")])
-def test_a_forged_bundle_without_a_defect_verifies(request, run, level):
-    verdict = Forged(request.getfixturevalue(run)).verdict_from_zip()
-    assert {check.status for check in verdict.checks} == {"passed"}
-    assert (verdict.verified, verdict.outcome, verdict.level) == (True, "succeeded", level)
-    assert (verdict.metrics, verdict.key_holder) == ({"accuracy": 1}, "operator")
+def test_a_forged_bundle_without_a_defect_verifies(centre, simulator):
+    for run, level, accuracy in [(centre, "centre", 0.9861), (simulator, "simulated", 1)]:
+        verdict = Forged(run).verdict_from_zip()
+        assert {check.status for check in verdict.checks} == {"passed"}
+        assert (verdict.verified, verdict.outcome, verdict.level) == (True, "succeeded", level)
+        assert (verdict.metrics, verdict.key_holder) == ({"accuracy": accuracy}, "operator")
+        assert verdict.version == run.version
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,68 @@
+"""Names what each container ran: by the evaluator's label, by one digest, and as ours if it is."""
+
+from dataclasses import dataclass
+
+from heldout.encoding import canonical, sha256
+from heldout.formats.base import printable
+from heldout.formats.plan import PUBLIC_INPUT, Blob, Harness, Part, Plan
+from heldout.verdict.plan_rules import BUILTIN_SETTINGS
+
+BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
+
+# The manifests' digests of heldout_node/relay and heldout_node/harness in each release. A test
+# gives the new digest after a change: replace the unreleased one, and never remove a released one.
+OUR_CODE: dict[str, dict[str, str]] = {
+    "relay": {"b0547cf981021fc2ec72e4d8893091ae6f889218b7b1258467b4cd0928491a5a": "unreleased"},
+    "harness": {"f1aee6c4475974e4839d921c20c1841463ea2b01fd58b00df3f44582f3df1e9e": "unreleased"},
+}
+
+
+@dataclass(frozen=True)
+class Program:
+    label: str | None  # the evaluator's word
+    digest: str  # of its image, command, environment and inputs together
+    builtin: bool  # heldout's own code, on a base that the evaluator did not choose
+
+
+def of(plan: Plan) -> dict[str, Program]:
+    """Each container's program, by the container's name."""
+    return {
+        part.name: Program(
+            label=printable(part.label) if part.label else None,
+            digest=whole_digest(plan, part),
+            builtin=is_builtin(plan, part),
+        )
+        for part in plan.containers
+    }
+
+
+def whole_digest(plan: Plan, part: Part) -> str:
+    """One digest of all that makes a container's program what it is.
+
+    What is not set is left out, so that a later field leaves the digests of today as they are.
+    """
+    fields = {
+        "image": _content(part.image),
+        "command": part.command,
+        "env": part.env,
+        "inputs": {name: _content(blob) for name, blob in _own_inputs(plan, part).items()},
+    }
+    given = {name: value for name, value in fields.items() if value}
+    return sha256(b"heldout program v2\n" + canonical(given))
+
+
+def is_builtin(plan: Plan, part: Part) -> bool:
+    """Whether it is our relay or built-in harness, with nothing that could change what it runs."""
+    ours = part.image.manifest in OUR_CODE.get(part.name, ())
+    settings = {BUILTIN_SETTINGS} if isinstance(part, Harness) else set()
+    return ours and not (part.command or part.env.keys() - settings or _own_inputs(plan, part))
+
+
+def _content(blob: Blob) -> str:
+    return blob.manifest or blob.digest
+
+
+def _own_inputs(plan: Plan, part: Part) -> dict[str, Blob]:
+    """Public data reaches the harness as an input, but is no part of it."""
+    data = PUBLIC_INPUT if plan.public and isinstance(part, Harness) else None
+    return {name: blob for name, blob in part.inputs.items() if name != data}
