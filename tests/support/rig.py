@@ -1,9 +1,11 @@
 """Drives the `heldout` command as a user does, in the simulator or in a running lab."""
 
+import functools
 import json
 import os
+import shutil
 import subprocess
-import sys
+import tempfile
 import textwrap
 import time
 import zipfile
@@ -12,10 +14,12 @@ from pathlib import Path
 
 import tomli_w
 
+import fork_server
 from heldout.crypto import dsse
+from heldout.encoding import sha256
 from heldout_images import images
 
-HELDOUT = str(Path(sys.executable).with_name("heldout"))
+HELDOUT = fork_server.HELDOUT
 # The tests' data is no secret, and their host may be a laptop.
 ANY_HOST = ("--allow", "swap", "--allow", "core-dumps", "--allow", "visible-processes")
 
@@ -96,6 +100,12 @@ class Ran:
             return set(archive.namelist())
 
 
+@functools.cache
+def _built():
+    """A folder for the images that this process has built, since most tests use the same few."""
+    return tempfile.TemporaryDirectory(prefix="heldout-test-images-")
+
+
 def entering(init):
     return ["nsenter", f"--target={init}", "--mount", "--net", "--pid", "--uts"]
 
@@ -161,10 +171,13 @@ class Desk:
         return self.folder / f"{stem}-{self._count}{suffix}"
 
     def start(self, *arguments):
+        env = os.environ | {"HELDOUT_HOME": str(self.home)}
+        if fork_server.serves(HELDOUT, env):
+            return fork_server.Forked(arguments, env, self.folder, self.lab and self.lab.init)
         command = ["env", f"--chdir={self.folder}", HELDOUT, *map(str, arguments)]
         return subprocess.Popen(
             [*(self.lab.enter if self.lab else []), *command],
-            env=os.environ | {"HELDOUT_HOME": str(self.home)},
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -190,8 +203,10 @@ class Desk:
         (folder / "run").chmod(0o755)
         if not self.lab:
             return folder
-        images.build(folder, folder.with_suffix(".sif"))
-        return folder.with_suffix(".sif")
+        built = Path(_built().name, f"{sha256(program.encode())}.sif")
+        if not built.exists():
+            images.build(folder, built)
+        return shutil.copy(built, folder.with_suffix(".sif"))
 
     def seal(self, *options, text="an item"):
         folder, sealed = self._name("data"), self._name("data", ".sealed")

@@ -16,6 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+import fork_server
 from heldout import files
 from heldout.crypto.keys import PrivateKey
 from heldout_app.home.home import Home
@@ -95,11 +96,15 @@ class Served:
         self.start()
 
     def start(self):
-        command = [*self._enter, HELDOUT, "serve", "--port", str(self.port), *self._options]
+        arguments = ["serve", "--port", str(self.port), *self._options]
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                command, env=self._env, stdin=subprocess.DEVNULL, stderr=log
-            )
+            if not self._enter and fork_server.serves(HELDOUT, self._env):
+                self.process = fork_server.Forked(arguments, self._env, Path.cwd(), log=log)
+            else:
+                command = [*self._enter, HELDOUT, *arguments]
+                self.process = subprocess.Popen(
+                    command, env=self._env, stdin=subprocess.DEVNULL, stderr=log
+                )
         until(lambda: "\n" in self.log.read_text() or self.process.poll() is not None)
         assert self.log.read_text().startswith("{"), self.log.read_text()
         self.url = self.events()[0]["url"]

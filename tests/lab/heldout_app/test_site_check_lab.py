@@ -1,11 +1,9 @@
 """`heldout site check` on a cluster. The lab is this module's own, since the tests damage it."""
 
 import json
-import os
 import re
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -99,8 +97,7 @@ def test_a_job_that_does_not_start_is_cancelled(desk):
 def test_ctrl_c_cancels_the_job(desk):
     process = desk.start("site", "check", "--job", "--sbatch=--hold")
     until(lambda: desk.lab.sh("squeue --noheader"))
-    child = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text()
-    os.kill(int(child), signal.SIGINT)
+    process.send_signal(signal.SIGINT)
     process.communicate(timeout=60)
     assert process.returncode == 130
     assert nothing_left(desk.lab)

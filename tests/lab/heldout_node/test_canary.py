@@ -240,15 +240,13 @@ def policies_kept(site):
 
 
 @contextmanager
-def paused(site, process):
+def paused(process):
     """With the courier stopped, the job's messages stay in the spool."""
-    pid = children(process.pid)[0] if site.lab else process.pid
-    os.kill(pid, signal.SIGSTOP)
+    process.send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
-        process.send_signal(signal.SIGCONT)  # nsenter stops when its child does
+        process.send_signal(signal.SIGCONT)
 
 
 def run_to_the_end(site, plan, event=Path.unlink):
@@ -256,7 +254,7 @@ def run_to_the_end(site, plan, event=Path.unlink):
 
     def meanwhile(process):
         held = site.held()
-        with paused(site, process), ExitStack() as stack:
+        with paused(process), ExitStack() as stack:
             for role in ("model", "harness"):
                 assert SEARCH.under(site.memory / role / "tmp")
             assert len(SEARCH.processes()) >= 4
