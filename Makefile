@@ -4,14 +4,23 @@ LOCK := uv pip compile --quiet --universal --python-version 3.11 --generate-hash
 # Tests and benchmarks start thousands of processes, which may be forbidden to cache bytecode.
 COMPILE := $(BIN)/python -m compileall -q src/heldout src/heldout_* controlplane node simulate
 
-.PHONY: demo test test-fresh lint bench commands lock
+# Tests spend much of their time waiting, so there are more workers than cores.
+WORKERS ?= 4
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
+
+.PHONY: demo check test test-fresh lint bench commands lock
 
 demo: .venv/runtime
 	HELDOUT_HOME=$${HELDOUT_HOME:-build/demo-home} $(BIN)/heldout demo
 
+check: lint
+	$(COMPILE)
+	$(PYTEST) tests/component tests/unit
+	home=$$(mktemp -d) && trap 'rm -rf "$$home"' EXIT && HELDOUT_HOME=$$home/home $(BIN)/heldout demo
+
 test: lint
 	$(COMPILE)
-	$(BIN)/pytest --numprocesses=4 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST) --durations=30
 
 test-fresh: .venv/runtime
 	$(BIN)/python tests/fresh_root.py

@@ -1,7 +1,5 @@
 """Slurm 24.11 takes a list of epilogs, and skips the rest after one fails."""
 
-import pytest
-
 from no_key_rig import Bench
 from rig import Lab, until
 
@@ -13,7 +11,6 @@ scontrol reconfigure
 """
 
 
-@pytest.mark.lab
 def test_with_ours_first_a_failing_epilog_of_the_site_costs_the_run_nothing(tmp_path):
     with Lab(tmp_path / "home") as lab:
         lab.sh(SITES_OWN)

@@ -20,6 +20,8 @@ from heldout.encoding import sha256
 from heldout_images import images
 
 HELDOUT = fork_server.HELDOUT
+# The folders of tests/ whose tests may start a cluster.
+LAB_FOLDERS = ("lab", "slurm", "ansible")
 # The tests' data is no secret, and their host may be a laptop.
 ANY_HOST = ("--allow", "swap", "--allow", "core-dumps", "--allow", "visible-processes")
 
@@ -114,6 +116,8 @@ class Lab:
     """A running `heldout lab`, which further commands enter."""
 
     def __init__(self, home, *options):
+        if test := os.environ.get("PYTEST_CURRENT_TEST"):
+            assert test.split("/")[1] in LAB_FOLDERS, f"{test} needs a lab: move it to tests/lab"
         self.home = home
         self.process = subprocess.Popen(
             [HELDOUT, "lab", *options, "--", "sh", "-c", "echo ready; exec cat"],

@@ -115,7 +115,6 @@ def test_pins_compare_and_replay_reach_across_versions(released, tmp_path, monke
     assert again["digests"]["relay"] == digests["relay"]
 
 
-@pytest.mark.lab
 def test_the_releases_node_runs_a_plan_from_todays_control_plane(released, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rig, "HELDOUT", released)
