@@ -14,6 +14,7 @@ from heldout.formats.plan import Allowance, KeyHolder
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding
 from heldout.verdict.layers import Layer
+from heldout.verdict.programs import Program
 from heldout.verdict.requirements import Demands
 from heldout.verdict.result import Site, Verdict
 from heldout.verdict.verifier import Check
@@ -37,6 +38,7 @@ __all__ = [
     "HeldoutError",
     "InputError",
     "Layer",
+    "Program",
     "RunResult",
     "Site",
     "Verdict",
