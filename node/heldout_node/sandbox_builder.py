@@ -14,7 +14,7 @@ from heldout_node import libseccomp, linux, procfs
 
 _DEVICES = ("null", "zero", "full", "random", "urandom")
 _STREAMS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
-_READ_ONLY = linux.REMOUNT | linux.BIND | linux.RDONLY | linux.NOSUID | linux.NODEV
+READ_ONLY = linux.REMOUNT | linux.BIND | linux.RDONLY | linux.NOSUID | linux.NODEV
 
 
 def become_init() -> None:
@@ -71,7 +71,7 @@ def enter_root(
     linux.pivot_root(".")
     for target in {mount.target for mount in procfs.mounts()} - {"/proc", *devices, *writable}:
         kept = linux.NOEXEC if os.statvfs(target).f_flag & os.ST_NOEXEC else 0
-        linux.mount("none", target, flags=_READ_ONLY | kept)
+        linux.mount("none", target, flags=READ_ONLY | kept)
 
 
 def _place(target: str) -> str:

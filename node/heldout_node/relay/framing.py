@@ -19,7 +19,7 @@ TARGET = rb"/[\x21-\x7e]*"
 _TEXT = rb"[\t\x20-\x7e\x80-\xff]*"
 _FIELD = TOKEN + b":" + _TEXT
 _FIELDS = rb"((?:\r\n" + _FIELD + rb")*)"
-_REQUEST = re.compile(b"(" + TOKEN + b") (" + TARGET + rb") HTTP/1\.([01])" + _FIELDS)
+_REQUEST = re.compile(b"(" + TOKEN + rb") ([\x21-\x7e]+) HTTP/1\.([01])" + _FIELDS)
 _REPLY = re.compile(rb"HTTP/1\.([01]) ([1-5][0-9][0-9])(?: (" + _TEXT + b"))?" + _FIELDS)
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;" + _TEXT + b")?")
 _TRAILER = re.compile(_FIELD)
@@ -36,6 +36,10 @@ CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 class Malformed(Exception):
     """A message is not acceptable. The text is fixed and never quotes the message."""
+
+
+class TooLong(Malformed):
+    """A head is over `HEAD_BYTES`."""
 
 
 class Request(NamedTuple):
@@ -72,21 +76,22 @@ def split_head(data: bytes) -> tuple[bytes, bytes] | None:
     if end >= 0:
         return data[:end], data[end + 4 :]
     if len(data) >= HEAD_BYTES:
-        raise Malformed("the headers are too long")
+        raise TooLong("the headers are too long")
     if data.count(b"\n") != data.count(b"\r\n"):
         raise Malformed("a line ends without CR")
     return None
 
 
 @lru_cache(_REMEMBERED_HEADS)
-def parse_request(head: bytes) -> Request:
+def parse_request(head: bytes, *, for_proxy: bool = False) -> Request:
+    """Parse a request's head. Only a proxy may be sent a URL, CONNECT, or an upgrade to drop."""
     match = _REQUEST.fullmatch(head)
-    if match is None:
+    if match is None or not (for_proxy or match[2].startswith(b"/")):
         raise Malformed("the request line or a header is not plain HTTP/1.1 or 1.0")
     method, target, minor, lines = match.groups()
     modern = minor == b"1"
     values, passed_on, length, chunked, keep_alive = _parse_fields(lines, modern)
-    if method == b"CONNECT" or b"upgrade" in values:
+    if not for_proxy and (method == b"CONNECT" or b"upgrade" in values):
         raise Malformed("tunnels and upgrades are not allowed")
     expects = b"expect" in values
     if expects and values[b"expect"].lower() != b"100-continue":
@@ -96,7 +101,8 @@ def parse_request(head: bytes) -> Request:
 
 
 @lru_cache(_REMEMBERED_HEADS)
-def parse_reply(head: bytes, method: bytes) -> Reply:
+def parse_reply(head: bytes, method: bytes, *, for_proxy: bool = False) -> Reply:
+    """Parse the head of a reply to `method`. Only a proxy may be sent a redirect."""
     match = _REPLY.fullmatch(head)
     if match is None:
         raise Malformed("the status line or a header is not plain HTTP/1.1 or 1.0")
@@ -106,7 +112,7 @@ def parse_reply(head: bytes, method: bytes) -> Reply:
     if status == 101:
         raise Malformed("tunnels and upgrades are not allowed")
     # Python's urllib follows URI where there is no Location.
-    if 300 <= status < 400 and (b"location" in values or b"uri" in values):
+    if not for_proxy and 300 <= status < 400 and (b"location" in values or b"uri" in values):
         raise Malformed("redirects are not allowed")
     has_body = method != b"HEAD" and status >= 200 and status not in (204, 304)
     if has_body:

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -12,6 +13,8 @@ from heldout.errors import ReasonError
 from heldout_node import procfs
 
 _ENDING_SECONDS = 60
+# Each stops a helper in good order, so that being killed by us does not look like a failure.
+before_ending: list[Callable[[], None]] = []
 
 
 def tree(pid: int) -> list[psutil.Process]:
@@ -47,6 +50,8 @@ def end_all() -> None:
 
     Orphans are among them, because the runner is a reaper.
     """
+    for stop in list(before_ending):
+        stop()
     deadline = time.monotonic() + _ENDING_SECONDS
     while time.monotonic() < deadline:
         for process in tree(os.getpid()):

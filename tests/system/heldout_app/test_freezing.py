@@ -174,6 +174,19 @@ urllib.request.urlopen("http://{other}/b")
     assert refused["destination"] == other
 
 
+def test_a_build_whose_proxy_died_makes_no_image(bench, monkeypatch):
+    class Dying(sandbox.Proxy):
+        def variables(self):
+            self.process.terminate()
+            self.process.wait()
+            return super().variables()
+
+    monkeypatch.setattr(sandbox, "Proxy", Dying)
+    with pytest.raises(InputError, match="proxy ended early"):
+        bench.write().build()
+    assert not list(bench.folder.rglob("*.sif"))
+
+
 @pytest.mark.parametrize(
     "before",
     [

@@ -98,6 +98,11 @@ def run(
         record = proxy.close() if proxy else {}
     if not isolated:
         raise _not_isolated(said.decode(errors="replace").strip()[-300:])
+    if "incomplete" in record:
+        raise InputError(
+            "the build's proxy ended early, so its record is incomplete. Check that the machine "
+            "has memory to spare, and build again."
+        )
     return Ended(process.returncode if in_time else None, said, record)
 
 
@@ -118,6 +123,8 @@ def _proxy(listener: socket.socket, allowed: Sequence[str]) -> Proxy:
     except ValueError as error:
         listener.close()
         raise InputError(f"{error}. Correct the recipe's network, or $https_proxy.") from None
+    except OSError as error:
+        raise _not_isolated(str(error)) from None
 
 
 def _map_ids(pid: int, first: int, count: int) -> None:

@@ -3,16 +3,25 @@
 import hashlib
 import http.client
 import json
+import os
 import select
 import socket
+import subprocess
+import sys
 import threading
 import urllib.error
 import urllib.request
 from contextlib import ExitStack, closing, nullcontext, suppress
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from heldout_node import procfs
 from heldout_node.proxy import Proxy
+from heldout_node.proxy_server.server import Server as ProxyServer
+from heldout_node.proxy_server.server import Settings
+from heldout_node.runner import processes
 from rig import until
 
 BODY = bytes(range(256)) * 4000
@@ -71,6 +80,32 @@ def start():
         yield lambda *allowed, **options: stack.enter_context(
             closing(Proxy(socket.create_server(("127.0.0.1", 0)), allowed, **options))
         )
+
+
+@pytest.fixture
+def in_process(start, monkeypatch):
+    """Starts a proxy whose server is a thread of ours, so that a test can watch its lookups."""
+
+    def popen(command, stdin, **options):
+        owner = socket.socket(fileno=os.dup(stdin))
+        threading.Thread(target=serve, args=[owner], daemon=True).start()
+        return SimpleNamespace(terminate=lambda: None, wait=lambda: None)
+
+    def serve(owner):
+        def report(*message):
+            with suppress(OSError):
+                owner.sendall(json.dumps(message).encode() + b"\n")
+
+        with owner, socket.socket(fileno=socket.recv_fds(owner, 1, 1)[1][0]) as listener:
+            server = ProxyServer(listener, Settings(**json.loads(owner.recv(4096))), report)
+            threading.Thread(target=server.serve, daemon=True).start()
+            report("ready")
+            owner.recv(1)
+            report("end")
+            listener.shutdown(socket.SHUT_RDWR)
+
+    monkeypatch.setattr(subprocess, "Popen", popen)
+    return start
 
 
 def address(proxy):
@@ -155,7 +190,7 @@ def test_a_tunnel_is_recorded_as_only_that(start, listed, other):
         "CONNECT http://listed.invalid/",
     ],
 )
-def test_a_near_miss_is_refused_without_a_lookup(start, monkeypatch, line):
+def test_a_near_miss_is_refused_without_a_lookup(in_process, monkeypatch, line):
     looked_up, real = [], socket.getaddrinfo
 
     def lookup(host, *rest):
@@ -163,7 +198,7 @@ def test_a_near_miss_is_refused_without_a_lookup(start, monkeypatch, line):
         return real(host, *rest) if host == "127.0.0.1" else []
 
     monkeypatch.setattr(socket, "getaddrinfo", lookup)
-    proxy = start("listed.invalid:80")
+    proxy = in_process("listed.invalid:80")
     assert send(proxy, f"{line} HTTP/1.1\r\nHost: listed.invalid\r\n\r\n")[:11] == b"HTTP/1.1 40"
     assert looked_up == ["127.0.0.1"]  # this test's own
     assert send(proxy, get("LISTED.invalid")).startswith(b"HTTP/1.1 502")
@@ -286,3 +321,68 @@ def test_that_proxys_password_is_sent_to_it_and_not_recorded(start, listed, othe
 def test_the_list_holds_exact_pairs(name):
     with socket.socket() as listener, pytest.raises(ValueError, match="not HOST:PORT"):
         Proxy(listener, [name])
+
+
+def test_a_name_is_looked_up_from_within_the_proxys_own_root(start, listed):
+    name = f"localhost:{listed.port}"
+    assert fetch(start(name), f"http://{name}/") == BODY
+
+
+def test_an_interim_answer_is_not_taken_for_the_response(start, listed):
+    listed.answer = b"HTTP/1.1 103 Early Hints\r\n\r\n" + listed.answer
+    assert fetch(start(listed.name), f"http://{listed.name}/") == BODY
+
+
+def test_an_ambiguous_response_is_not_passed_on(start, listed):
+    listed.answer = b"HTTP/1.1 200 OK\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\nab"
+    proxy = start(listed.name)
+    assert (fetch(proxy, f"http://{listed.name}/"), verdicts(proxy)) == (502, ["failed"])
+
+
+def test_a_proxy_that_died_leaves_what_it_passed_in_a_record_that_says_so(start, listed):
+    proxy = start(listed.name)
+    assert fetch(proxy, f"http://{listed.name}/") == BODY
+    [server] = processes.tree(proxy.process.pid)
+    server.kill()
+    proxy.process.wait()
+    record = proxy.close()
+    assert (record["totals"]["passed"], record["incomplete"]) == (1, "the proxy ended early")
+
+
+def test_the_record_is_whole_after_the_runner_has_ended_all_its_processes():
+    program = """import socket
+from heldout_node.proxy import Proxy
+from heldout_node.runner import processes
+proxy = Proxy(socket.create_server(("127.0.0.1", 0)), [])
+processes.end_all()
+print(*proxy.close())"""
+    keys = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert keys == ["version", "allowed", "totals", "requests", "dropped"]
+
+
+def test_the_proxy_is_a_new_program_with_none_of_our_files_or_privileges(start, tmp_path):
+    (key := tmp_path / "job.key").touch()
+    with key.open() as held:
+        os.set_inheritable(held.fileno(), True)
+        [server] = processes.tree(start().process.pid)
+    status = procfs.fields(f"/proc/{server.pid}/status")
+    assert server.cmdline()[-2].endswith("proxy_server/start.py")
+    assert (server.environ(), server.open_files()) == ({}, [])
+    assert (int(status["CapPrm"][0], 16), status["NoNewPrivs"]) == (0, ["1"])
+    assert not Path(f"/proc/{server.pid}/root{key}").exists()
+    assert Path(f"/proc/{server.pid}/root/etc/hosts").exists()
+    for kind in ("user", "pid", "mnt", "ipc"):
+        assert os.readlink(f"/proc/{server.pid}/ns/{kind}") != os.readlink(f"/proc/self/ns/{kind}")
+    writable = {mount.target for mount in procfs.mounts(server.pid) if "ro" not in mount.options}
+    assert writable <= {f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom")}
+
+
+def test_a_proxy_that_cannot_be_confined_does_not_serve():
+    program = """import socket
+from heldout_node.proxy import Proxy
+with open("/proc/sys/user/max_user_namespaces", "w") as limit:  # of the test's own namespace
+    limit.write("0")
+Proxy(socket.create_server(("127.0.0.1", 0)), [])"""
+    command = ["unshare", "--map-root-user", sys.executable, "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "OSError: the proxy cannot start: [Errno 28] unshare" in done.stderr
