@@ -12,18 +12,19 @@ _LOG = logging.getLogger("heldout")
 
 
 def configure() -> None:
-    """Libraries' warnings take the same form. Until this is called, events go nowhere."""
+    """Send events, and libraries' warnings, to stderr. Until then, events go nowhere."""
     logging.basicConfig(handlers=[_JsonLines()], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     _LOG.setLevel(logging.INFO)
 
 
 def event(name: str, /, **fields: object) -> None:
+    """Log one event as a JSON line, with these fields."""
     _LOG.info(name, extra={"fields": fields})
 
 
 def fault(error: BaseException) -> dict[str, object]:
-    """Where an unexpected error arose. Its message is left out, as it may quote any value."""
+    """Describe an unexpected error by type and place, without its message, which may be secret."""
     frames = traceback.extract_tb(error.__traceback__)[-8:]
     where = [f"{Path(frame.filename).name}:{frame.lineno}" for frame in frames]
     return {"error": type(error).__name__, "where": where}

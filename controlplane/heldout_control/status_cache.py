@@ -23,22 +23,28 @@ _BROKER_SECONDS = 150  # `heldout broker` asks at least every 120
 
 
 def seconds_since(moment: int) -> int:
-    """The distance from now. After the clock was set back, old news must not pass for new."""
+    """Return the distance of a moment from now, in either direction.
+
+    After the clock was set back, an old report must not pass for a new one.
+    """
     return abs(int(time.time()) - moment)
 
 
 class StatusCache:
+    """The store of couriers' latest reports, and of when each broker was last seen."""
+
     def __init__(self, path: Path) -> None:
         self._db = Database(path, _SCHEMA, durable=False)
 
     def post(self, reports: Mapping[int, Report]) -> None:
+        """Store each run's report, by its number, in place of the last one."""
         with self._db.transaction():
             for number, report in reports.items():
                 row = (number, report.encode(), int(time.time()))
                 self._db.rows("REPLACE INTO reports VALUES (?, ?, ?)", *row)
 
     def read(self, number: int) -> tuple[Report | None, int | None]:
-        """The report, and its age in seconds."""
+        """Return a run's report and its age in seconds, or two Nones."""
         for report, posted in self._db.rows(
             "SELECT report, time FROM reports WHERE run = ?", number
         ):
@@ -46,6 +52,7 @@ class StatusCache:
         return None, None
 
     def drop(self, number: int) -> None:
+        """Forget a run's report."""
         self._db.rows("DELETE FROM reports WHERE run = ?", number)
 
     def expect_broker(self, owner: str) -> None:
@@ -54,12 +61,16 @@ class StatusCache:
         self._db.rows("INSERT OR IGNORE INTO brokers VALUES (?, 0)", owner)
 
     def see_broker(self, owner: str) -> None:
+        """Note that this evaluator's broker has just asked for work."""
         with suppress(sqlite3.OperationalError):  # jobs that wait must get their keys all the same
             self._db.rows(_BROKERS)
             self._db.rows("REPLACE INTO brokers VALUES (?, ?)", owner, int(time.time()))
 
     def broker_is_away(self, owner: str) -> bool:
-        """False for a broker that was never expected: an older service notes no broker at all."""
+        """Whether this evaluator's broker is expected, and has not been seen lately.
+
+        It is false for one that was never expected, since an older service notes no broker at all.
+        """
         self._db.rows(_BROKERS)
         seen = self._db.one("SELECT time FROM brokers WHERE owner = ?", owner)
         return seen is not None and seconds_since(seen) > _BROKER_SECONDS

@@ -22,18 +22,22 @@ HEADERS = {
 
 
 def is_console(path: str) -> bool:
+    """Whether a path belongs to the console, which takes a cookie, and not to the API."""
     return path in ("/", "/console") or path.startswith("/console/")
 
 
 def cookie(request: Request) -> str:
+    """Return the session cookie that the browser sent, or an empty string."""
     return request.cookies.get(_attributes(request)["key"], "")
 
 
 def remember(request: Request, response: Response, session: Session) -> None:
+    """Set the session's cookie in the browser."""
     response.set_cookie(value=session.cookie, max_age=SESSION_SECONDS, **_attributes(request))
 
 
 def forget(request: Request, response: Response) -> None:
+    """Delete the session's cookie from the browser."""
     response.delete_cookie(**_attributes(request))
 
 
@@ -52,7 +56,7 @@ def _attributes(request: Request) -> dict[str, Any]:
 
 
 def refuse_forgery(request: Request, session: Session, body: bytes) -> None:
-    """A change must come from one of our pages, in a form with this session's token."""
+    """Raise Refusal unless the request came from one of our pages, with this session's token."""
     headers = request.headers
     # With no referrer, a form's Origin is "null". So the browser's own word comes first.
     if "sec-fetch-site" in headers:

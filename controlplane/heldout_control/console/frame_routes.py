@@ -19,7 +19,10 @@ _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 @router.post("/v1/console/links")
 def link(request: Request) -> wire.ConsoleLink:
-    """`/console/sign-in?code=CODE` signs one browser in, once, with the caller's role."""
+    """Make a code with which `/console/sign-in?code=CODE` signs one browser in, once.
+
+    The session has the caller's role.
+    """
     code = request.app.state.sessions.offer(sha256(guard.bearer(request).encode()))
     return wire.ConsoleLink(code=code)
 
@@ -28,12 +31,13 @@ def link(request: Request) -> wire.ConsoleLink:
 @router.get("/console")
 @router.get("/console/")
 async def start() -> Response:
+    """Redirect to the list of runs."""
     return RedirectResponse("/console/runs", 303)
 
 
 @router.get("/console/sign-in")
 def sign_in(request: Request, code: str = "", run: Annotated[int, Query(ge=0)] = 0) -> Response:
-    """Redirects, so that the code leaves the address bar."""
+    """Exchange a link's code for a session, and redirect so that it leaves the address bar."""
     session = request.app.state.sessions.begin(code)
     request.app.state.sessions.end(browser.cookie(request))
     logs.event("console-signed-in", caller=session.caller.name, role=session.caller.role)
@@ -57,6 +61,7 @@ def signed_out(request: Request) -> Response:
 
 @router.get("/console/static/{name}")
 def static(name: str) -> Response:
+    """Serve one of the console's own style sheets, scripts or icons."""
     if not (path := _STATIC.get(name)):
         raise HTTPException(404)
     return FileResponse(path, media_type=_TYPES.get(path.suffix))

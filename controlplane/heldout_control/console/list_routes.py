@@ -13,13 +13,13 @@ from heldout.errors import InputError
 from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.plan import Terms
 from heldout_control.console import comparing, plot, rendering
-from heldout_control.console.listing import Cursor, Listing, Node, Standing
+from heldout_control.console.listing import Cursor, Listing, Node, OutcomeFilter
 from heldout_control.console.trusted import Trusted
 from heldout_control.service import guard
 from heldout_control.service.guard import Caller, Plane
 
 router = guard.router("/console", "console")
-_OUTCOMES: dict[str, Standing] = {each: each for each in get_args(Literal["open", Outcome])}
+_OUTCOMES: dict[str, OutcomeFilter] = {each: each for each in get_args(Literal["open", Outcome])}
 
 
 def _listing(plane: Plane, caller: Caller) -> Listing:
@@ -58,6 +58,7 @@ def _given(**values: object) -> dict[str, object]:
 def runs(
     request: Request, lists: Lists, at: At, outcome: str = "", dataset: str = "", name: str = ""
 ) -> HTMLResponse:
+    """Show one page of the runs that the caller may see, filtered by outcome, dataset or name."""
     if outcome and outcome not in _OUTCOMES:
         raise InputError(f"'outcome' must be one of {', '.join(_OUTCOMES)}. Correct the address.")
     return _page(
@@ -73,6 +74,7 @@ def runs(
 
 @router.get("/datasets")
 def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResponse:
+    """Show one page of the datasets that the caller may see."""
     page, names = lists.datasets(at), {key.public.id: key.name for key in trust.keys}
     owners = {} if lists.owner else {d.terms: names.get(lists.owner_of(d)) for d in page.rows}
     return _page(request, "datasets", page=page, paged=at != Cursor(), owners=owners)
@@ -82,6 +84,7 @@ def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResp
 def dataset(
     request: Request, lists: Lists, at: At, ciphertext: str, metric: str = ""
 ) -> HTMLResponse:
+    """Show one dataset, with a page of its runs and a plot of one metric."""
     page, view = lists.runs(at, dataset=ciphertext), lists.view.dataset(ciphertext)
     metrics = sorted({name for run in page.rows for name in run.status.metrics})
     # An older page may lack the metric that the link to it carried along.
@@ -99,12 +102,13 @@ def dataset(
         metric=shown,
         lacking=metric not in ("", shown),
         plot=plot.lay_out(page.rows[::-1], shown),
-        lane=plot.NO_SCORE,
+        no_score_y=plot.NO_SCORE,
     )
 
 
 @router.get("/compare")
 def compare(request: Request, lists: Lists, plane: Plane, trust: Trusted) -> HTMLResponse:
+    """Show two runs side by side, or a form for picking them."""
     asked = {_whole(text, "a run"): None for text in request.query_params.getlist("run") if text}
     if len(asked) > 2:
         raise InputError(f"{len(asked)} runs were picked. Go back, and tick two.")
@@ -127,6 +131,7 @@ class _Checkpoint:
 
 @router.get("/ledger")
 def ledger(request: Request, lists: Lists, plane: Plane, at: At, trust: Trusted) -> HTMLResponse:
+    """Show one page of events, the latest checkpoint, and the best-cosigned one."""
     covered, cosigned = plane.cosignatures.best(0)
     page, size = lists.ledger(at), plane.ledger.size()  # in this order, the head covers the rest
     return _page(
@@ -146,20 +151,23 @@ class _Site:
     name: str
     kind: SiteKind
     current: bool
-    doubt: str | None
+    warning: str | None
     nodes: list[Node]
 
 
 @router.get("/sites")
 def sites(request: Request, lists: Lists, plane: Plane, trust: Trusted) -> HTMLResponse:
+    """Show each site, with the last wipes of its nodes."""
     nodes, shown = lists.nodes(), []
     kinds = {site: each[0].last.run.site_kind for site, each in nodes.items()}
     kinds |= {plane.site.name: plane.site.kind} | {site.name: site.kind for site in trust.sites}
     for name in sorted(kinds, key=lambda name: (name != plane.site.name, name)):
-        live, doubt = trust.live().site(name), None
+        live, warning = trust.live().site(name), None
         if not live:
-            doubt = "Its key is revoked" if trust.site(name) else "Not in the trust file"
+            warning = "Its key is revoked" if trust.site(name) else "Not in the trust file"
         elif live.unconfirmed:
-            doubt = "Its key is unconfirmed"
-        shown.append(_Site(name, kinds[name], name == plane.site.name, doubt, nodes.get(name, [])))
+            warning = "Its key is unconfirmed"
+        shown.append(
+            _Site(name, kinds[name], name == plane.site.name, warning, nodes.get(name, []))
+        )
     return _page(request, "sites", sites=shown, scoped=bool(lists.owner))

@@ -18,13 +18,13 @@ from heldout_control.interface import DatasetView, RunStatus
 from heldout_control.plane import ControlPlane
 
 PAGE = 20
-Standing = Outcome | Literal["open"]
+OutcomeFilter = Outcome | Literal["open"]
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Cursor:
-    """A page holds the keys just below `before`, or just above `after`, or else the newest."""
+    """Where a page starts: just below `before`, just above `after`, or else at the newest key."""
 
     before: int | None = None
     after: int | None = None
@@ -32,6 +32,8 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a list, with the cursors of its neighbours."""
+
     rows: list[T]  # newest first
     newer: int | None  # the `after` of the page before this one, if there is one
     older: int | None  # the `before` of the next
@@ -39,6 +41,8 @@ class Page(Generic[T]):
 
 @dataclass(frozen=True)
 class Listed:
+    """One run, as a row of a list."""
+
     status: RunStatus
     ciphertext: str
     site: str  # the one that this control plane served when it numbered the run
@@ -47,13 +51,15 @@ class Listed:
 
     @property
     def simulated(self) -> bool:
-        """Also before there is evidence, and whatever the site file said."""
+        """Whether the site's kind, the scheduler or the level says that the run is simulated."""
         scheduler = self.status.job and self.status.job.scheduler
         return "simulator" in (self.site_kind, scheduler) or self.status.level == "simulated"
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """One ledger event, as a row of a list."""
+
     index: int
     leaf: str
     event: Event
@@ -63,6 +69,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class NodeWipe:
+    """How one run's wipe of a node went."""
+
     wipe: Literal["clean", "failed", "missing"]
     run: Listed
     time: int
@@ -70,13 +78,15 @@ class NodeWipe:
 
 @dataclass(frozen=True)
 class Node:
+    """A compute node, with its latest wipe."""
+
     name: str
     last: NodeWipe
     earlier: list[NodeWipe]  # the last of each bad kind, which a clean wipe must not hide
 
 
 class Listing:
-    """`owner` is an evaluator's key id, or None to see everything."""
+    """Reads the lists for one caller. `owner` is an evaluator's key id, or None to see all."""
 
     def __init__(self, plane: ControlPlane, owner: str | None) -> None:
         self.view, self.owner = EvaluatorView(plane, owner), owner
@@ -96,15 +106,17 @@ class Listing:
     def runs(
         self,
         at: Cursor,
-        outcome: Standing | None = None,
+        outcome: OutcomeFilter | None = None,
         dataset: str | None = None,
         name: str | None = None,
     ) -> Page[Listed]:
-        """`dataset` is a ciphertext's digest. `name` is matched whole."""
+        """Return one page of runs. `dataset` is a ciphertext's digest; `name` is matched whole."""
         equal: dict[str, str | None] = {}
         equal |= {"terms": self._terms_of(dataset)} if dataset else self._own
-        equal |= {"outcome": None if outcome == "open" else outcome} if outcome else {}
-        equal |= {"name": name} if name else {}
+        if outcome:
+            equal["outcome"] = None if outcome == "open" else outcome
+        if name:
+            equal["name"] = name
         return self._page("runs", "run", equal, at, self.run)
 
     def datasets(self, at: Cursor) -> Page[DatasetView]:
@@ -115,7 +127,7 @@ class Listing:
         return self._page("datasets", "rowid", self._own, at, view)
 
     def choices(self, also: str | None) -> dict[str, str]:
-        """By ciphertext, the names of the newest datasets and of this one."""
+        """Name the newest datasets, and the dataset `also`, by ciphertext, for a filter's menu."""
 
         def terms(key: int) -> str:
             return str(self._db.one("SELECT terms FROM datasets WHERE rowid = ?", key))
@@ -129,11 +141,11 @@ class Listing:
         return self._page(table, "position", self._own, at, self._leaf)
 
     def owner_of(self, dataset: DatasetView) -> str:
-        """Its evaluator's key id."""
+        """Return the key id of the dataset's evaluator."""
         return str(self._db.one("SELECT owner FROM datasets WHERE terms = ?", dataset.terms))
 
     def nodes(self) -> dict[str, list[Node]]:
-        """By site. An evaluator's come from their own runs alone."""
+        """List the nodes by site. An evaluator sees only those of their own runs."""
         whose = "owner = ?" if self.owner else "? IS NULL"
         query = f"""SELECT site, node, wipe, run, max(position) AS last FROM wipes
             WHERE {whose} GROUP BY site, node, wipe ORDER BY site, node, last DESC"""

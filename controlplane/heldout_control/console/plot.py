@@ -13,6 +13,8 @@ _LABELS = 5
 
 @dataclass(frozen=True)
 class Mark:
+    """One run's point in the plot. `x` is in percent, and `y` in pixels."""
+
     run: Listed
     score: float | None
     x: float
@@ -22,33 +24,40 @@ class Mark:
 
 @dataclass(frozen=True)
 class Plot:
+    """The points and the scale of one metric's plot."""
+
     marks: list[Mark]  # oldest first
     ticks: list[tuple[str, float]]  # a label and its height
     scores: list[float]
 
     @property
     def margin(self) -> int:
-        """Pixels for the scale's labels."""
+        """The width that the scale's labels need, in pixels."""
         return 12 + 8 * max([4, *(len(label) for label, _ in self.ticks)])
 
 
 def number(value: float) -> str:
-    """Every digit that the record has, and no exponent."""
+    """Format a score with every digit that the record has, and no exponent."""
     return f"{Decimal(repr(value)).normalize():f}"
 
 
 def ticks_between(low: float, high: float) -> list[Decimal]:
-    """Round values that enclose the scores."""
+    """Choose round values for a scale that encloses `low` and `high`."""
     least, most = Decimal(repr(low)), Decimal(repr(high))
     span = most - least or abs(most) or Decimal(1)
     unit = Decimal(1).scaleb((span / 4).adjusted())
     step = next(unit * times for times in (1, 2, 5, 10) if unit * times * 4 >= span)
     first, last = math.floor(least / step), math.ceil(most / step)
-    return [step * n for n in range(first - (first == last), last + 1)]
+    if first == last:  # a scale needs two ticks
+        first -= 1
+    return [step * n for n in range(first, last + 1)]
 
 
 def lay_out(runs: Sequence[Listed], metric: str | None) -> Plot:
-    """`runs` come oldest first, and are spaced evenly: a burst of runs must stay readable."""
+    """Place each run's score in a plot. `runs` come oldest first.
+
+    They are spaced evenly, and not by time, so that a burst of runs stays readable.
+    """
     values = [run.status.metrics.get(metric or "") for run in runs]
     scores = [value for value in values if value is not None]
     ticks = ticks_between(min(scores), max(scores)) if scores else []

@@ -35,7 +35,7 @@ templates.filters.update(when=_when, commands=_commands)
 
 
 def page(request: Request, template: str, /, **context: Any) -> HTMLResponse:
-    """Templates also get `session` (None if signed out) and `path`."""
+    """Render a template with `context`, `path` and `session`, which is None if signed out."""
     shared = {"session": getattr(request.state, "session", None), "path": request.scope["path"]}
     return HTMLResponse(templates.get_template(template).render(shared | context))
 
@@ -43,6 +43,7 @@ def page(request: Request, template: str, /, **context: Any) -> HTMLResponse:
 def refusal(
     request: Request, status: int, message: str, headers: Mapping[str, str]
 ) -> HTMLResponse:
+    """Render the page that says why a request was refused."""
     title = _TITLES.get(status, "That did not work")
     response = page(request, "refusal.html", status=status, title=title, message=message)
     response.status_code = status

@@ -1,6 +1,6 @@
 """Sign-in links, and the browser sessions that they become. Only their SHA-256 is stored.
 
-Each names the credential's token, whose standing is read at every request. So a session ends with
+Each names the credential's token, whose status is read at every request. So a session ends with
 its credential, and a renewed credential does not bring it back.
 """
 
@@ -29,31 +29,41 @@ _SCHEMA = Schema("sessions", _TABLES, migrations=[])
 
 @dataclass(frozen=True)
 class Session:
+    """A signed-in browser: whose it is, and its cookie."""
+
     caller: Credential
     cookie: str = field(repr=False)
 
     @property
     def csrf(self) -> str:
-        """Forms carry it. It does not give the cookie away, and the database does not give it."""
+        """The token that this session's forms carry against forgery.
+
+        It does not give the cookie away, and cannot be worked out from the database.
+        """
         return sha256(f"heldout csrf {self.cookie}".encode())
 
 
 def link(url: str, code: str, run: int | None = None) -> str:
+    """Return the address that signs a browser in with this code, and then opens `run`."""
     return f"{url}/console/sign-in?code={code}" + (f"&run={run}" if run else "")
 
 
 class Sessions:
+    """The store of sign-in links and sessions."""
+
     def __init__(self, home: Path, credentials: Credentials) -> None:
         self._db, self._credentials = Database(home / "sessions.sqlite", _SCHEMA), credentials
 
     def offer(self, token_digest: str) -> str:
-        """A link's code."""
+        """Make a sign-in link for the credential with this token, and return its code."""
         return self._add("links", token_digest, LINK_SECONDS)
 
     def unused(self, code: str) -> bool:
+        """Whether a link's code can still be used."""
         return bool(self._find("links", code))
 
     def begin(self, code: str) -> Session:
+        """Use up a link's code, and start a session. Raises Denied."""
         with self._db.transaction():
             if not (found := self._find("links", code)):
                 raise Denied("this sign-in link is wrong, used or expired.")
@@ -62,6 +72,7 @@ class Sessions:
             return Session(caller, self._add("sessions", found[0][0], SESSION_SECONDS))
 
     def check(self, cookie: str) -> Session:
+        """Return a cookie's session. Raises Denied if it, or its credential, has ended."""
         if not (found := self._find("sessions", cookie)):
             raise Denied("your session has ended." if cookie else "you are not signed in.")
         return Session(self._caller(*found[0]), cookie)

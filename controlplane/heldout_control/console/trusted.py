@@ -13,6 +13,7 @@ from heldout_control.service.wire import Problem
 
 
 def read(plane: Plane, caller: Caller) -> Trust:
+    """Return the trust file. If it is broken, answer 503, and tell only the operator why."""
     try:
         return plane.trust()
     except InputError as error:

@@ -24,7 +24,7 @@ STOPPED_SECONDS = 600  # the same, for a run that was stopped
 def close(
     context: RunContext, job: Job | None, *, expect_evidence: bool, last_try: bool = False
 ) -> bool:
-    """False while there is more to wait for.
+    """Collect the job's evidence and have the run recorded, or return False to wait for more.
 
     A record is final, so only the last try goes without what the spool fails to give.
     """
@@ -32,17 +32,17 @@ def close(
     messages: dict[str, bytes] = {}
     try:
         messages = context.run_folder.read(_SMALL)
-        patient = expect_evidence and not context.waited("evidence", shared.site.receipt_seconds)
+        waits = expect_evidence and not context.waited("evidence", shared.site.receipt_seconds)
         if expect_evidence and "released" in context.run and not has_receipt(messages):
             if _awaits_late_receipt(context, job, messages):
                 context.stop_waiting("evidence")  # what comes with the receipt gets its own time
                 return False
-            patient = False
-        if patient and (lacking := lacking_for_record(messages)):
+            waits = False
+        if waits and (lacking := lacking_for_record(messages)):
             what = "the wipe receipt" if lacking == Member.RECEIPT else f"the whole of {lacking}"
             context.say(f"waiting for {what}")
             return False
-        only = signed_results(messages) if patient else None
+        only = signed_results(messages) if waits else None
         fetch = partial(context.run_folder.fetch_results, shared.plane.results, only)
         if not (task := shared.downloads.poll(context.plan.nonce, fetch)):
             context.say("fetching the results")
@@ -51,7 +51,7 @@ def close(
             context.say(f"waiting for the whole of {Member.RESULTS}")
             return False
     except SiteUnavailable:
-        context.stop_waiting("evidence")  # patience runs only while the spool answers
+        context.stop_waiting("evidence")  # the wait runs only while the spool answers
         context.run_folder.had_outage = True
         context.stop_waiting("receipt")
         if not last_try:

@@ -14,13 +14,18 @@ BROKER_SECONDS = 570
 
 
 class KeyExchange:
+    """Carries one run's key request and its answer."""
+
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._whole: dict[str, bytes] | None = None
         self._answered = False
 
     def step(self, present: Collection[str]) -> str | None:
-        """What the request is waiting for, if anything."""
+        """Pass on the request or the answer, and return what it waits for, if anything.
+
+        `present` names the messages that are in the run's folder.
+        """
         context = self._context
         if Member.REQUEST not in present or (self._answered and spool.ANSWER in present):
             return None

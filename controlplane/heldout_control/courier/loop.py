@@ -43,22 +43,22 @@ class Courier:
         clock: Clock = time.monotonic,
     ) -> None:
         self._plane, self._only, self._clock = plane, only, clock
-        self._watch = SchedulerPoll(scheduler, clock)
+        self._poll = SchedulerPoll(scheduler, clock)
         self._staging = Staging(plane, SpoolBlobs(transport, spool))
         self._shared = Shared(
-            plane, site, transport, spool, self._watch, self._staging, Worker(), TimeAwake(clock)
+            plane, site, transport, spool, self._poll, self._staging, Worker(), TimeAwake(clock)
         )
         self._tick = min(max(scheduler.poll_seconds, 0.1), 2)
         self._drivers: dict[int, RunDriver] = {}
         self._posted: dict[int, Report] = {}
         self._posted_at = -math.inf
-        self._backoff, self._trouble = self._new_backoff(), ""
+        self._backoff, self._plane_fault = self._new_backoff(), ""
 
     def _new_backoff(self) -> Backoff:
         return Backoff(self._clock, self._tick, min(16 * self._tick, _LONGEST_PAUSE))
 
     def follow(self, report: Callable[[str], None]) -> None:
-        """Until no run is open."""
+        """Take steps until no run is open, and give `report` the state in words after each."""
         last, since = "", 0.0
         while words := self.step():
             report(words)
@@ -67,22 +67,25 @@ class Courier:
             time.sleep(min(0.5, 0.02 + (time.monotonic() - since) / 600))
 
     def serve(self, stop: threading.Event, until_idle: bool = False) -> None:
-        """`stop` takes effect between steps, so never between a claim and its submission."""
+        """Take steps until `stop` is set or, with `until_idle`, until no run is open.
+
+        `stop` takes effect between steps, so never between a claim and its submission.
+        """
         while not stop.is_set() and (self.step() or not until_idle):
             stop.wait(self._tick)
 
     def step(self) -> str | None:
         """Do what can be done now. Returns the state in words, or None if no run is open."""
         if self._backoff.waiting:
-            return self._trouble
+            return self._plane_fault
         try:
             work = self._work()
             self._take(work)
         except _PLANE_FAILURES as error:
             self._backoff.failed()
-            self._trouble = f"waiting for the control plane: {error}"
+            self._plane_fault = f"waiting for the control plane: {error}"
             logs.event("plane-unreachable", cause=str(error))
-            return self._trouble
+            return self._plane_fault
         self._backoff.clear()
         if not self._drivers or (self._only and self._only not in self._drivers):
             return None
@@ -122,7 +125,7 @@ class Courier:
     def _go_round(self, now: int) -> None:
         drivers = self._drivers
         hurry = bool(self._only and drivers[self._only].about_to_end)
-        self._watch.look({e.context.plan.nonce for e in drivers.values() if e.claimed}, hurry, now)
+        self._poll.look({e.context.plan.nonce for e in drivers.values() if e.claimed}, hurry, now)
         taken = 0  # of the site's places
         # Jobs that may want a key come before new submissions.
         for number, driver in sorted(drivers.items(), key=lambda e: (not e[1].claimed, e[0])):
@@ -136,7 +139,8 @@ class Courier:
                 logs.event("fault", run=number, **logs.fault(error))
                 known = isinstance(error, HeldoutError)
                 driver.failed(f"trying again: {error if known else 'the courier met a bug'}")
-            taken += driver.takes_room
+            if driver.takes_room:
+                taken += 1
 
     def _post(self) -> None:
         reports = {n: e.context.report for n, e in self._drivers.items() if not e.recorded}

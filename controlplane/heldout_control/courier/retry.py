@@ -15,6 +15,7 @@ class SiteUnavailable(Exception):
 
 @contextmanager
 def at_site() -> Iterator[None]:
+    """Turn an OSError in the block into SiteUnavailable."""
     try:
         yield
     except OSError as error:
@@ -29,6 +30,7 @@ class TimeAwake:
         self.seconds = 0.0
 
     def tick(self) -> None:
+        """Add the time since the last tick, but no more than one step can take."""
         last, self._last = self._last, self._clock()
         self.seconds += min(self._last - last, _LONGEST_GAP)
 
@@ -41,12 +43,15 @@ class Backoff:
         self.clear()
 
     def clear(self) -> None:
+        """End the pause, and make the next one the shortest."""
         self._pause, self._until = self._shortest, -math.inf
 
     def failed(self) -> None:
+        """Start a pause, and double the next one."""
         self._until = self._clock() + self._pause
         self._pause = min(2 * self._pause, self._longest)
 
     @property
     def waiting(self) -> bool:
+        """Whether a pause is under way."""
         return self._clock() < self._until

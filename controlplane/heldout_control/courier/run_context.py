@@ -24,14 +24,14 @@ _SLOWEST_COPY = 20 << 20  # bytes a second
 
 
 def job_seconds(plan: Plan) -> int:
-    """The job's time limit. The runner keeps the plan's own limits, so this is only a backstop."""
+    """Return the job's time limit. It is only a backstop: the runner keeps the plan's limits."""
     copied = plan.data.size + sum(blob.size for blob in plan.blobs())
     return plan.seconds + _OVERHEAD_SECONDS + math.ceil(copied / _SLOWEST_COPY)
 
 
 @dataclass(frozen=True)
 class Shared:
-    """Common to all runs."""
+    """The services that the drivers of all runs share."""
 
     plane: CourierPlane
     site: Site
@@ -44,6 +44,8 @@ class Shared:
 
 
 class RunContext:
+    """One run as last read, with its plan, its folder in the spool, its report and its timers."""
+
     def __init__(self, shared: Shared, run: Run) -> None:
         self.shared, self.run = shared, run
         self.now = 0  # by the control plane's clock
@@ -56,9 +58,11 @@ class RunContext:
         self._since: dict[str, tuple[int, float]] = {}
 
     def say(self, doing: str, pending_reason: str | None = None) -> None:
+        """Set the run's report, which the loop posts at the end of the step."""
         self.report = Report(doing=printable(doing), pending_reason=pending_reason)
 
     def stop(self, reason: str, detail: str = "") -> None:
+        """Log that the run is stopping, and why."""
         stop = Stop(reason=reason, detail=printable(detail))
         self.shared.plane.note(self.run.number, "stopping", stop=stop)
 
@@ -72,6 +76,7 @@ class RunContext:
         return self.now >= then + seconds and awake >= awake_then + seconds
 
     def stop_waiting(self, cause: str) -> None:
+        """Reset the timer of this cause, so that the next `waited` starts it again."""
         self._since.pop(cause, None)
 
     @property

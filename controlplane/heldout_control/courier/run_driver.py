@@ -28,7 +28,7 @@ class RunDriver:
 
     def __init__(self, context: RunContext, backoff: Backoff) -> None:
         self.context, self._backoff = context, backoff
-        self._plane, self._watch = context.shared.plane, context.shared.watch
+        self._plane, self._poll = context.shared.plane, context.shared.watch
         self._submission, self._key_exchange = Submission(context), KeyExchange(context)
         site = context.shared.site
         limits = TimeLimits(site.queue_seconds, site.submit_seconds, job_seconds(context.plan))
@@ -69,7 +69,7 @@ class RunDriver:
         context, run = self.context, self.context.run
         self._observe()
         # A deadline needs a step in which the scheduler was asked, which no pause may hide.
-        if self._backoff.waiting and not (self._seen.site == "gone" and self._watch.asked):
+        if self._backoff.waiting and not (self._seen.site == "gone" and self._poll.asked):
             return
         self._seen, self._stage = replace(self._seen, site="answers"), ""
         try:
@@ -77,8 +77,8 @@ class RunDriver:
                 self._do(action)
             action = decisions.next_action(run, self._latest())
             self._do(action, its_turn)
-            if self._watch.trouble and action.do not in (Do.SUBMIT, Do.COLLECT):
-                raise SiteUnavailable(self._watch.trouble)
+            if self._poll.trouble and action.do not in (Do.SUBMIT, Do.COLLECT):
+                raise SiteUnavailable(self._poll.trouble)
         except (Missing, Deferred) as error:
             self.failed(str(error))
             return
@@ -109,22 +109,22 @@ class RunDriver:
         if "started" in run:
             outstayed = context.waited("job", self._seen.limits.job + GRACE_SECONDS)
             self._seen = replace(self._seen, outstayed=outstayed)
-        if self._watch.trouble:
+        if self._poll.trouble:
             context.stop_waiting("submit")
         # Only an answer that is newer than our view of the run says that its job is absent.
-        if self._watch.fresh:
-            self._seen = replace(self._seen, status=self._watch.statuses.get(context.plan.nonce))
+        if self._poll.fresh:
+            self._seen = replace(self._seen, status=self._poll.statuses.get(context.plan.nonce))
             if not self._seen.status:
                 self._assume_ended()
 
     def _latest(self) -> Seen:
         """Any call of the scheduler may find it down, so its state is read before each decision."""
-        return replace(self._seen, asked=self._watch.asked, fresh=self._watch.fresh)
+        return replace(self._seen, asked=self._poll.asked, fresh=self._poll.fresh)
 
     def _site_failed(self, error: SiteUnavailable) -> None:
         also = f"{AWAITS_BROKER}, and " if self._stage == AWAITS_BROKER else ""
         self.context.say(f"{also}waiting for the site: {error}")
-        if str(error) != self._watch.trouble:  # the watch has a pause of its own
+        if str(error) != self._poll.trouble:  # the poll has a pause of its own
             self._backoff.failed()
         gone = self.context.waited("site", GRACE_SECONDS) and not self._seen.unsent
         self._seen = replace(self._seen, site="gone" if gone else "fails")
@@ -168,19 +168,19 @@ class RunDriver:
     def _cancel(self) -> None:
         if self.context.now >= self._cancelled_at + _CANCEL_AGAIN_SECONDS:
             with suppress(SiteUnavailable):
-                self._watch.cancel(self.context.plan.nonce)
+                self._poll.cancel(self.context.plan.nonce)
                 self._cancelled_at = self.context.now
 
     def _log_job(self) -> None:
         run, status = self.context.run, self._seen.status
         assert status
-        job = self._watch.describe(status, self.context.plan.nonce)
+        job = self._poll.describe(status, self.context.plan.nonce)
         # Node and exclusivity stay as they were read while the job ran.
         logged = run.job or job
         if not run.job:
             self._plane.note(run.number, "submitted", job=job)
         if decisions.newly_started(run, status) and job.node:
-            config = self._watch.configuration()
+            config = self._poll.configuration()
             logged = job.model_copy(update={"config": sha256(config)})
             self._plane.note(run.number, "started", {Member.SCHEDULER_CONFIG: config}, job=logged)
         if slurm.is_finished(status.state):
@@ -188,7 +188,7 @@ class RunDriver:
 
     def _assume_ended(self) -> None:
         if (job := self.context.run.job) and not self._seen.ended:
-            end = self._watch.recall(job, self.context.plan.nonce)
+            end = self._poll.recall(job, self.context.plan.nonce)
             self._note_end(job, end or Ending("UNKNOWN", None))
 
     def _note_end(self, job: Job, end: Ending) -> None:
@@ -234,8 +234,8 @@ class RunDriver:
             self._close(job, expect_evidence=bool(job.node) or not self._seen.status)
         except OSError:
             # Without a key, the results hold only the logs of the start.
-            patience = GRACE_SECONDS if "released" in context.run else 0
-            if not (context.run.stop and context.waited("room", patience)):
+            seconds = GRACE_SECONDS if "released" in context.run else 0
+            if not (context.run.stop and context.waited("room", seconds)):
                 raise
             messages = context.run_folder.read(set(Member.FROM_NODE) - {Member.RESULTS})
             self._plane.close(context.run.number, messages, job)

@@ -27,13 +27,14 @@ S = TypeVar("S", bound=Statement)
 
 
 class RunFolder:
-    """Every method raises SiteTrouble if the spool fails."""
+    """One run's folder in the spool. Its methods raise SiteUnavailable if the spool fails."""
 
     def __init__(self, transport: Transport, path: PurePosixPath) -> None:
         self._transport, self.path = transport, path
         self.had_outage = False  # since the job ended; the node may then deliver late
 
     def sizes(self) -> dict[str, int]:
+        """Return the size of each message that is there, by name."""
         with at_site():
             return self._transport.sizes(self.path)
 
@@ -42,7 +43,7 @@ class RunFolder:
             self._transport.put(self.path / name, data)
 
     def write_fault(self) -> str | None:
-        """Why the spool takes no message at present, if it takes none. This one never raises."""
+        """Try a write, and return why it failed, or None if it worked. This never raises."""
         try:
             self._transport.put(self.path / _PROBE, os.urandom(_PROBE_BYTES))
             self._transport.remove(self.path / _PROBE)
@@ -51,18 +52,23 @@ class RunFolder:
         return None
 
     def read(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Read those of the named messages that are there and not empty."""
         present = filter(self.sizes().get, names)
         found = {name: self._piece(name, 0, bundle.MAX_MEMBER_BYTES) for name in present}
         return {name: data for name, data in found.items() if data}
 
     def traffic(self) -> Traffic | None:
+        """Read the relay's unsigned counts so far, or None if they do not parse."""
         try:
             return Traffic.parse(read_json(self._piece(spool.TRAFFIC, 0, 1024)))
         except EvidenceError:
             return None
 
     def fetch_results(self, receiver: Receiver, only: str | None) -> str | None:
-        """The digest of the results that were sent. With `only`, no others are."""
+        """Send the sealed results to `receiver`, and return their digest, or None if none went.
+
+        With `only`, results of any other digest are not sent.
+        """
         size = self.sizes().get(Member.RESULTS, 0)
         if not 0 < size <= bundle.MAX_RESULTS_BYTES:
             return None
@@ -83,14 +89,17 @@ class RunFolder:
 
 
 def lacking_for_key(messages: Mapping[str, bytes]) -> str | None:
-    """The first message of a key request that is missing or not whole."""
+    """Name the first message of a key request that is missing or not whole, if any."""
     if not (request := _parsed(KeyRequest, messages, Member.REQUEST)):
         return Member.REQUEST
     return _lacking_from_prolog(messages, request.prolog)
 
 
 def lacking_for_record(messages: Mapping[str, bytes]) -> str | None:
-    """The same for a job that has ended, but for its results. The receipt leads to the rest."""
+    """Name the first message of an ended job that is missing or not whole, if any.
+
+    The receipt leads to the rest. The sealed results are not looked at.
+    """
     if not (receipt := _parsed(Receipt, messages, Member.RECEIPT)):
         return Member.RECEIPT
     named = {Member.RUN: receipt.run}
@@ -100,10 +109,12 @@ def lacking_for_record(messages: Mapping[str, bytes]) -> str | None:
 
 
 def has_receipt(messages: Mapping[str, bytes]) -> bool:
+    """Whether the messages hold a wipe receipt that parses."""
     return _parsed(Receipt, messages, Member.RECEIPT) is not None
 
 
 def signed_results(messages: Mapping[str, bytes]) -> str | None:
+    """Return the digest that the run statement gives for the sealed results, if any."""
     run = _parsed(RunStatement, messages, Member.RUN)
     return run.results if run else None
 

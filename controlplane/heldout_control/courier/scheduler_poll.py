@@ -17,6 +17,8 @@ _HURRY = 5  # times the site's rate
 
 
 class SchedulerPoll:
+    """Asks the scheduler in rounds, and holds its last answer for the drivers of all runs."""
+
     def __init__(self, scheduler: Scheduler, clock: Clock) -> None:
         self._scheduler, self._clock = scheduler, clock
         poll = scheduler.poll_seconds
@@ -48,6 +50,7 @@ class SchedulerPoll:
 
     @property
     def may_submit(self) -> bool:
+        """Whether this round was answered, and has room for one more submission."""
         return self.fresh and self._submissions < _SUBMISSIONS
 
     def submit(self, request: JobRequest) -> None:
@@ -60,9 +63,11 @@ class SchedulerPoll:
             return self._scheduler.describe(status.id, nonce)
 
     def recall(self, job: Job, nonce: str) -> Ending | None:
+        """Look up how a job ended that is no longer listed. None if there is no telling."""
         return self._scheduler.recall(job.id, nonce) if self.fresh else None
 
     def configuration(self) -> bytes:
+        """Return the scheduler's configuration, which is read once in a round."""
         with self._asking():
             self._configuration = self._configuration or self._scheduler.configuration()
         return self._configuration

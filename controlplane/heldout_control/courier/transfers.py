@@ -16,7 +16,7 @@ _REST_FACTOR, _LONGEST_REST = 10, 900  # after a transfer that filled a disk; se
 
 
 def copy(read: Callable[[int, int], bytes], size: int, receiver: Receiver, digest: str) -> None:
-    """Read only what the receiver lacks."""
+    """Send a file to `receiver` in pieces, reading only those that it lacks."""
     held = receiver.held(digest)
     if held.whole:
         return
@@ -33,7 +33,7 @@ def copy(read: Callable[[int, int], bytes], size: int, receiver: Receiver, diges
 
 
 class Worker:
-    """Tasks in one direction. They end with the process, and the next one resumes them."""
+    """Runs named transfers in threads. They end with the process, and the next one resumes them."""
 
     def __init__(self, clock: Clock = time.monotonic) -> None:
         self._clock = clock
@@ -62,6 +62,7 @@ class Worker:
         return self._tasks.pop(name)
 
     def drain(self, name: str) -> None:
+        """Wait for the task of this name, if there is one, and forget it."""
         if name in self._tasks:
             futures.wait([self._tasks.pop(name)])
 

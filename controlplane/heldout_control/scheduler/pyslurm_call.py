@@ -17,6 +17,7 @@ def version() -> Any:
 
 
 def submit(description: Any, script: str, whole_memory: bool) -> None:
+    """Submit a job. With `whole_memory`, one that names no size asks for a whole node's."""
     if whole_memory and not description["memory_per_node"]:
         # pyslurm takes 0 for "not set", so ask for as much as every node can give.
         nodes = pyslurm.Nodes.load().values()
@@ -38,10 +39,12 @@ def _mine() -> Any:
 
 
 def listing() -> Any:
+    """List this account's jobs, each as id, state, name and reason."""
     return [[str(job.id), job.state, job.name or "", job.state_reason or "None"] for job in _mine()]
 
 
 def describe(job_id: int) -> Any:
+    """Return the details of one job."""
     job = pyslurm.Job.load(job_id)
     return {
         "id": str(job.id),
@@ -58,6 +61,7 @@ def describe(job_id: int) -> Any:
 
 
 def cancel(name: str) -> None:
+    """Cancel this account's jobs of this name."""
     for job in _mine():
         if job.name == name:
             job.cancel()

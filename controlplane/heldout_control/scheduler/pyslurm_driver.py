@@ -29,6 +29,8 @@ class _Failed(OSError):
 
 
 class Pyslurm(SlurmCommands):
+    """A `Scheduler` that uses pyslurm. Making one raises InputError unless pyslurm fits Slurm."""
+
     def __init__(self, transport: Transport, settings: SlurmSettings) -> None:
         super().__init__(transport, settings)
         self._python = settings.pyslurm_python or sys.executable

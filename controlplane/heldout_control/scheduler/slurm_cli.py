@@ -18,12 +18,15 @@ _NO_ANSWER = re.compile("timed out|Unable to contact|Zero Bytes|Connection re")
 
 
 def refusal(words: str) -> Exception:
-    """What to raise for a submission that got no job id. A busy controller may still queue it."""
+    """Return the error for a submission that got no job id.
+
+    It is an OSError if the controller did not answer, since a busy one may still queue the job.
+    """
     return OSError(printable(words, 300)) if _NO_ANSWER.search(words) else Rejected(words)
 
 
 def ours(listing: Iterable[Sequence[str]], nonces: Collection[str]) -> dict[str, Status]:
-    """Pick from the account's jobs, each given as id, state, name and reason."""
+    """Pick the jobs with these nonces from rows of id, state, name and reason."""
     found: dict[str, Status] = {}
     for fields in listing:
         match fields:
@@ -36,6 +39,8 @@ def ours(listing: Iterable[Sequence[str]], nonces: Collection[str]) -> dict[str,
 
 
 class SlurmCommands:
+    """A `Scheduler` that runs sbatch, squeue, scontrol, sacct and scancel through a transport."""
+
     def __init__(self, transport: Transport, settings: SlurmSettings) -> None:
         self._transport, self._settings = transport, settings
         self.poll_seconds = settings.poll_seconds
@@ -50,6 +55,7 @@ class SlurmCommands:
         return f"#!/bin/sh\nexec {shlex.join([self._settings.job_script, request.nonce])}\n"
 
     def sbatch(self, request: JobRequest) -> list[str]:
+        """Return the command line that submits this job. The script goes to its stdin."""
         wanted = request.resources
         return [
             "sbatch",

@@ -37,7 +37,10 @@ ROUTERS = (
 def build(
     service: Service, home: Path, routers: Sequence[APIRouter] = ROUTERS, *, tls: bool = False
 ) -> FastAPI:
-    """`tls` says that browsers reach it over TLS, its own or a proxy's."""
+    """Make the application. Raises LookupError if a route lacks the guard or its roles.
+
+    `tls` says that browsers reach it over TLS, its own or a proxy's.
+    """
     app = _Api(title="heldout", version="1", openapi_url=None, redirect_slashes=False)
     for route in (route for router in routers for route in router.routes):
         if not (isinstance(route, GuardedRoute) and route.key in ACCESS):

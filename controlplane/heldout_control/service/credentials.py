@@ -33,7 +33,7 @@ CREATE TABLE IF NOT EXISTS credentials (
 """
 _SCHEMA = Schema("credentials", _TABLES, migrations=[])
 
-Standing = Literal["invited", "active", "expired", "revoked", "untrusted"]
+CredentialStatus = Literal["invited", "active", "expired", "revoked", "untrusted"]
 _WHY_NOT = {
     "expired": "has expired",
     "revoked": "was revoked",
@@ -43,10 +43,12 @@ _WHY_NOT = {
 
 @dataclass(frozen=True)
 class Credential:
+    """Who a caller is, and whether they may still use the service."""
+
     name: str
     role: Role
     expires: int
-    standing: Standing
+    standing: CredentialStatus
     owner: str | None  # an evaluator's key id; no other role owns anything
 
 
@@ -58,12 +60,14 @@ def _entries(name: str, evaluator: str, broker: str) -> list[TrustedKey]:
 
 
 class Credentials:
+    """The store of invitations and credentials."""
+
     def __init__(self, path: Path, trust: CurrentTrust, enrol: Callable[..., None]) -> None:
-        """`enrol` adds entries to the trust file."""
+        """Open the store. `enrol` adds entries to the trust file."""
         self._db, self._trust, self._enrol = Database(path, _SCHEMA), trust, enrol
 
     def invite(self, name: str, role: Role, days: int) -> str:
-        """A code for a credential of `days` days. It replaces any earlier code for this name."""
+        """Make a code for a credential of `days` days, in place of any earlier one for the name."""
         if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
             raise InputError(
                 "a name is up to 64 letters, digits, '_', '.' and '-'. Choose another."
@@ -84,7 +88,11 @@ class Credentials:
         return code
 
     def sign_in(self, request: SignIn) -> Credential:
-        """A used code works again only with the keys that used it, for when a reply was lost."""
+        """Exchange an invitation code for a credential, and trust an evaluator's keys.
+
+        A used code works again only with the keys that used it, for when a reply was lost. Raises
+        Denied or InputError.
+        """
         if not request.proves_both_keys():
             raise Denied("the request is not signed by two different keys. Use `heldout join`.")
         keys, now = (request.evaluator, request.broker), int(time.time())
@@ -127,10 +135,14 @@ class Credentials:
         self._enrol(*entries)
 
     def check(self, token: str) -> Credential:
-        """Raises Denied. Nothing is cached, so a revocation holds from the next request."""
+        """Return a token's credential, or raise Denied unless it is active.
+
+        Nothing is cached, so a revocation holds from the next request.
+        """
         return self.active(sha256(token.encode()))
 
     def active(self, token_digest: str) -> Credential:
+        """Do as `check` does, given the token's digest."""
         found = self._select("token = ?", token_digest)
         if found and found[0].standing == "active":
             return found[0]
@@ -138,7 +150,7 @@ class Credentials:
         raise Denied(f"the credential {why}. {_ASK_AGAIN}")
 
     def revoke(self, name: str) -> None:
-        """The keys stay in the trust file, where old bundles need them."""
+        """End a name's credential and invitation. Its keys stay trusted, for old bundles."""
         with self._db.transaction():
             code = self._db.one("DELETE FROM invitations WHERE name = ? RETURNING 1", name)
             held = self._db.one(
@@ -148,7 +160,7 @@ class Credentials:
             raise InputError("nobody has that name. See `heldout credentials`.")
 
     def all(self) -> list[Credential]:
-        """With the invitations that can still be taken up."""
+        """List every credential, and the invitations that can still be taken up, by name."""
         query = "SELECT name, role, expires FROM invitations WHERE NOT used AND expires > ?"
         rows = self._db.rows(query, int(time.time()))
         invited = [Credential(name, role, ends, "invited", None) for name, role, ends in rows]
@@ -161,7 +173,7 @@ class Credentials:
         found = []
         for name, role, expires, revoked, evaluator, broker in self._db.rows(query, *values):
             owner = PublicKey.from_text(evaluator).id if role == "evaluator" else None
-            standing: Standing = "active"
+            standing: CredentialStatus = "active"
             if revoked:
                 standing = "revoked"
             elif expires <= time.time():

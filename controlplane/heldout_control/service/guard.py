@@ -31,12 +31,15 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Service:
+    """What the routes work on: the control plane, the credentials and the rate limits."""
+
     plane: ControlPlane
     credentials: Credentials
     rates: limits.Rates = field(default_factory=limits.Rates)
 
 
 def router(prefix: str, tag: str) -> APIRouter:
+    """Make a router whose every route is guarded."""
     return APIRouter(
         prefix=prefix,
         tags=[tag],
@@ -47,13 +50,15 @@ def router(prefix: str, tag: str) -> APIRouter:
 
 
 class GuardedRoute(APIRoute):
+    """A route whose handler runs only once the request has passed every check."""
+
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         super().__init__(path, endpoint, **options)
         self.include_in_schema &= not browser.is_console(path)
 
     @property
     def key(self) -> str:
-        """Its name in `ACCESS`, the log and the metrics."""
+        """The route's name in `ACCESS`, the log and the metrics."""
         return " ".join([*sorted(self.methods or ()), self.path])
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -109,10 +114,12 @@ def _parsed(body: bytes) -> Any:
 
 
 def address(request: Request) -> str:
+    """Return the caller's network address, or an empty string."""
     return request.client.host if request.client else ""
 
 
 def bearer(request: Request) -> str:
+    """Return the request's bearer token. Raises Denied if it has none."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise Denied("this needs a credential. Get an invitation, and run `heldout join`.")

@@ -20,6 +20,7 @@ _MOST_CALLERS = 10_000
 
 
 def body_limit(method: str, path: str, *, open_to_all: bool) -> int:
+    """Return the most bytes that a request's body may have on this route."""
     if open_to_all or method == "GET" or path.startswith("/console/"):
         return SMALL_BODY
     if method == "PUT":
@@ -28,12 +29,16 @@ def body_limit(method: str, path: str, *, open_to_all: bool) -> int:
 
 
 def too_large(limit: int, what: str = "this route's body") -> Refusal:
+    """Return the refusal of a body that is over its limit."""
     message = f"{what} may have {limit} bytes at most. Send less."
     return Refusal(413, Problem(error="limit", message=message))
 
 
 async def read_body(request: Request, limit: int) -> bytes | None:
-    """None as soon as it is over the limit."""
+    """Read the body, or return None as soon as it is over the limit.
+
+    Raises Refusal if it stops arriving.
+    """
     body, pieces = bytearray(), request.stream()
     try:
         while piece := await asyncio.wait_for(anext(pieces, b""), SILENT_SECONDS):
@@ -56,6 +61,7 @@ class Rate:
         self._buckets: dict[str, tuple[float, float]] = {}  # the longest silent comes first
 
     def spend(self, caller: str) -> None:
+        """Count one request, or raise Refusal if the caller is over the rate."""
         now = self._clock()
         left, then = self._buckets.pop(caller, (self._burst, now))
         left = min(self._burst, left + (now - then) * self._per_second)
@@ -69,6 +75,8 @@ class Rate:
 
 
 class Rates:
+    """The service's rate limits, one for each kind of caller."""
+
     def __init__(self) -> None:
         self.credential = Rate(2000, 200)
         self.console = Rate(1000, 50)  # apart, so that open tabs cannot starve their owner's runs

@@ -17,6 +17,8 @@ from heldout_control.service.guard import Service
 
 
 class Metrics(Collector):
+    """Counts requests, and reads the control plane's gauges when it is scraped."""
+
     def __init__(self, service: Service, home: Path) -> None:
         self._service, self._home = service, home
         self._registry = CollectorRegistry()
@@ -29,14 +31,16 @@ class Metrics(Collector):
         )
 
     def observe(self, route: str, status: int, seconds: float) -> None:
+        """Count one answered request, and the time that it took."""
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
     def text(self) -> bytes:
+        """Return every metric in Prometheus's text format."""
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        """Read from the databases, so that they hold across restarts and other processes."""
+        """Read the gauges from the databases, so that they hold across restarts and processes."""
         plane, db = self._service.plane, self._service.plane.ledger.db
         runs = plane.runs.open()
         states = collections.Counter(str(run.state) for run in runs)

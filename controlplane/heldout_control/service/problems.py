@@ -15,11 +15,14 @@ from heldout_control.storage.file_store import OverQuota, is_full
 
 
 class Refusal(Exception):
+    """Ends a request with this HTTP status, problem and headers."""
+
     def __init__(self, status: int, problem: Problem, headers: Mapping[str, str] = {}) -> None:
         self.status, self.problem, self.headers = status, problem, headers
 
 
 def reply_to(error: Exception) -> Response:
+    """Return the API's JSON reply to an error."""
     status, problem = explained(error)
     headers = dict(getattr(error, "headers", None) or {})
     if status == 401:
@@ -28,6 +31,7 @@ def reply_to(error: Exception) -> Response:
 
 
 def explained(error: Exception) -> tuple[int, Problem]:
+    """Return an error's HTTP status and problem. A storage fault or a bug is also logged."""
     if isinstance(error, Refusal):
         return error.status, error.problem
     if isinstance(error, OverQuota):

@@ -18,6 +18,8 @@ from heldout_control.service.wire import is_loopback
 
 @dataclass(frozen=True)
 class Listening:
+    """Where the service listens, and who provides TLS."""
+
     host: str
     port: int
     certificate: Path | None
@@ -25,6 +27,7 @@ class Listening:
     behind_proxy: bool
 
     def check(self) -> None:
+        """Raise InputError if credentials would travel in the clear, or the TLS files are bad."""
         if bool(self.certificate) != bool(self.key) or (self.key and self.behind_proxy):
             raise InputError("give both --tls-cert and --tls-key, or --behind-tls-proxy alone.")
         if not (self.key or self.behind_proxy or is_loopback(self.host)):
@@ -44,6 +47,7 @@ class Listening:
                 ) from None
 
     def bind(self) -> socket.socket:
+        """Open the listening socket. Raises InputError if the address cannot be used."""
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         host = "127.0.0.1" if self.host == "localhost" else self.host
         try:
@@ -57,18 +61,21 @@ class Listening:
         return listener
 
     def url(self, listener: socket.socket) -> str:
+        """Return the address of a bound socket, with the port that it really got."""
         host, port = listener.getsockname()[:2]
         host = f"[{host}]" if ":" in host else host
         return f"{'https' if self.key else 'http'}://{host}:{port}"
 
 
 def check_private(paths: Iterable[Path], others: int = 0o077) -> None:
+    """Raise InputError if any of these paths has one of the permission bits `others`."""
     for path in paths:
         if path.stat().st_mode & others:
             raise InputError(f"{path} is open to other users. Run `chmod go= {path}`.")
 
 
 def configured(service: Service, home: Path, listening: Listening) -> uvicorn.Config:
+    """Build the application, and return the server's configuration for it."""
     config = uvicorn.Config(
         app.build(service, home, tls=bool(listening.key or listening.behind_proxy)),
         http="h11",
@@ -88,19 +95,19 @@ def configured(service: Service, home: Path, listening: Listening) -> uvicorn.Co
 
 
 def run(config: uvicorn.Config, listener: socket.socket) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Answer requests until SIGINT or SIGTERM."""
     with suppress(KeyboardInterrupt):  # uvicorn raises it again, once it has shut down
         uvicorn.Server(config).run([listener])
 
 
 def serve(service: Service, home: Path, listening: Listening) -> None:
-    """The log's first line gives the address."""
+    """Check the ledger for a rollback, then listen and answer. The first log line gives the URL."""
     listener = listening.bind()
-    rewound = service.plane.notice_rewind()
+    rolled_back = service.plane.notice_rewind()
     config = configured(service, home, listening)
     logs.configure()
     logs.event("listening", url=listening.url(listener))
-    if rewound:
+    if rolled_back:
         logs.event(
             "ledger-rewound",
             message="the ledger is older than the broker has seen. Open runs are stopped, and "

@@ -33,11 +33,12 @@ async def _piece(request: Request) -> bytes:
 def router(
     prefix: str, tag: str, receiver: Callable[[ControlPlane, Credential], Receiver]
 ) -> APIRouter:
+    """Make the three routes of a resumable upload. `receiver` gives each caller's store."""
     routes = guard.router(prefix, tag)
 
     @routes.get("/{digest}")
     def held(digest: str, plane: Plane, caller: Caller) -> Held:
-        """How much of the file has arrived."""
+        """Say how much of the file has arrived."""
         return receiver(plane, caller).held(digest)
 
     @routes.put("/{digest}", status_code=204, openapi_extra={"requestBody": OCTETS})
@@ -48,6 +49,7 @@ def router(
         plane: Plane,
         caller: Caller,
     ) -> None:
+        """Write one piece of the file, at this offset."""
         with _turn(caller, digest):
             receiver(plane, caller).append(digest, offset, piece)
 

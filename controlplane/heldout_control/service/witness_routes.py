@@ -9,22 +9,23 @@ router = guard.router("/v1/ledger", "witness")
 
 @router.get("/offer")
 def offer(plane: Plane, since: uploads.Offset = 0) -> Offer:
-    """The checkpoint to cosign next, for a witness whose last one had `since` events."""
+    """Return the checkpoint to cosign next, for a witness whose last one had `since` events."""
     return plane.cosignatures.offer(since)
 
 
 @router.get("/checkpoint")
 def checkpoint(plane: Plane, size: uploads.Offset = 0) -> SignedNote:
-    """The checkpoint of exactly this size, without cosignatures."""
+    """Return the checkpoint of exactly this size, without cosignatures."""
     return SignedNote(checkpoint=plane.cosignatures.at(size))
 
 
 @router.get("/cosigned")
 def cosigned(plane: Plane, covering: uploads.Offset = 0) -> SignedNote:
-    """The best-cosigned checkpoint of at least this size, or else the latest."""
+    """Return the best-cosigned checkpoint of at least this size, or else the latest."""
     return SignedNote(checkpoint=plane.cosignatures.best(covering)[1])
 
 
 @router.post("/cosignatures", status_code=204)
 def cosign(body: wire.Cosignature, plane: Plane) -> None:
+    """Store a trusted witness's cosignature of the checkpoint of this size."""
     plane.cosignatures.add(body.size, body.line.encode())

@@ -29,13 +29,15 @@ _PLANS_WITH_EVENT = """SELECT plan FROM runs INDEXED BY runs_by_outcome WHERE ou
 
 
 def largest_results(limits: Limits) -> int:
-    """The most bytes that a run's sealed results can take. The node pads them to a power of two."""
+    """Return the most bytes that a run's sealed results can take, padded to a power of two."""
     packed = limits.out_bytes + limits.out_files * _BYTES_PER_FILE + 2 * limits.log_bytes
     packed += limits.calls * _BYTES_PER_CALL + _OTHER_BYTES
     return min(age.encrypted_size(1 << (packed - 1).bit_length()), MAX_RESULTS_BYTES)
 
 
 class Room:
+    """Works out how much of the disk is reserved, and whether one more run fits."""
+
     def __init__(self, ledger: Ledger, results: Path) -> None:
         self._ledger, self._runs, self._results = ledger, Runs(ledger), results
         self._largest: dict[str, int] = {}  # by the plan's digest

@@ -33,6 +33,7 @@ def is_full(error: BaseException | None) -> bool:
 
 
 def size_in_words(size: int) -> str:
+    """Format a size in the largest binary unit that it fills, such as "1.5 GiB"."""
     for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >> shift:
             return f"{size / 2**shift:.1f} {unit}"
@@ -40,7 +41,7 @@ def size_in_words(size: int) -> str:
 
 
 def sender_tag(sender: str) -> str:
-    """What stands for a sender in the names of their files."""
+    """Return the tag that stands for a sender in the names of their files."""
     return sha256(sender.encode())[:16]
 
 
@@ -50,20 +51,24 @@ def left_by_uploads(reserved: int) -> int:
 
 
 class FileStore:
+    """A folder of files named by SHA-256. It is a `Receiver`, which takes them in pieces."""
+
     def __init__(self, folder: Path, kept_free: Callable[[], int] = lambda: 0) -> None:
-        """`kept_free` gives the bytes of the disk that this store must leave to others."""
+        """Use `folder`. `kept_free` gives the bytes of its disk that must be left to others."""
         self.folder, self._kept_free, self._sender = folder, kept_free, ""
 
     def for_sender(self, sender: str) -> Self:
-        """Each sender has pieces of their own, so that nobody can spoil another's transfer.
+        """Return a view of the store in which unfinished files are this sender's own.
 
-        The service keeps one sender's `append` and `commit` from overlapping.
+        Nobody can then spoil another's transfer. The service keeps one sender's `append` and
+        `commit` from overlapping.
         """
         store = copy.copy(self)
         store._sender = sender
         return store
 
     def path(self, digest: str) -> Path:
+        """Return where the file of this digest belongs. Raises InputError if it is no digest."""
         if not re.fullmatch("[0-9a-f]{64}", digest):
             raise InputError("a file's name is its SHA-256, in lower-case hex.")
         return self.folder / digest
@@ -72,13 +77,17 @@ class FileStore:
         return self.path(digest).with_suffix(f".{sender_tag(self._sender)}.partial")
 
     def held(self, digest: str) -> Held:
+        """Say how much of the file has arrived."""
         for path, whole in ((self.path(digest), True), (self._partial(digest), False)):
             if path.exists():
                 return Held(size=path.stat().st_size, whole=whole)
         return Held(size=0, whole=False)
 
     def append(self, digest: str, offset: int, piece: bytes) -> None:
-        """A transfer that runs out of room is dropped, so that it stands in nobody's way."""
+        """Write one piece of the file, at an offset no later than what has arrived.
+
+        A transfer that runs out of room is dropped, so that it stands in nobody's way.
+        """
         held, partial = self.held(digest), self._partial(digest)
         if held.whole:
             partial.unlink(missing_ok=True)  # another sender has ended first
@@ -105,6 +114,7 @@ class FileStore:
             )
 
     def commit(self, digest: str) -> None:
+        """Name the file if it has this digest. Otherwise drop it, and raise InputError."""
         partial = self._partial(digest)
         try:
             with partial.open("rb") as file:
@@ -120,6 +130,7 @@ class FileStore:
         files.sync_folder(self.folder)
 
     def read(self, digest: str, offset: int, size: int) -> bytes:
+        """Read at most one piece of a whole file. Raises NotFound."""
         try:
             with self.path(digest).open("rb") as file:
                 return os.pread(file.fileno(), min(size, PIECE), offset)

@@ -37,37 +37,45 @@ class Entry:
 
 
 class Transport(Protocol):
-    """Every method raises OSError if the site cannot be reached, and may be called from any thread.
+    """What the courier needs of a site: running commands, and reading and writing files.
 
-    Others can write to the spool, so no link is followed at a path's end, and no FIFO blocks.
-    What is made is readable by all, whatever the umask.
+    Every method raises OSError if the site cannot be reached, and may be called from any thread.
+    Others can write to the spool, so no link is followed at a path's end, and no FIFO blocks. What
+    is made is readable by all, whatever the umask.
     """
 
-    def run(self, command: Sequence[str], stdin: str = "") -> subprocess.CompletedProcess[str]: ...
+    def run(self, command: Sequence[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
+        """Run a command in a clean environment, and return its status and output."""
 
     def put(self, path: PurePosixPath, data: bytes) -> None:
         """Write the whole file, and any folders above it, or nothing."""
 
-    def read(self, path: PurePosixPath, offset: int, size: int) -> bytes: ...
+    def read(self, path: PurePosixPath, offset: int, size: int) -> bytes:
+        """Read up to `size` bytes of a regular file."""
 
-    def digest(self, path: PurePosixPath) -> str: ...
+    def digest(self, path: PurePosixPath) -> str:
+        """Return the SHA-256 of a regular file, computed at the site."""
 
     def sizes(self, folder: PurePosixPath, prefix: str = "") -> dict[str, int]:
-        """Of the regular files in a folder that start so; empty if there is no such folder."""
+        """Return the size of each regular file with this prefix. A missing folder has none."""
 
-    def remove(self, path: PurePosixPath) -> None: ...
+    def remove(self, path: PurePosixPath) -> None:
+        """Remove a file, or a folder with all below it, if it exists."""
 
     def append(self, path: PurePosixPath, offset: int, piece: bytes) -> bool:
-        """False, with nothing written, if that would leave a hole or reach another file."""
+        """Write a piece at an offset, and return whether it was written.
+
+        Nothing is written if that would leave a hole or reach another file.
+        """
 
     def rename(self, path: PurePosixPath, target: PurePosixPath) -> None:
         """Sync the file, and put it in the place of whatever bears that name."""
 
     def free(self, folder: PurePosixPath) -> int | None:
-        """The bytes that may be added to a folder. None if that is not known."""
+        """Return the bytes that may be added to a folder, or None if that is not known."""
 
     def entries(self, folder: PurePosixPath) -> dict[str, Entry]:
-        """All that a folder holds, if it exists. Raises NotADirectoryError if it is a link."""
+        """List a folder, if it exists. Raises NotADirectoryError if it is a link."""
 
     def discard(self, folder: PurePosixPath, name: str) -> None:
         """Remove an entry, with all below it. Raises NotADirectoryError if `folder` is a link."""
@@ -91,6 +99,7 @@ class SpoolBlobs:
         return self._transport.sizes(self._partial(digest).parent, digest)
 
     def held(self, digest: str) -> Held:
+        """Say how much of the file has arrived."""
         sizes = self._sizes(digest)
         size = sizes.get(digest, sizes.get(self._partial(digest).name, 0))
         return Held(size=size, whole=digest in sizes)
@@ -107,7 +116,10 @@ class SpoolBlobs:
             )
 
     def append(self, digest: str, offset: int, piece: bytes) -> None:
-        """A transfer that fills the spool is dropped, so that running jobs can still write."""
+        """Write one piece of the file.
+
+        A transfer that fills the spool is dropped, so that running jobs can still write.
+        """
         try:
             self._append(digest, offset, piece)
         except OSError as error:
@@ -124,6 +136,7 @@ class SpoolBlobs:
             raise InputError("what had arrived of the file is gone from the spool. Send it again.")
 
     def commit(self, digest: str) -> None:
+        """Name the file if it has this digest. Otherwise drop it, and raise InputError."""
         partial = self._partial(digest)
         with suppress(FileNotFoundError):  # another sender may have ended first
             if self._transport.digest(partial) == digest and not self.held(digest).whole:
@@ -137,20 +150,22 @@ class SpoolBlobs:
                 self._transport.remove(partial.with_name(name))
 
     def drop(self, digest: str) -> None:
+        """Remove the file from the spool."""
         self._transport.remove(spool.blob(self._spool, digest))
 
     def drop_if_changed(self, digest: str) -> None:
+        """Remove the file from the spool if it no longer has this digest."""
         if self._transport.digest(spool.blob(self._spool, digest)) != digest:
             self.drop(digest)
 
 
 class Local:
-    """The site's files and commands are on this machine. Root acts there as `account`."""
+    """A `Transport` to a site on this machine. Root acts there as `account`."""
 
     def __init__(
         self, account: str | None = None, reserved: Callable[[Path], int] = lambda folder: 0
     ) -> None:
-        """`reserved` gives the bytes of a folder's disk that are promised to something else."""
+        """Check the account. `reserved` gives the bytes of a disk that are promised elsewhere."""
         self._reserved = reserved
         try:
             found = pwd.getpwnam(account) if account else None

@@ -28,7 +28,7 @@ _ENTER = """ls -d "$p" >/dev/null; cd -P "${p%/*}/"; above=$(pwd -P)
 
 
 class Ssh:
-    """A `Transport`. It keeps one connection, and one more for each thread that is busy at once."""
+    """A `Transport` over ssh. It keeps one connection for each thread that is busy at once."""
 
     def __init__(self, host: str) -> None:
         if not re.fullmatch(SSH_HOST, host):

@@ -35,6 +35,8 @@ _MAX_REPLY = 64 << 20
 
 
 class Session:
+    """One connection to a host, for one thread at a time. Making it raises OSError if ssh fails."""
+
     def __init__(self, host: str) -> None:
         self._host, greeting = host, secrets.token_hex(8)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the session)
@@ -56,10 +58,14 @@ class Session:
 
     @property
     def alive(self) -> bool:
+        """Whether the `ssh` process still runs."""
         return self._process.poll() is None
 
     def call(self, script: str, data: bytes, seconds: float) -> tuple[int, bytes, str]:
-        """Status, output and errors. After an OSError the session is closed."""
+        """Run a script with `data` as its input, and return its status, output and errors.
+
+        After an OSError the session is closed.
+        """
         tag = secrets.token_hex(16).encode()
         whole = os.fsencode(f"{{\n{script}\n}}")  # in braces, a script cut short does not run
         request = b"%d %d %b\n%b%b" % (len(whole), len(data), tag, whole, data)

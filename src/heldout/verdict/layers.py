@@ -12,12 +12,15 @@ _SEEDS = ("PYTHONHASHSEED", "HELDOUT_SEED")
 
 @dataclass(frozen=True)
 class Layer:
+    """One aspect of a run, whether its plan controlled it, and how or why not."""
+
     name: str
     controlled: bool
     detail: str
 
 
 def of(plan: Plan) -> list[Layer]:
+    """Judge the four layers of a plan: environment, input, control and evaluation."""
     given = [plan.ambient | part.env for role, part in plan.parts().items() if role != "relay"]
     unpinned = [n for n in pinned_env.NAMES if any(env.get(n, "") in _UNSET for env in given)]
     theirs = [p for p in plan.containers if p.role != "relay" and not is_builtin(plan, p)]

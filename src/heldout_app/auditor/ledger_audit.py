@@ -27,7 +27,11 @@ def audit(
     dataset: str | None = None,
     max_releases: int | None = None,
 ) -> History:
-    """`dataset` is a sealed file's digest. With no export, only a fault can be found."""
+    """Audit an exported ledger, and check the given bundles and checkpoints against it.
+
+    `dataset` is a sealed file's digest. With no export, only a conflict between checkpoints can be
+    found, and InputError is raised if there is none.
+    """
     held, found = {str(each): _checkpoint_in(each) for each in checkpoints}, {}
     for each in bundles:
         try:

@@ -23,6 +23,8 @@ class Inconsistent(EvidenceError):
 
 
 class Witness:
+    """Cosigns one ledger's checkpoints from an auditor's home, and remembers the last of them."""
+
     def __init__(self, home: Home) -> None:
         if not home.settings.url:
             raise InputError(
@@ -49,7 +51,10 @@ class Witness:
         self.entry = TrustedKey(role="witness", name=credential.name, key=self._key.public.text)
 
     def round(self) -> tuple[signed_note.Checkpoint, bool]:
-        """Catch up with the ledger. Gives its checkpoint, and whether anything was cosigned."""
+        """Catch up with the ledger, and return its checkpoint and whether anything was cosigned.
+
+        Raises Inconsistent if the ledger does not extend the remembered checkpoint.
+        """
         signed_any = False
         with locked(self._folder):
             for _ in range(_MOST_STEPS):

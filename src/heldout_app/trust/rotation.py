@@ -21,7 +21,10 @@ from heldout_app.trust import trust_file, trusted_keys
 
 @contextmanager
 def present(home: Home) -> Iterator[dict[str, int]]:
-    """The ledger's size. A home's own ledger and broker stand still until the block ends."""
+    """Yield the ledger's present size, by its origin.
+
+    A home's own ledger and broker stand still until the block ends.
+    """
     dataset_checks.follow(home)
     if home.joined:
         tree = trusted_checkpoint(home.broker.checkpoint() or home.view.cosigned(0), home.trust)
@@ -52,7 +55,10 @@ def _check_no_denial_is_open(home: Home) -> None:
 
 
 def rotate(home: Home, role: KeyRole) -> list[trust_file.Entry]:
-    """Returns what other parties must add. A rotation that was cut off is finished instead."""
+    """Replace one of the home's keys, revoke the old one, and return what others must add.
+
+    A rotation that was cut off is finished instead.
+    """
     if home.joined:
         raise InputError(
             "only the operator's home rotates keys. An evaluator's credential is tied to their "

@@ -22,7 +22,7 @@ EMPTY = "version = 1\n"
 
 
 def table(entry: Entry) -> str:
-    """The entry as lines to add to the end of a trust file."""
+    """Format an entry as lines to add to the end of a trust file."""
     return "\n" + tomlkit.dumps({_TABLES[type(entry)]: [_fields(entry)]})
 
 
@@ -36,7 +36,10 @@ def _fields(entry: Entry) -> dict[str, Any]:
 
 
 class Draft:
-    """Each change is checked: the new text must be valid, and say exactly what was meant."""
+    """A trust file that is being edited in memory.
+
+    Each change is checked: the new text must be valid, and say exactly what was meant.
+    """
 
     def __init__(self, path: Path, text: str, trust: Trust) -> None:
         self._path, self.text, self.trust = path, text, trust
@@ -94,7 +97,10 @@ class Draft:
 
 @contextmanager
 def editing(path: Path, *, create: bool = False) -> Iterator[Draft]:
-    """The file is replaced once, whole, and only if the block ends without an error."""
+    """Lock a trust file, and yield a draft of it to change.
+
+    The file is replaced once, whole, and only if the block ends without an error.
+    """
     path = path.resolve()  # a link stays a link
     with locked(path.parent):
         if create and not path.exists():

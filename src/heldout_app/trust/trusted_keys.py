@@ -33,10 +33,12 @@ def role_of(entry: Listed) -> str:
 
 
 def listed(trust: Trust) -> list[Listed]:
+    """Return every key and site in the trust file, revoked or not."""
     return [*trust.keys, *trust.sites]
 
 
 def holder(trust: Trust, key_id: str) -> Listed | None:
+    """Return the entry that lists this key, if there is one."""
     return next((entry for entry in listed(trust) if entry.public.id == key_id), None)
 
 
@@ -47,7 +49,10 @@ def _is_file(given: str) -> bool:
 
 
 def read_key(given: str) -> PublicKey:
-    """`ssh-ed25519 ...` or PEM, itself or in a file. No message repeats it: it may be a secret."""
+    """Read a public key, given as `ssh-ed25519 ...`, as PEM, or as a file that holds either.
+
+    Raises InputError. No message repeats what was given, since it may be a secret.
+    """
     if _is_file(given):
         if zipfile.is_zipfile(given):
             raise InputError(
@@ -71,12 +76,18 @@ def read_key(given: str) -> PublicKey:
 
 
 def fingerprint(given: str) -> str:
+    """Return the id of a key that is given by its id, or as `read_key` takes it."""
     return given.strip() if re.fullmatch(_FINGERPRINT, given.strip()) else read_key(given).id
 
 
 def add(
     draft: Draft, role: str, name: str, key: PublicKey, kind: SiteKind | None, earlier: list[str]
 ) -> Listed:
+    """Add a key or a site to the draft, or confirm a listed site, and return its entry.
+
+    `earlier` names the keys that a broker's key replaces. Raises InputError if the key is revoked,
+    or is listed as something else.
+    """
     trust, entry = draft.trust, _entry(draft.trust, role, name, key, kind, earlier)
     if not trust.counts(key.id):
         raise InputError(f"{key.id} was revoked. Ask its owner for a new key.")
@@ -108,7 +119,10 @@ def _entry(
 
 
 def lineage(trust: Trust, brokers: Sequence[str]) -> list[str]:
-    """These keys and all that they replaced: terms name the key of the day that they were made."""
+    """Return these brokers' key ids, and all that they replaced.
+
+    Terms name the key of the day on which they were made.
+    """
     older = [old for k in trust.keys if k.public.id in brokers for old in k.replaces]
     return list(dict.fromkeys([*older, *brokers]))
 
@@ -130,7 +144,7 @@ def named_key(trust: Trust, given: str) -> str:
 
 
 def node_key(trust: Trust, path: Path) -> str:
-    """From a bundle or a certificate, which a listed site must have signed."""
+    """Return a node's key id, from a bundle or a certificate that a listed site has signed."""
     if zipfile.is_zipfile(path):
         envelope = bundle.read(path).content.get(Member.CERTIFICATE)
         if envelope is None:
@@ -148,7 +162,10 @@ def node_key(trust: Trust, path: Path) -> str:
 
 
 def place(trust: Trust, path: Path) -> tuple[str, int]:
-    """A ledger's name and a count of its events: a checkpoint's, or up to a bundle's record."""
+    """Verify a checkpoint or a bundle, and return its ledger's origin and a count of events.
+
+    The count is the checkpoint's size, or reaches up to the bundle's record.
+    """
     try:
         if not zipfile.is_zipfile(path):
             tree = ledger_proof.trusted_checkpoint(signed := _head(path), trust)
@@ -170,7 +187,7 @@ def _head(path: Path) -> bytes:
 
 
 def kept(trust: Trust, key_id: str) -> dict[str, int] | None:
-    """In how many of each ledger's events a key still counts. None if it is not revoked."""
+    """Return in how many of each ledger's events a key still counts, or None if it is unrevoked."""
     limits = [r.kept for r in trust.revoked if r.key == key_id]
     if not limits:
         return None
@@ -178,7 +195,8 @@ def kept(trust: Trust, key_id: str) -> dict[str, int] | None:
     return {origin: size for origin, size in least.items() if size}
 
 
-def standing(limits: Mapping[str, int] | None) -> str:
+def status_in_words(limits: Mapping[str, int] | None) -> str:
+    """Say in words where a key still counts, given what `kept` returns."""
     if limits is None:
         return "trusted"
     where = [f"the first {size} events of {origin}" for origin, size in limits.items()]
@@ -186,7 +204,7 @@ def standing(limits: Mapping[str, int] | None) -> str:
 
 
 def describe(trust: Trust) -> list[dict[str, Any]]:
-    """A row for each listed key, and for each other key that is revoked."""
+    """Return a row for each listed key, and for each other key that is revoked."""
     rows = [{"role": role_of(e), **e.model_dump(), "id": e.public.id} for e in listed(trust)]
     unlisted = dict.fromkeys(r.key for r in trust.revoked if not holder(trust, r.key))
     rows += [{"role": "node", "name": None, "key": None, "id": key_id} for key_id in unlisted]

@@ -51,7 +51,7 @@ class Lazy(click.Group):
         return command
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list["CompletionItem"]:
-        """Names alone: their help would import every command at each key press."""
+        """Complete names without their help, which would import every command at each key press."""
         from click.shell_completion import CompletionItem
 
         names = [CompletionItem(name) for name in self._modules if name.startswith(incomplete)]

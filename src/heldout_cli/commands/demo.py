@@ -11,7 +11,7 @@ from heldout_app import demo, output_paths
 from heldout_app.auditor import bundle_checks
 from heldout_app.home.home import Home, create, default_path
 from heldout_cli.commands import PATH, json_option
-from heldout_cli.commands.evaluator.runs import explain_failure, follow, see_caveats
+from heldout_cli.commands.evaluator.runs import explain_failure, see_caveats, wait_for_result
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_cli.output import progress, text, verdict_text
 
@@ -38,7 +38,7 @@ def demo_command(output: Path | None, console: bool, as_json: bool) -> int:
     home = _home()
     with progress.shown() as report:
         number = demo.submit(home, report)
-    result = follow(home, number, output or home.path / f"demo-{number}.zip")
+    result = wait_for_result(home, number, output or home.path / f"demo-{number}.zip")
     verdict = bundle_checks.verify(result.bundle, home.trust)
     if as_json:
         text.print_json(verdict.to_json() | result.to_json())

@@ -21,7 +21,10 @@ _STEP_SECONDS = 1
 
 
 def serve(home: Home, credentials: Credentials, announce: Callable[[str, int], None]) -> None:
-    """Until SIGINT or SIGTERM. `announce` gets the sign-in link and the run's number."""
+    """Submit the demo, and serve the console until SIGINT or SIGTERM.
+
+    `announce` gets the sign-in link and the run's number.
+    """
     server.check_private([home.path])
     listening = server.Listening("127.0.0.1", 0, None, None, False)
     links, stop = sessions.Sessions(home.path, credentials), threading.Event()
@@ -29,8 +32,8 @@ def serve(home: Home, credentials: Credentials, announce: Callable[[str, int], N
         number = demo.submit(home, report)
     code = links.offer(sessions.OWN_HOME)
 
-    def end_on_failure(carrying: Future[None]) -> None:
-        if carrying.exception() and not stop.is_set():
+    def end_on_failure(courier_task: Future[None]) -> None:
+        if courier_task.exception() and not stop.is_set():
             signal.raise_signal(signal.SIGINT)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -43,15 +46,15 @@ def serve(home: Home, credentials: Credentials, announce: Callable[[str, int], N
         logs.configure()
         service = guard.Service(home.plane, credentials)
         config = server.configured(service, home.path, listening)
-        carrying = pool.submit(_carry, home, number, lambda: not links.unused(code), stop)
+        courier_task = pool.submit(_carry, home, number, lambda: not links.unused(code), stop)
         try:
             with suppress(KeyboardInterrupt):
-                carrying.add_done_callback(end_on_failure)
+                courier_task.add_done_callback(end_on_failure)
                 announce(sessions.link(listening.url(listener), code, number), number)
                 server.run(config, listener)
         finally:
             stop.set()
-    carrying.result()
+    courier_task.result()
 
 
 def _carry(home: Home, number: int, opened: Callable[[], bool], stop: threading.Event) -> None:

@@ -42,8 +42,10 @@ def join_command(url: str | None, code: str | None, ca: Path | None, site_key: s
 
 def _read(code: str | None) -> str:
     if code in (None, "-"):
-        typed = sys.stdin.isatty()
-        code = click.prompt("Code", hide_input=True, err=True) if typed else sys.stdin.readline(999)
+        if sys.stdin.isatty():
+            code = click.prompt("Code", hide_input=True, err=True)
+        else:
+            code = sys.stdin.readline(999)
     if not (code := (code or "").strip()):
         raise InputError("there is no code. Ask the operator for one, and give it with --code.")
     return code

@@ -163,7 +163,7 @@ def test_a_witnessed_run_is_verified_with_each_signature_checked_once(office, ch
 
 def test_a_refused_plan_with_a_strangers_signature_is_not_drawn(office):
     k = examined(office, office.admit(office.fresh(), PrivateKey.generate()), office.plane.trust())
-    assert (k.verdict.verified, k.e.plan, list(k.doubted)) == (True, None, [Member.PLAN])
+    assert (k.verdict.verified, k.e.plan, list(k.member_faults)) == (True, None, [Member.PLAN])
 
 
 def test_the_commands_check_each_signature_once_for_each_bundle(office, checked):

@@ -32,7 +32,7 @@ def drawn(office, which, silent=False, trust=None, **held):
 
 
 def said(thing):
-    return thing.value if isinstance(thing, facts.Fact) else thing.state, thing.basis.standing
+    return thing.value if isinstance(thing, facts.Fact) else thing.state, thing.basis.assurance
 
 
 def parts(p):
@@ -93,7 +93,7 @@ def test_the_data_path_is_open_from_the_release_until_a_clean_receipt(office):
         "closed",
         ["ready"] * 3,
     )
-    assert {fact.basis.standing for fact in p.model.facts} == {"verified"}
+    assert {fact.basis.assurance for fact in p.model.facts} == {"verified"}
 
     scene.ask(scene.members)
     p = drawn(office, scene)
@@ -201,7 +201,7 @@ def test_a_record_that_does_not_verify_shows_no_score_and_nothing_as_verified(of
     p = drawn(office, scenes.altered(office))
     assert (p.headline, p.metrics, p.data_path.value) == ("NOT VERIFIED", [], "open")
     assert "receipt.json was changed" in p.faults[0]
-    assert "standing='verified'" not in repr(p)
+    assert "assurance='verified'" not in repr(p)
     assert parts(p) == [None] * 3
 
 
@@ -256,7 +256,7 @@ def test_an_open_runs_evidence_counts_only_if_it_verifies_and_is_unrevoked(offic
     trust = changed(trust, revoked=[Revocation(key=trust.sites[0].public.id)])
     p = drawn(office, Scene(office).asks(), trust=trust)
     assert "revoked" in p.faults[0]
-    assert "standing='verified'" not in repr(p)
+    assert "assurance='verified'" not in repr(p)
     assert said(p.data_path) == ("open", "logged")
 
 

@@ -17,10 +17,12 @@ _PROBED = {
 
 
 def ways_out(k: Known) -> list[Link]:
+    """List the network interfaces and each probe, with whether that way out is shut."""
     return [_interfaces(k), *_probed(k)]
 
 
 def probes(k: Known) -> Fact:
+    """Say how many of the probes were refused."""
     label, ways = "Probes refused", _probed(k)
     if not (k.e.observed and k.e.observed.probes):
         return Fact(label, note="no signed result" + ("" if k.ended else " yet"))
@@ -34,6 +36,7 @@ def probes(k: Known) -> Fact:
 
 
 def isolation(k: Known) -> Fact:
+    """Sum up whether the containers were isolated as planned, from what the runner observed."""
     label, seen, plan, level = "Isolation", k.e.observed, k.e.plan, k.e.level
     if not (seen and plan and level and _closed(k)):
         if plan and not k.ended:

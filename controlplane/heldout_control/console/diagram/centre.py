@@ -12,6 +12,7 @@ _CONTROLLER = re.compile(rb"^SlurmctldHost = ([\w.-]{1,253})", re.MULTILINE)
 
 
 def facts(k: Known) -> list[Fact]:
+    """List the run's site, allocation, exit code, runtime, duration and scheduler configuration."""
     job, seen, run = k.run.job, k.e.observed, k.e.run
     label = "Scheduler configuration" if k.simulated else "Slurm configuration"
     site, code, config = Fact("Site"), Fact("Exit code"), Fact(label)
@@ -34,6 +35,7 @@ def facts(k: Known) -> list[Fact]:
 
 
 def wipe(k: Known) -> Part:
+    """Draw the epilog's wipe, with each step that its receipt reports."""
     name, signed = "Epilog's wipe", member(Member.RECEIPT)
     if k.e.receipt:
         body = k.e.receipt.body
@@ -61,7 +63,7 @@ def wipe(k: Known) -> Part:
 
 
 def hosts(k: Known, console_host: str) -> list[Fact]:
-    """Each label lists parts, and its value is their host."""
+    """List the hosts. Each fact's label names some parts, and its value is where they run."""
     here = Basis("reported")
     broker, scheduler = Fact("Key broker"), Fact(control_plane.scheduler_name(k))
     if k.e.terms:

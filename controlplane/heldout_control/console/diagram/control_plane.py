@@ -13,10 +13,11 @@ from heldout_control.console.diagram.facts import (
     event,
     member,
 )
-from heldout_control.console.diagram.known import LAPSED, Known
+from heldout_control.console.diagram.known import LATE_RELEASE, Known
 
 
 def row(k: Known) -> list[Part | Link]:
+    """Draw the control plane's parts and the links between them, from console to scheduler."""
     key = _link(k, "Key", k.released)
     if "denied" in k.run:
         key = Link("Key", "no run", event("denied"))
@@ -35,10 +36,12 @@ def row(k: Known) -> list[Part | Link]:
 
 
 def spool(k: Known) -> Link:
+    """Draw the link between the control plane and the node."""
     return _link(k, "Spool", "started" in k.run)
 
 
 def scheduler_name(k: Known) -> str:
+    """Return the scheduler's label, which says whether it is simulated."""
     return "Simulated scheduler" if k.simulated else "Slurm controller"
 
 
@@ -76,7 +79,7 @@ def _broker(k: Known) -> Part:
     elif e.denial:
         part = Part(name, "failing", member(Member.DENIAL), f"refused: {e.denial.body.reason}")
     elif "lapsed" in k.run:
-        part = Part(name, "over", event("lapsed"), LAPSED)
+        part = Part(name, "over", event("lapsed"), LATE_RELEASE)
     elif k.released or "denied" in k.run or k.discredited:
         part = Part(name, note="no answer that verifies")
     elif k.ended or k.run.stop:

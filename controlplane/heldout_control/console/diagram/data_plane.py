@@ -26,6 +26,7 @@ _UNANSWERED = {
 
 
 def part(k: Known, role: Role) -> Part:
+    """Draw one container, with its state, node, user, image and network namespace."""
     if _alone(k) and role != "harness":
         return Part(
             role.capitalize(),
@@ -38,10 +39,12 @@ def part(k: Known, role: Role) -> Part:
 
 
 def socket(k: Known) -> Link:
+    """Draw the link from the harness to the relay, with the count of requests."""
     return replace(_link(k, "Unix socket", _SOCKET_BREAKS), facts=(_count(k, "requests", "sent"),))
 
 
 def loopback(k: Known) -> Link:
+    """Draw the link from the relay to the model, with the counts of calls."""
     facts = [_count(k, "calls", "answered")]
     counts = k.e.run.body.counts if k.e.run else None
     for field, label in _UNANSWERED.items():
@@ -51,6 +54,7 @@ def loopback(k: Known) -> Link:
 
 
 def node(k: Known) -> Fact:
+    """Name the node, from its own signed statements or else from the scheduler's report."""
     if k.e.certificate and k.e.prolog:  # a certificate alone is anybody's to copy
         return Fact("Node", k.e.certificate.body.node, member(Member.CERTIFICATE))
     if k.run.job and k.run.job.node:

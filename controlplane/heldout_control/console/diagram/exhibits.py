@@ -10,7 +10,7 @@ from heldout.encoding import read_json
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry
 from heldout.formats.record import Member
-from heldout_control.console.diagram.facts import STANDINGS, Standing
+from heldout_control.console.diagram.facts import ASSURANCES, Assurance
 from heldout_control.console.diagram.known import Held, Known
 from heldout_control.interface import NotFound, Report
 
@@ -29,7 +29,7 @@ _SIGNED = (
 )
 # How each member is verified. Any other, such as the scheduler's, is on the operator's word.
 _GROUNDS = {
-    **dict.fromkeys(_SIGNED, STANDINGS["verified"]),
+    **dict.fromkeys(_SIGNED, ASSURANCES["verified"]),
     **dict.fromkeys((Member.POLICY, Member.RESULTS, Member.START_LOG), "matches a signed digest"),
     Member.PROOF: "matches the signed checkpoint",
 }
@@ -37,8 +37,10 @@ _GROUNDS = {
 
 @dataclass(frozen=True)
 class Exhibit:
+    """What a page shows of one member, event or report."""
+
     title: str
-    standing: Standing
+    assurance: Assurance
     about: dict[str, str]
     text: str
     fault: str | None = None
@@ -47,6 +49,7 @@ class Exhibit:
 
 
 def of_member(k: Known, held: Held, name: str) -> Exhibit:
+    """Decode one member of a run, and say whether it verified. Raises NotFound."""
     if name not in held.digests:
         raise NotFound(f"run {k.run.number} has no such member. Its page lists those that it has.")
     about, data = {"SHA-256": held.digests[name]}, held.content.get(name)
@@ -59,7 +62,7 @@ def of_member(k: Known, held: Held, name: str) -> Exhibit:
                 payload, key, _ = dsse.split(data)
                 text = _json(read_json(payload))
                 about["Key that it names"] = _lines(key.encode(errors="replace"))
-    fault = k.doubted.get(name)
+    fault = k.member_faults.get(name)
     if fault:
         return Exhibit(name, "unknown", about, text, fault)
     # The verifier does not vouch for a plan that was refused.
@@ -68,6 +71,7 @@ def of_member(k: Known, held: Held, name: str) -> Exhibit:
 
 
 def of_event(entries: list[Entry], kind: str) -> Exhibit:
+    """Show a run's ledger event of this kind. Raises NotFound."""
     entry = next((entry for entry in entries if entry.event.kind == kind), None)
     if not entry:
         raise NotFound("the run has no such event. Its timeline lists those that it has.")
@@ -78,6 +82,7 @@ def of_event(entries: list[Entry], kind: str) -> Exhibit:
 
 
 def of_report(report: Report | None) -> Exhibit:
+    """Show the courier's latest report, or say that there is none."""
     title, about = "The courier's report", {"Kept": "Only the latest, until the run is recorded"}
     if not report:
         return Exhibit(title, "unknown", about, "There is none now.")

@@ -5,14 +5,14 @@ from typing import Literal
 
 from heldout.formats.ledger import EventKind
 
-Standing = Literal["verified", "logged", "reported", "planned", "unknown"]
+Assurance = Literal["verified", "logged", "reported", "planned", "unknown"]
 PartState = Literal["moving", "ready", "starting", "pending", "failing", "over", "not running"]
 LinkState = Literal[
     "traffic", "connected", "not yet connected", "broken", "closed", "no run", "blocked", "open"
 ]
 Tone = Literal["plain", "good", "warn", "bad"]
 
-STANDINGS: dict[Standing, str] = {
+ASSURANCES: dict[Assurance, str] = {
     "verified": "a signature was checked",
     "logged": "on the operator's word",
     "reported": "unsigned",
@@ -42,7 +42,9 @@ LINK_STATES: dict[LinkState, str] = {
 
 @dataclass(frozen=True)
 class Basis:
-    standing: Standing
+    """How something in the diagram is known, and which evidence shows it."""
+
+    assurance: Assurance
     evidence: str | None = None  # a path below the run's page
 
 
@@ -50,16 +52,20 @@ UNKNOWN = Basis("unknown")
 REPORTED = Basis("reported", "report")
 
 
-def member(name: str, standing: Standing = "verified") -> Basis:
-    return Basis(standing, f"members/{name}")
+def member(name: str, assurance: Assurance = "verified") -> Basis:
+    """Return the basis of something that one of the run's members shows."""
+    return Basis(assurance, f"members/{name}")
 
 
 def event(kind: EventKind) -> Basis:
+    """Return the basis of something that a ledger event shows."""
     return Basis("logged", f"events/{kind}")
 
 
 @dataclass(frozen=True)
 class Fact:
+    """A labelled value in the diagram."""
+
     label: str
     value: str = "unknown"
     basis: Basis = UNKNOWN
@@ -70,6 +76,8 @@ class Fact:
 
 @dataclass(frozen=True)
 class Part:
+    """A box in the diagram: a container, or a part of the control plane."""
+
     name: str
     state: PartState | None = None  # None if it is not known
     basis: Basis = UNKNOWN
@@ -79,6 +87,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Link:
+    """A line in the diagram: a connection between parts, or a way out of the namespace."""
+
     name: str
     state: LinkState | None = None
     basis: Basis = UNKNOWN

@@ -15,7 +15,7 @@ from heldout_control.console.diagram.facts import UNKNOWN, Basis, event, member
 from heldout_control.interface import SILENT_SECONDS, Report
 from heldout_control.ledger.run_state import Run
 
-LAPSED = "a key release came after the end, and was not delivered"
+LATE_RELEASE = "a key release came after the end, and was not delivered"
 _MEMBER_OF_CHECK = {link.check: link.member for link in chain.LINKS}
 
 
@@ -32,11 +32,13 @@ class Held:
 
 @dataclass(frozen=True)
 class Known:
+    """All that a page may say of a run. `e` holds only statements that verified."""
+
     run: Run
     e: chain.Evidence
     verdict: Verdict | None  # once it is recorded
     faults: list[str]
-    doubted: Mapping[str, str]  # by member, why it cannot be relied on
+    member_faults: Mapping[str, str]  # by member, why it cannot be relied on
     report: Report | None
     silent: bool
     site_kind: SiteKind
@@ -48,38 +50,44 @@ class Known:
 
     @property
     def discredited(self) -> bool:
+        """Whether the record fails to verify, for any reason but too few witnesses."""
         return bool(self.verdict and not self.verdict.verified and not self.unwitnessed)
 
     @property
     def simulated(self) -> bool:
+        """Whether the scheduler, the site's kind or the level says that the run is simulated."""
         by_scheduler = bool(self.run.job and self.run.job.scheduler == "simulator")
         return by_scheduler or self.site_kind == "simulator" or self.e.level == "simulated"
 
     @property
     def released(self) -> bool:
+        """Whether the ledger or a signed statement shows that the key was released."""
         return "released" in self.run or bool(self.e.release)
 
     @property
     def wiping(self) -> bool:
+        """Whether the courier reports that the node is being wiped."""
         return bool(self.report and self.report.wiping and "started" in self.run)
 
     @property
     def seen(self) -> Basis:
-        """Of what the runner observed."""
+        """The basis of what the runner observed."""
         return member(Member.REQUEST if self.e.request else Member.RUN)
 
     @property
     def latest(self) -> Basis:
+        """The basis of what follows from the run's latest event."""
         return event(next(reversed(self.run.events)))
 
     @property
     def scheduled(self) -> Basis:
-        """Of what the scheduler last said."""
+        """The basis of what the scheduler last said."""
         kinds: list[EventKind] = [kind for kind, e in self.run.events.items() if e.job]
         return event(kinds[-1]) if kinds else UNKNOWN
 
 
 def is_silent(run: Run, report_age: int | None, now: int) -> bool:
+    """Whether an open run has gone too long without a courier's report."""
     if "recorded" in run:
         return False
     return (now - run.first.time if report_age is None else report_age) > SILENT_SECONDS
@@ -93,13 +101,21 @@ def examine(
         found, report = _check_recorded(run, held, trust), None
     else:
         found = _check_open(held, trust)
-    e, doubted = found.evidence, found.doubted
+    e, member_faults = found.evidence, found.member_faults
     if e is None:
         e = chain.Evidence(trust, {}, {})
-        doubted = dict.fromkeys(held.digests, found.faults[0]) | doubted
+        member_faults = dict.fromkeys(held.digests, found.faults[0]) | member_faults
     unwitnessed = bool(found.evidence and found.verdict and not found.verdict.verified)
     return Known(
-        run, e, found.verdict, found.faults, doubted, report, silent, held.site_kind, unwitnessed
+        run,
+        e,
+        found.verdict,
+        found.faults,
+        member_faults,
+        report,
+        silent,
+        held.site_kind,
+        unwitnessed,
     )
 
 
@@ -108,17 +124,17 @@ class _Checked:
     evidence: chain.Evidence | None  # None if nothing of it may be believed
     verdict: Verdict | None
     faults: list[str]
-    doubted: dict[str, str]
+    member_faults: dict[str, str]
 
 
 def _check_open(held: Held, trust: Trust) -> _Checked:
     e = chain.Evidence(trust, held.content, held.digests)
-    doubted = chain.follow_all(e)
+    member_faults = chain.follow_all(e)
     try:
         chain.check_unrevoked(e, held.origin, held.places)
     except EvidenceError as error:
-        return _Checked(None, None, [str(error), *doubted.values()], doubted)
-    return _Checked(e, None, list(doubted.values()), doubted)
+        return _Checked(None, None, [str(error), *member_faults.values()], member_faults)
+    return _Checked(e, None, list(member_faults.values()), member_faults)
 
 
 def _check_recorded(run: Run, held: Held, trust: Trust) -> _Checked:
@@ -132,8 +148,12 @@ def _check_recorded(run: Run, held: Held, trust: Trust) -> _Checked:
             uncounted = Check("witnesses", "not-checked", "it waits for the other checks to pass")
             verdict = _unverified(verdict, uncounted)
         failed = {check.id: check.detail for check in verdict.checks if check.status == "failed"}
-        doubted = {_MEMBER_OF_CHECK[id]: failed[id] for id in failed if id in _MEMBER_OF_CHECK}
-        return _Checked(None, verdict, [f"{id}: {fault}" for id, fault in failed.items()], doubted)
+        member_faults = {
+            _MEMBER_OF_CHECK[id]: failed[id] for id in failed if id in _MEMBER_OF_CHECK
+        }
+        return _Checked(
+            None, verdict, [f"{id}: {fault}" for id, fault in failed.items()], member_faults
+        )
     try:
         ledger_proof.check_witnessed(verdict.witnesses, trust)
     except EvidenceError as error:

@@ -7,7 +7,7 @@ from heldout.reasons import explain
 from heldout.verdict.result import Verdict
 from heldout_control.console.diagram import boundary, centre, control_plane, data_plane, timeline
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, Tone, event, member
-from heldout_control.console.diagram.known import LAPSED, Known
+from heldout_control.console.diagram.known import LATE_RELEASE, Known
 from heldout_control.ledger.run_state import State
 
 _HEADLINES: dict[State, str] = {
@@ -22,13 +22,15 @@ _HEADLINES: dict[State, str] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Picture:
+    """Everything that the template of a run's page shows."""
+
     headline: str
     tone: Tone
     why: str
     faults: list[str]
     simulated: bool
     silent: bool
-    unheard: bool
+    unreported: bool
     ended: bool
     unwitnessed: bool
     stoppable: bool
@@ -54,6 +56,7 @@ class Picture:
 
 
 def draw(k: Known, console_host: str) -> Picture:
+    """Turn what is known of a run into the contents of its page."""
     headline, tone, why = _headline(k)
     scores = k.verdict.metrics if k.verdict else {}
     return Picture(
@@ -63,7 +66,7 @@ def draw(k: Known, console_host: str) -> Picture:
         faults=k.faults,
         simulated=k.simulated,
         silent=k.silent,
-        unheard=k.run.state == "admitted" and not k.report,
+        unreported=k.run.state == "admitted" and not k.report,
         ended=k.ended,
         unwitnessed=k.unwitnessed,
         stoppable=not k.ended and "stopping" not in k.run,
@@ -126,8 +129,10 @@ def _data_path(k: Known) -> Fact:
     unwiped = centre.wipe(k).state == "failing"
     if "lapsed" in k.run:
         if unwiped:
-            return Fact(label, "never opened", event("lapsed"), f"{LAPSED}; no clean wipe", "bad")
-        return Fact(label, "closed", event("lapsed"), LAPSED)
+            return Fact(
+                label, "never opened", event("lapsed"), f"{LATE_RELEASE}; no clean wipe", "bad"
+            )
+        return Fact(label, "closed", event("lapsed"), LATE_RELEASE)
     if unwiped:
         return Fact(label, "never opened", basis, "no key, but no clean wipe either", "bad")
     return Fact(label, "closed", basis, "no key was released" if k.ended else "no key released yet")

@@ -13,6 +13,7 @@ from heldout_control.plane import ControlPlane
 
 
 def held(plane: ControlPlane, run: Run) -> Held:
+    """Fetch a run's members and their digests, without checking any of them."""
     members: dict[str, bytes | Path] = dict(plane.runs.documents(run))
     if "recorded" in run:
         with suppress(EvidenceError):  # the verifier will say what is wrong with the record

@@ -79,6 +79,7 @@ def run_page(request: Request, at: Glance, plane: Plane, caller: Caller) -> Resp
 
 @router.get("/live")
 def live(request: Request, at: Glance, plane: Plane, caller: Caller, seen: str = "") -> Response:
+    """Draw the diagram again, or answer 204 if nothing has changed since the tag `seen`."""
     if seen == at.tag:
         return Response(status_code=204)
     return _drawn(request, "run_live.html", at, plane, caller)
@@ -86,6 +87,7 @@ def live(request: Request, at: Glance, plane: Plane, caller: Caller, seen: str =
 
 @router.get("/members/{name}")
 def member(request: Request, name: str, at: Glance, plane: Plane) -> Response:
+    """Show one member of the run, decoded."""
     held = reading.held(plane, at.run)
     exhibit = exhibits.of_member(at.examine(held), held, name)
     return _page(request, "run_evidence.html", at, exhibit=exhibit)
@@ -93,21 +95,25 @@ def member(request: Request, name: str, at: Glance, plane: Plane) -> Response:
 
 @router.get("/events/{kind}")
 def event(request: Request, kind: str, at: Glance, plane: Plane) -> Response:
+    """Show one of the run's ledger events."""
     exhibit = exhibits.of_event(plane.ledger.entries(at.run.number), kind)
     return _page(request, "run_evidence.html", at, exhibit=exhibit)
 
 
 @router.get("/report")
 def report(request: Request, at: Glance) -> Response:
+    """Show the courier's latest report of the run."""
     return _page(request, "run_evidence.html", at, exhibit=exhibits.of_report(at.report))
 
 
 @router.get("/bundle", dependencies=[Depends(trusted.read)])
 def bundle(number: int, view: CallersView) -> Response:
+    """Download the run's bundle."""
     return evaluator_routes.bundle(number, view)
 
 
 @router.post("/cancel")
 def cancel(number: int, view: CallersView) -> Response:
+    """Cancel the run, and go back to its page."""
     view.cancel(number)
     return RedirectResponse(f"/console/runs/{number}", 303)

@@ -25,12 +25,17 @@ _WORDS: dict[EventKind, str] = {
 
 @dataclass(frozen=True)
 class Step:
+    """One ledger event in the timeline, with its time in UTC."""
+
     minute: str
     fact: Fact
 
 
 def steps(run: Run) -> list[Step]:
-    """To the minute: the model decides how long some steps take."""
+    """List a run's events in words.
+
+    Times are given only to the minute, because the model decides how long some steps take.
+    """
     found = []
     for kind, logged in run.events.items():
         why = explain(logged.stop.reason, logged.stop.detail) if logged.stop else ""

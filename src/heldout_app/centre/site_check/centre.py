@@ -20,7 +20,9 @@ _INSTALLED = Condition(
 
 
 def judge(facts: Facts, partition: str | None) -> Iterator[Finding]:
-    yield (installed := _installed(facts, partition))
+    """Check the node's install and, if that is there, the runner's ids, group and sudo rule."""
+    installed = _installed(facts, partition)
+    yield installed
     if installed.status == "passed":
         yield from (_runner_ids(facts), _runner_group(facts), _sudo(facts))
 

@@ -31,10 +31,13 @@ COMPUTE_NODE = Condition(
 
 @dataclass(frozen=True)
 class Cluster:
+    """Slurm's configuration, and the partition that is checked."""
+
     config: str  # as `slurm.stable_config` gives it
     partition: PartitionFacts
 
     def values(self, *names: str) -> list[str]:
+        """Return every value that the configuration sets for any of these settings."""
         found = re.findall(rf"^(?:{'|'.join(names)})(?:\[\d+\])? = (.*)$", self.config, re.M)
         return [value for value in found if value != "(null)"]
 
@@ -45,11 +48,12 @@ class Visit:
 
     facts: Facts | None = None
     job: Job | None = None
-    trouble: str = ""
+    fault: str = ""
     unshared: bool = False  # the node could not write the file that we made in the spool
 
 
 def judge(cluster: Cluster, facts: Facts, visit: Visit, of_node: bool) -> Iterator[Finding]:
+    """Check the partition, prolog, epilog and spool. `of_node` says that `facts` are a node's."""
     partition = cluster.partition
     yield SLURM.passed(f"version {cluster.values('SLURM_VERSION')[0]}")
     yield Condition(

@@ -29,6 +29,8 @@ _LATE_SECONDS = 60  # a network file system may show what the node wrote late
 
 @dataclass(frozen=True)
 class Gatherer:
+    """Collects the facts of this host, of Slurm and of a compute node."""
+
     transport: Transport
     spool: PurePosixPath
     apptainer: str | None
@@ -46,11 +48,15 @@ class Gatherer:
         return done.stdout
 
     def here(self) -> Facts:
+        """Run facts.sh on this host."""
         # As an argument, so that no program in it can read the rest from standard input.
         return Facts(self._ask("/bin/sh", "-c", self._script()))
 
     def cluster(self, name: str | None) -> Cluster | str:
-        """Or why there is none."""
+        """Read Slurm's configuration and the named or default partition, or say why that fails.
+
+        Raises InputError if Slurm has no such partition.
+        """
         if not shutil.which("scontrol"):
             return "there is no scontrol on PATH"
         try:
@@ -65,6 +71,7 @@ class Gatherer:
         return Cluster(config, partitions[name])
 
     def on_node(self, cluster: Cluster, facts: Facts) -> bool:
+        """Whether this host is a node of the partition."""
         if not cluster.partition.nodes:
             return False
         host = facts.get("host") or ""
@@ -73,7 +80,10 @@ class Gatherer:
         return not names.isdisjoint(nodes.split())
 
     def visit(self, settings: SlurmSettings, seconds: int, report: Reporter) -> Visit:
-        """However this ends, the job is cancelled and its file removed."""
+        """Run facts.sh in a job, and wait up to `seconds` for it.
+
+        However this ends, the job is cancelled and its file removed.
+        """
         scheduler, nonce = SlurmCommands(self.transport, settings), secrets.token_hex(16)
         request = JobRequest(
             nonce=nonce,
@@ -95,7 +105,7 @@ class Gatherer:
                 self._ask(*sbatch, stdin=script)
                 return self._wait(scheduler, nonce, file, seconds, report)
         except OSError as error:
-            return Visit(trouble=f"the job could not be run: {error}")
+            return Visit(fault=f"the job could not be run: {error}")
 
     def _wait(
         self,
@@ -113,14 +123,14 @@ class Gatherer:
                 if slurm.is_finished(status.state):
                     job = scheduler.describe(status.id, nonce)
                     if job.exit_code == f"{_UNSHARED}:0":
-                        trouble = f"job {job.id} could not write in {self.spool}"
-                        return Visit(job=job, trouble=trouble, unshared=True)
+                        fault = f"job {job.id} could not write in {self.spool}"
+                        return Visit(job=job, fault=fault, unshared=True)
                     if job.state == "COMPLETED" and (facts := self._written(file)):
                         return Visit(facts, job)
-                    return Visit(job=job, trouble=f"job {job.id} is {state}, and left no facts")
+                    return Visit(job=job, fault=f"job {job.id} is {state}, and left no facts")
             time.sleep(min(pause, left))
             pause = min(pause * 1.3, scheduler.poll_seconds)
-        return Visit(trouble=f"after {seconds} s the job was {state}, so it was cancelled")
+        return Visit(fault=f"after {seconds} s the job was {state}, so it was cancelled")
 
     def _written(self, file: PurePosixPath) -> Facts | None:
         deadline = time.monotonic() + _LATE_SECONDS

@@ -22,6 +22,7 @@ _PROFILE = f"Set {_APPARMOR}=0, or give heldout's Python and Apptainer profiles 
 
 
 def judge(facts: Facts) -> Iterator[Finding]:
+    """Check the system, each kind of namespace, swap, core dumps, /proc and the kernel's log."""
     system, machine = facts.get("system"), facts.get("machine")
     yield Condition(
         "linux",
@@ -97,6 +98,7 @@ def _core_dumps(facts: Facts) -> Finding:
 
 
 def proc_options(facts: Facts) -> list[str] | None:
+    """Return the mount options of /proc, or None if they could not be read."""
     words = facts.mount("/proc")
     return words[-1].split(",") if words else None
 

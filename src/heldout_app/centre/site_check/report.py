@@ -12,6 +12,8 @@ from heldout_app.centre.site_check.findings import Facts, Finding
 
 @dataclass(frozen=True)
 class Report:
+    """Every finding for one host and partition, and the level that they come to."""
+
     host: str
     partition: str | None
     findings: list[Finding]
@@ -23,11 +25,12 @@ class Report:
 
     @property
     def level(self) -> Level | None:
+        """The highest level that nothing blocks, given terms that allow all in `allow`."""
         return self._highest("failed", "unknown")
 
     @property
     def at_best(self) -> Level | None:
-        """If every unknown turned out well."""
+        """The level that would be reached if every unknown condition held."""
         return self._highest("failed")
 
     @property
@@ -36,6 +39,7 @@ class Report:
         return sorted({f.allow for f in self.findings if f.allow and self.level in f.blocks})
 
     def json(self) -> dict[str, Any]:
+        """Return the report as --json prints it."""
         return {
             "level": self.level,
             "allow": self.allow,
@@ -46,6 +50,7 @@ class Report:
         }
 
     def text(self) -> str:
+        """Return the report for a terminal, with the findings grouped by how much they matter."""
         where = f"{self.host}, partition {self.partition}" if self.partition else self.host
         lines = [f"Level: {self.level or 'none'} ({where})"]
         if self.allow:
@@ -60,7 +65,8 @@ class Report:
             "Advice": [f for f in failed if not f.blocks],
         }
         for title, findings in groups.items():
-            lines += [f"\n{title}:", *map(_paragraph, findings)] if findings else []
+            if findings:
+                lines += [f"\n{title}:", *map(_paragraph, findings)]
         passed = ", ".join(f.id for f in self.findings if f.status == "passed")
         return "\n".join(
             [*lines, "", textwrap.fill(f"Passed: {passed}", 100, break_on_hyphens=False)]
@@ -75,17 +81,20 @@ def _paragraph(f: Finding) -> str:
 
 
 def judge(here: Facts, slurm: Cluster | str, visit: Visit, on_node: bool) -> Report:
-    """`slurm` is the cluster, or why there is none. `on_node`: this host is in the partition."""
+    """Check every condition, on a compute node's facts if there are any.
+
+    `slurm` is the cluster, or why there is none. `on_node` says that this host is in the partition.
+    """
     facts = visit.facts or here
     host = printable(facts.get("host") or "")
     partition = None if isinstance(slurm, str) else slurm.partition.name
     found = [*kernel.judge(facts), *software.judge(facts), *centre.judge(facts, partition)]
     if isinstance(slurm, str):
         return Report(host, None, [*found, SLURM.failed(slurm)])
-    if seen := bool(visit.facts or (on_node and not visit.trouble)):
+    if seen := bool(visit.facts or (on_node and not visit.fault)):
         node = COMPUTE_NODE.passed(f"these are the facts of {host}, and of no other node")
     else:
-        node = COMPUTE_NODE.unknown(visit.trouble or f"{host} is not a node of {partition}")
+        node = COMPUTE_NODE.unknown(visit.fault or f"{host} is not a node of {partition}")
         found = [_from_elsewhere(finding) for finding in found]
     return Report(host, partition, [node, *found, *cluster.judge(slurm, facts, visit, seen)])
 

@@ -23,6 +23,7 @@ _SETTINGS = {
 
 
 def judge(facts: Facts) -> Iterator[Finding]:
+    """Check the programs and libraries that start a container, and Apptainer's settings."""
     loaded = facts.get("try.libseccomp")
     yield Condition(
         "libseccomp",
@@ -48,7 +49,8 @@ def judge(facts: Facts) -> Iterator[Finding]:
         "Load the fuse module, and give /dev/fuse mode 0666.",
         CLUSTER,
     ).holds(opened == "ok", "opened it" if opened == "ok" else f"{opened}")
-    yield (version := _version(facts))
+    version = _version(facts)
+    yield version
     if version.status == "passed":
         yield from (_seccomp(facts), _squashfuse(facts), _configuration(facts))
 

@@ -74,7 +74,7 @@ def show(as_json: bool) -> None:
     for line, key in zip(lines, keys, strict=True):
         notes = [key.get("kind"), key.get("unconfirmed") and "unconfirmed"]
         notes += [f"replaces {old}" for old in key.get("replaces", [])]
-        notes.append(key["revoked"] and trusted_keys.standing(key["kept"]))
+        notes.append(key["revoked"] and trusted_keys.status_in_words(key["kept"]))
         click.echo(f"{line}  {', '.join(filter(None, notes))}".rstrip())
     click.echo(f"Witnesses required: {trust.witnesses}")
 
@@ -139,9 +139,8 @@ def revoke(
     with _kept(trust, keep_until, everything) as kept, trust_file.editing(file) as draft:
         draft.add(Revocation(key=key_id, kept=kept))
     whose = f"{trusted_keys.role_of(entry)} {entry.name}" if entry else "not listed, so a node's"
-    click.echo(
-        f"{key_id} ({whose}): {trusted_keys.standing(trusted_keys.kept(draft.trust, key_id))}."
-    )
+    status = trusted_keys.status_in_words(trusted_keys.kept(draft.trust, key_id))
+    click.echo(f"{key_id} ({whose}): {status}.")
     if draft.trust.witnesses > _live_witnesses(draft.trust):
         warn("too few witnesses are left for any bundle to verify. Add one, or require fewer.")
 

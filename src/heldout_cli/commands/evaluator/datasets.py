@@ -56,7 +56,7 @@ def datasets_command(as_json: bool) -> None:
     """List the datasets that this home sealed."""
     found = dataset_checks.holdings(Home())
     if as_json:
-        text.print_json({"datasets": [asdict(holding) for holding in found]})
+        text.print_json({"datasets": [asdict(dataset) for dataset in found]})
         return
     shown = ("key_holder", "standing", "releases", "releases_known_here", "max_runs")
     rows = [(h.name, h.sha256[:16], *(getattr(h, name) for name in shown)) for h in found]
@@ -90,13 +90,13 @@ def resume_command(dataset: str | None, releases: int | None) -> None:
         raise click.UsageError("Give a dataset with --releases N. See `heldout datasets`.")
     home = Home()
     if dataset is None or releases is None:
-        rewound = dataset_checks.accept_ledger(home)
+        rolled_back = dataset_checks.accept_ledger(home)
     else:
         with progress.shown() as report:
             terms = dataset_checks.find(home, dataset, report)
-        rewound = dataset_checks.resume(home, terms, releases)
+        rolled_back = dataset_checks.resume(home, terms, releases)
         click.echo(f"{terms.body.name} is open, with {releases} releases spent.")
-    if rewound:
+    if rolled_back:
         click.echo(f"Accepted the restored ledger. The evidence is in {home.path / 'rewinds'}.")
     else:
         click.echo("The ledger extends all that this home has accepted of it.")

@@ -23,7 +23,7 @@ def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
     """Run a bundle's pinned plan again, as a new run. It spends a key release."""
     from heldout_app.evaluator import replay  # `compare` needs no control plane
     from heldout_app.home.home import Home
-    from heldout_cli.commands.evaluator.runs import follow, report_run
+    from heldout_cli.commands.evaluator.runs import report_run, wait_for_result
     from heldout_cli.output import progress
 
     home = Home()
@@ -32,7 +32,7 @@ def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
     output_paths.check_bundle_output(output or Path("run.zip"))
     with progress.shown() as report:
         number = replay.submit(home, bundle, report)
-    return report_run(follow(home, number, output), as_json)
+    return report_run(wait_for_result(home, number, output), as_json)
 
 
 @click.command("compare")

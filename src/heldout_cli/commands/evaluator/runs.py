@@ -35,7 +35,7 @@ def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
     """Run a plan, wait for its record, and write its bundle."""
     home = Home()
     output_paths.check_bundle_output(output or Path("run.zip"))
-    return report_run(follow(home, _submit(home, plan), output), as_json)
+    return report_run(wait_for_result(home, _submit(home, plan), output), as_json)
 
 
 @click.command("submit")
@@ -154,7 +154,7 @@ def _require_record(home: Home, run: int) -> None:
 def wait_command(run: int, output: Path | None, as_json: bool) -> int:
     """Pick up a run, wait for its record, and write its bundle."""
     output_paths.check_bundle_output(output or Path(f"run-{run}.zip"))
-    return report_run(follow(Home(), run, output), as_json)
+    return report_run(wait_for_result(Home(), run, output), as_json)
 
 
 @click.command("cancel")
@@ -174,10 +174,11 @@ def cancel_command(run: int, output: Path | None, no_wait: bool, as_json: bool) 
     if no_wait:
         _show(home, stopping, as_json)
     else:
-        report_run(follow(home, run, output), as_json)
+        report_run(wait_for_result(home, run, output), as_json)
 
 
-def follow(home: Home, number: int, output: Path | None) -> run_plan.RunResult:
+def wait_for_result(home: Home, number: int, output: Path | None) -> run_plan.RunResult:
+    """Show a run's progress until it has a record, then write and verify its bundle."""
     with _leaving(number), progress.shown() as report:
         return run_plan.collect(home, number, output or Path(f"run-{number}.zip"), report)
 
@@ -197,6 +198,7 @@ def _leaving(number: int) -> Iterator[None]:
 
 
 def report_run(result: run_plan.RunResult, as_json: bool) -> int:
+    """Print how a run ended, and return the exit status."""
     if as_json:
         text.print_json(result.to_json())
     else:
@@ -213,12 +215,13 @@ def report_run(result: run_plan.RunResult, as_json: bool) -> int:
 
 
 def see_caveats(path: Path, home: Home) -> str:
-    """One line with the command that lists what a run does not establish."""
+    """Return one line with the command that lists what a run does not establish."""
     command = shlex.join(["heldout", "verify", str(path), "--trust", str(home.path / "trust.toml")])
     return f"For what this run does not establish, see: {command}"
 
 
 def explain_failure(result: run_plan.RunResult) -> str:
+    """Say why a run did not succeed, and where its logs are."""
     lines = [f"heldout: run {result.run} {result.outcome} ({result.reason}): {result.message}."]
     members = bundle.read(result.bundle)
     log = members.content.get(Member.START_LOG, b"").decode(errors="replace").splitlines()

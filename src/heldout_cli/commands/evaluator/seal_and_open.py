@@ -1,4 +1,4 @@
-"""The evaluator's commands."""
+"""The evaluator's commands for sealing data and opening results."""
 
 from pathlib import Path
 from typing import Any, get_args

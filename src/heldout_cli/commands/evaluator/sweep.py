@@ -37,9 +37,9 @@ def sweep_command(file: Path, output: Path, dry_run: bool, as_json: bool) -> int
     from heldout_app.evaluator.sweep import grid, report, running
     from heldout_app.home.home import Home
 
-    typed = grid.Grid(file)
+    sweep_file = grid.Grid(file)
     with progress.shown() as say:
-        sweep = running.Sweep(Home(), typed, output, say)
+        sweep = running.Sweep(Home(), sweep_file, output, say)
     cost = (
         f"Runs: {len(sweep.listed.cells)}, of which {sweep.done} are done. "
         f"Key releases to spend: {sweep.releases}; used: {sweep.used} of "
@@ -48,10 +48,12 @@ def sweep_command(file: Path, output: Path, dry_run: bool, as_json: bool) -> int
     releases = {"releases": {"needed": sweep.releases, "used": sweep.used, "most": sweep.allowed}}
     if dry_run:
         if as_json:
-            text.print_json({"variants": list(typed.variants), "seeds": typed.seeds} | releases)
+            text.print_json(
+                {"variants": list(sweep_file.variants), "seeds": sweep_file.seeds} | releases
+            )
         else:
-            seeds = ", ".join(map(str, typed.seeds))
-            listed = [f"  {label}" for label in typed.variants]
+            seeds = ", ".join(map(str, sweep_file.seeds))
+            listed = [f"  {label}" for label in sweep_file.variants]
             click.echo("\n".join([f"These can run, each with seeds {seeds}:", *listed, cost]))
         return 0
     click.echo(cost, err=True)

@@ -1,4 +1,4 @@
-"""The operator's commands."""
+"""The operator's commands for making, backing up and restoring a home."""
 
 from pathlib import Path
 

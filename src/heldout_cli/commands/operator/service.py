@@ -22,6 +22,7 @@ _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def credentials_of(home: Home) -> Credentials:
+    """Open the home's store of credentials. Raises InputError for a joined home."""
     _ = home.plane  # refuses a joined home
     return Credentials(home.path / "credentials.sqlite", lambda: home.trust, home.add_to_trust)
 

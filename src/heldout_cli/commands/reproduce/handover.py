@@ -53,7 +53,7 @@ def import_command(export: Path, output: Path) -> int:
 
 def _counted(listed: "Manifest") -> str:
     counts = {"plan": len(listed.plans), "bundle": len(listed.bundles), "file": len(listed.files)}
-    words = [f"{count:,} {word}{'s' * (count != 1)}" for word, count in counts.items()]
+    words = [f"1 {word}" if count == 1 else f"{count:,} {word}s" for word, count in counts.items()]
     return f"{words[0]} and {words[1]}, in {words[2]}"
 
 
