@@ -21,8 +21,8 @@ from heldout_control.console.diagram import known, reading
 from office import changed
 from scenes import Scene
 
-# These identify a run, its dataset or its reader. The site is compared as its evidence shows it.
-NOT_COMPARED = {"name", "nonce", "sequence", "site", "terms", "ciphertext", "data", "recipient"}
+# These identify a run, its dataset, its reader or its format. The site is read from the evidence.
+NOT_COMPARED = {"name", "nonce", "sequence", "site", "sealed", "recipient", "version"}
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,8 @@ def test_every_field_of_a_plan_is_compared(office):
         "validation": Validation(relations=["accuracy > 0"]),
         "claims": {"paper": Claim(metric="accuracy", value=1.0, tolerance=0.0)},
     }
-    assert set(others) == Plan.model_fields.keys() - NOT_COMPARED - {"relay"}
+    varied = others.keys() - {"model", "harness"} | {"containers"}
+    assert varied == Plan.model_fields.keys() - NOT_COMPARED
     first = comparison.flatten(plan, nothing)
     for name, value in others.items():
         second = comparison.flatten(changed(plan, **{name: value}), nothing)
