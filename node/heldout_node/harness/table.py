@@ -1,11 +1,11 @@
 """A table's bytes as rows of the wanted columns, however it was saved. Ambiguity is refused."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from . import values
@@ -15,16 +15,13 @@ from .values import fold
 SUFFIXES = (".csv", ".tsv", ".tab", ".jsonl", ".ndjson")
 _DELIMITERS = ",\t;|"
 _TITLE_ROWS = 50
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, which it starts with.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# `json.detect_encoding` must be shown ASCII, and a table may start in another script.
+_WIDE_ASCII = re.compile(rb"(?s)(?:..){0,65536}?((?:\0[\t-~]){3}|(?:[\t-~]\0){3})")
 
 
 class Row(NamedTuple):
+    """A row's cells, and the line on which it starts."""
+
     line: int
     cells: list[Any]
 
@@ -38,7 +35,7 @@ class _NoHeader(DatasetError):
 
 
 def read(name: str, data: bytes, settings: Settings) -> list[Row]:
-    """Each row's cells are those of `settings.wanted`."""
+    """Read a table's rows, each with the cells of `settings.wanted`, or raise `DatasetError`."""
     text, name = _decode(data, settings.encoding), name.lower()
     if not text.strip():
         raise DatasetError("it is empty. Check that the right file was sealed.")
@@ -52,30 +49,26 @@ def read(name: str, data: bytes, settings: Settings) -> list[Row]:
     return rows
 
 
-def _decode(data: bytes, encoding: str | None) -> str:
+def _decode(data: bytes, declared: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1")):
         raise DatasetError("it is a workbook, or compressed. Save it as CSV, TSV or JSONL.")
-    marked = next((name for mark, name in _MARKS.items() if data.startswith(mark)), None)
-    encoding = marked or encoding or _unmarked(data[:200])
+    encoding: str = json.detect_encoding(data)
+    if encoding.endswith(("8", "le", "be")):  # there is no byte-order mark
+        sample = _WIDE_ASCII.match(data)
+        encoding = declared or json.detect_encoding(sample[1] if sample else data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        name = encoding.removesuffix("-sig").upper()
         raise DatasetError(
-            f"line {line} is not {encoding.upper()} text. Save the table as UTF-8, or name its "
+            f"line {line} is not {name} text. Save the table as UTF-8, or name its "
             'encoding, like encoding = "cp1252".'
         ) from None
     if "\0" in text:
         raise DatasetError("it holds zero bytes, so it is not text. Save the table as UTF-8.")
     # Files that were joined have a mark at the start of each.
     return re.sub("(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).removesuffix("\x1a")
-
-
-def _unmarked(start: bytes) -> str:
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) * 4 <= len(start):
-        return "utf-8"
-    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def _positions(names: list[str], line: int, settings: Settings) -> list[int]:
@@ -156,15 +149,14 @@ def _with_delimiter(text: str, delimiter: str, settings: Settings) -> list[Row]:
     return wrapped
 
 
+def _reader(lines: Iterable[str], delimiter: str, quotes: bool, **options: Any) -> Any:
+    options["quoting"] = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=delimiter, **options)
+
+
 def _split(text: str, delimiter: str, quotes: bool, spaced: bool = False) -> Iterator[Row]:
     """The rows that are not blank."""
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        skipinitialspace=spaced,
-        strict=True,
-    )
+    reader = _reader(io.StringIO(text), delimiter, quotes, skipinitialspace=spaced, strict=True)
     line = 1
     try:
         for cells in reader:
@@ -186,13 +178,7 @@ def _width(cells: list[str]) -> int:
 def _first_rows(text: str, delimiter: str, quotes: bool) -> Iterator[Row]:
     """Read leniently: this may be the wrong delimiter, and a title may hold anything."""
     for line, written in enumerate(itertools.islice(io.StringIO(text), _TITLE_ROWS), 1):
-        reader = csv.reader(
-            [written],
-            delimiter=delimiter,
-            quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-            skipinitialspace=True,
-        )
-        yield Row(line, next(reader))
+        yield Row(line, next(_reader([written], delimiter, quotes, skipinitialspace=True)))
 
 
 def _header(text: str, delimiter: str, quotes: bool, settings: Settings) -> Row:

@@ -17,6 +17,10 @@ _IDLE = r"(apt(-get)?( -\S+)* (update|clean|autoremove|autoclean)|rm|set|cd|cond
 
 
 def words(text: str) -> list[str]:
+    """Split a command into words as a shell would, or at its spaces if a quote is left open.
+
+    A step cut out of `sh -c "a && b"` has half a pair of quotes, and shlex refuses it whole.
+    """
     try:
         return shlex.split(text)
     except ValueError:
