@@ -85,6 +85,7 @@ def _runner(job_id: str) -> int:
 
 
 def main() -> None:
+    """Run the entry point that the arguments name, and exit with its status."""
     os.umask(0o022)
     try:
         match sys.argv[1:]:

@@ -25,7 +25,10 @@ MEMORY = Path("/tmp")
 
 
 def job(folder: Path, nonce: str) -> int:
-    """`folder` is the account's own, with the policy and the site's key."""
+    """Run one job as an ordinary account, from prolog to epilog, and return its status.
+
+    `folder` is the account's own, with the policy and the site's key.
+    """
     job_id, name = os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"]
     policy = Policy.parse(read_policy(folder)[1])
     site_key = PrivateKey.from_pem((folder / SITE_KEY).read_bytes())

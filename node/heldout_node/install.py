@@ -28,7 +28,7 @@ _SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
-    """A path at which to make a folder, which then takes this one's place, whole or not at all."""
+    """Yield a path at which to make a folder, which then replaces this one whole or not at all."""
     with tempfile.TemporaryDirectory(prefix=".heldout-", dir=folder.parent) as scratch:
         yield (staged := Path(scratch, "new"))
         if os.path.lexists(folder):
@@ -78,7 +78,7 @@ def _relocate(binary: Path, lib: Path) -> None:
 
 
 def libraries() -> list[importlib.metadata.Distribution]:
-    """The installed distributions that the node code needs, with their own dependencies."""
+    """List the installed distributions that the node code needs, with their dependencies."""
     found: dict[str, importlib.metadata.Distribution] = {}
     wanted = list(_REQUIRED)
     while wanted:

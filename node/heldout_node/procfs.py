@@ -10,6 +10,8 @@ GONE = (FileNotFoundError, ProcessLookupError)
 
 
 class Mount(NamedTuple):
+    """One line of a `mountinfo` file."""
+
     id: int
     device: int
     root: str
@@ -20,7 +22,7 @@ class Mount(NamedTuple):
 
 
 def fields(path: str) -> dict[str, list[str]]:
-    """A file of `Name: values` lines, such as `status` or `meminfo`."""
+    """Read a file of `Name: values` lines, such as `status` or `meminfo`."""
     with open(path, "rb") as file:
         # Not splitlines: a process chooses its own name, and only its newlines are escaped.
         lines = file.read().decode("latin-1").split("\n")
@@ -28,6 +30,7 @@ def fields(path: str) -> dict[str, list[str]]:
 
 
 def processes() -> Iterator[tuple[int, dict[str, list[str]]]]:
+    """Yield the pid and the `status` fields of each process that we may see."""
     for name in filter(str.isdigit, os.listdir("/proc")):
         try:
             yield int(name), fields(f"/proc/{name}/status")
@@ -36,6 +39,7 @@ def processes() -> Iterator[tuple[int, dict[str, list[str]]]]:
 
 
 def mounts(pid: int | str = "self") -> list[Mount]:
+    """List the mounts that a process sees, with their targets relative to its root."""
     found = []
     for line in os.fsdecode(Path(f"/proc/{pid}/mountinfo").read_bytes()).split("\n")[:-1]:
         words = line.split(" ")
@@ -48,7 +52,7 @@ def mounts(pid: int | str = "self") -> list[Mount]:
 
 
 def outer_uid(uid: int) -> int:
-    """The number that `uid` has outside this user namespace."""
+    """Return the number that `uid` has outside this user namespace."""
     for line in Path("/proc/self/uid_map").read_text().splitlines():
         inner, outer, count = map(int, line.split())
         if inner <= uid < inner + count:

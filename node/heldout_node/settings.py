@@ -27,6 +27,7 @@ class Accounts:
 
     @classmethod
     def of(cls, uid: int) -> "Accounts":
+        """Look up an account's group and subordinate ids."""
         user = pwd.getpwuid(uid)
         first_uid, first_gid = (_first_id(f"/etc/sub{k}id", user.pw_name, uid) for k in "ug")
         if first_uid is None or first_gid is None:
@@ -35,6 +36,7 @@ class Accounts:
 
     @property
     def uids(self) -> set[int]:
+        """Every uid that a run's processes can have."""
         first = self.first_uid
         return {self.uid, *(range(first, first + PART_UIDS) if first else ())}
 
@@ -49,6 +51,8 @@ def _first_id(path: str, name: str, uid: int) -> int | None:
 
 @dataclass(frozen=True)
 class Node:
+    """A node's folders, level and accounts."""
+
     config: Path  # policy.toml, node.key and node-cert.json
     state: Path
     level: str
@@ -56,6 +60,7 @@ class Node:
 
     @classmethod
     def installed(cls) -> "Node":
+        """Describe this node as a centre installed it. Raises `InputError` for a bad runner."""
         runner = read_policy(CONFIG)[1]["runner"]
         accounts = Accounts.of(pwd.getpwnam(runner).pw_uid)
         # The epilog ends every process of these uids.
@@ -68,6 +73,7 @@ class Node:
 
 
 def read_policy(config: Path) -> tuple[bytes, dict[str, Any]]:
+    """Return the bytes of policy.toml, and its unchecked contents."""
     data = (config / "policy.toml").read_bytes()
     return data, tomllib.loads(data.decode())
 

@@ -39,7 +39,7 @@ def _pieces(stream: IO[bytes], size: int) -> Iterator[bytes]:
 
 
 def serve(folder: Path, nonce: str, requests: IO[bytes], replies: IO[bytes]) -> None:
-    """The job account's end. Returns when the runner has closed its own."""
+    """Answer the runner's requests from the spool, as the job's account, until the runner ends."""
     run_folder = spool.run_folder(folder, nonce)
     with suppress(OSError):  # the usual 64 KiB work too, but the two ends then take turns
         fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, _PIECE)
@@ -78,17 +78,19 @@ def _store(path: Path, pieces: Iterator[bytes]) -> str:
 
 
 class SpoolPipe:
-    """The runner's end. Nothing that arrives here is trusted."""
+    """The runner's end of the pipe to the spool. Nothing that arrives here is trusted."""
 
     def __init__(self, replies: IO[bytes], requests: IO[bytes]) -> None:
         self._replies = replies
         self._requests = requests
 
     def message(self, name: str) -> bytes | None:
+        """Read a message from the run's folder, or return None if it is not there."""
         pieces = self._get(name, blob=False, limit=_MAX_MESSAGE)
         return None if pieces is None else b"".join(pieces)
 
     def blob(self, digest: str, size: int, write: Callable[[bytes], object]) -> None:
+        """Pass a blob's bytes to `write`, unchecked. Raises `ReasonError` if it is missing."""
         # One byte more than expected, so that a longer file has another digest.
         pieces = self._get(digest, blob=True, limit=size + 1)
         if pieces is None:
@@ -101,11 +103,13 @@ class SpoolPipe:
                 pass
 
     def put(self, name: str, data: bytes) -> None:
+        """Store a message in the run's folder. Raises `NotStored` if a retry may succeed."""
         with self.putting(name, len(data)) as write:
             write(data)
 
     @contextmanager
     def putting(self, name: str, size: int) -> Iterator[Callable[[bytes], object]]:
+        """Store a message as `put` does, through a function that must be given `size` bytes."""
         _send(self._requests, put=name, size=size)
         yield self._requests.write
         self._requests.flush()

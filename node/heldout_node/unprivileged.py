@@ -34,18 +34,20 @@ def batch(node: Node, runtime: Runtime, job_id: str, nonce: str, spool: Path) ->
 
 
 def status_of(child: int) -> int:
-    """As a shell would give it."""
+    """Wait for a child, and return its status as a shell would."""
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return status if status >= 0 else 128 - status
 
 
 def fork(work: Callable[[], int]) -> int:
+    """Run `work` in a child process, which exits with its result. Return the child's pid."""
     if child := os.fork():
         return child
     os._exit(reporting(work))
 
 
 def reporting(work: Callable[[], int | None]) -> int:
+    """Run `work` and return its status, or print its error and return 1."""
     try:
         return work() or 0
     except (HeldoutError, OSError) as error:

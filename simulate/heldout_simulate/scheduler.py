@@ -22,7 +22,7 @@ from heldout_simulate import runtime, site
 
 
 def unsquashfs_paths() -> list[str]:
-    """The program, then the folders that it needs beyond the system's."""
+    """Return the path of unsquashfs, and then the folders that it needs beyond the system's."""
     program = tools.program("unsquashfs", "squashfs-tools").resolve()
     if any(map(program.is_relative_to, runtime.lent_paths())):
         return [str(program)]
@@ -34,6 +34,8 @@ def unsquashfs_paths() -> list[str]:
 
 
 class Simulator:
+    """A `Scheduler` that starts each job at once, on a simulated node of its own."""
+
     poll_seconds = 0.02
 
     def __init__(self, folder: Path, spool: Path) -> None:
@@ -108,7 +110,7 @@ class Simulator:
         )
 
     def recall(self, job_id: str, nonce: str) -> None:
-        """The simulator keeps no accounts beside its jobs."""
+        """Return nothing: the simulator keeps no accounting records beside its jobs."""
 
     def configuration(self) -> bytes:
         return b"SIMULATED: Linux namespaces on one host, with no Slurm\n"

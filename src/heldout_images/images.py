@@ -38,34 +38,37 @@ class _Member:
 
 
 def base_image() -> Path:
-    """The base image, built on first use."""
+    """Return the path of the base image, which is built on first use."""
     definition = (shipped.CONTAINERS / "base.def").read_text()
     name = tools.entry_name("base", definition, *_COMPRESSION)
     return tools.cached(name, lambda entry: _build_base(definition, entry)) / "base.sif"
 
 
 def base_trunk() -> Path:
-    """The base's file system, without /app."""
+    """Return the path of the base's packed file system, without /app."""
     return base_image().with_name(_TRUNK)
 
 
 def base_packages() -> list[str]:
+    """List the Debian packages that base.def names."""
     definition = (shipped.CONTAINERS / "base.def").read_text()
     return str(re.findall(r"^ +debian\.packages (.+)$", definition, re.MULTILINE)[0]).split()
 
 
 def unpack(trunk: Path, root: Path) -> None:
+    """Unpack a squashfs file into the new folder `root`."""
     options = ["-no-xattrs", "-no-progress", "-d", root.name, str(trunk)]
     program = _squashfs_tool("unsquashfs")
     tools.call([program, *options], "unpack the base image", cwd=root.parent, env={})
 
 
 def pack(root: Path, trunk: Path) -> None:
+    """Pack the folder `root` into a squashfs file."""
     _mksquashfs(root.parent, root.name, str(trunk.absolute()), *_COMPRESSION)
 
 
 def freeze(root: Path, attachments: dict[str, bytes]) -> Path:
-    """A SIF of a whole root folder, made beside it, with named data objects."""
+    """Make a SIF of a whole root folder, beside it, with named data objects. Return its path."""
     scratch = root.parent
     pack(root, scratch / "squashfs")
     return _sif(scratch, attachments)
@@ -93,7 +96,7 @@ def build(folder: Path, output: Path, *, requirements: Path | None = None) -> No
 
 
 def cached_build(folder: Path) -> Path:
-    """An image of `folder` in the cache, built again only when the folder or the base changes."""
+    """Return an image of `folder` from the cache, built again if the folder or the base changed."""
     try:
         members = _members(folder)
         contents = [_describe(folder, member) for member in members]

@@ -26,20 +26,20 @@ _APPTAINER_HELPERS = ("mksquashfs", "unsquashfs", "squashfuse", "squashfuse_ll",
 
 
 def cache() -> Path:
-    """The folder where new entries go."""
+    """Return the folder where new entries of the cache go."""
     if chosen := os.environ.get("HELDOUT_CACHE"):
         return Path(chosen).absolute()
     return SYSTEM_CACHE if os.geteuid() == 0 else Path.home() / ".cache" / "heldout"
 
 
 def entry_name(kind: str, *inputs: str) -> str:
-    """A name that changes with the inputs, and with the host: a home may serve several."""
+    """Name an entry after its inputs and this host, since a home may serve several hosts."""
     host = (platform.machine(), *platform.libc_ver())
     return f"{kind}-{hashlib.sha256(repr((host, inputs)).encode()).hexdigest()[:24]}"
 
 
 def cached(name: str, fill: Callable[[Path], None], *, private: bool = False) -> Path:
-    """The entry of this name. If there is none, `fill` is given an empty folder to make it in."""
+    """Return the entry of this name. If there is none, `fill` makes it in an empty folder."""
     entry = cache() / name
     for found in (entry, SYSTEM_CACHE / name):
         if os.access(found, os.R_OK | os.X_OK):
@@ -104,7 +104,7 @@ def call(
 
 
 def search_path() -> str:
-    """The caller's PATH, then the usual folders."""
+    """Return the caller's PATH, followed by the usual folders."""
     return os.pathsep.join(filter(None, [os.environ.get("PATH"), SYSTEM_PATH]))
 
 
@@ -114,14 +114,14 @@ def announce(what: str) -> None:
 
 
 def apptainer() -> Path:
-    """Apptainer from PATH, or else conda-forge's build in the cache."""
+    """Find Apptainer on PATH, or else fetch conda-forge's build into the cache."""
     if found := shutil.which("apptainer"):
         return Path(found).absolute()
     return cached(entry_name("apptainer"), _install_apptainer) / "bin" / "apptainer"
 
 
 def conda(package: str) -> Path:
-    """A prefix with this package of conda-forge's."""
+    """Return a prefix in the cache that holds this package of conda-forge's."""
     return cached(entry_name("conda", package), partial(_install_conda, package))
 
 
@@ -161,7 +161,7 @@ def _add_helpers(prefix: Path) -> None:
 
 
 def debian(packages: Sequence[str]) -> Path:
-    """A root folder with these packages and the dependencies that the host lacks."""
+    """Return a root folder with these packages and the dependencies that the host lacks."""
 
     def fill(root: Path) -> None:
         announce(f"unpacking Debian's {', '.join(packages)}")
@@ -171,7 +171,7 @@ def debian(packages: Sequence[str]) -> Path:
 
 
 def program(name: str, package: str) -> Path:
-    """A program from PATH, or else from this Debian package."""
+    """Find a program on PATH, or else fetch this Debian package for it."""
     if found := shutil.which(name):
         return Path(found).absolute()
     root = debian([package])

@@ -10,16 +10,19 @@ from .values import Value
 
 
 class Unanswered(Exception):
-    """Its message is ours alone, with nothing of the reply in it."""
+    """Raised when a reply gives no usable answer. Its message quotes nothing of the reply."""
 
 
 class Reader:
+    """Reads answers out of replies. One longer than `longest` characters is cut short."""
+
     def __init__(self, settings: Settings, longest: int) -> None:
         self._settings = settings
         self._longest = longest
         self._meanings = {self._value(w).key: self._value(m) for w, m in settings.answers.items()}
 
     def answer(self, body: bytes) -> Value:
+        """Return the answer in a reply's body, mapped by `answers`, or raise `Unanswered`."""
         found = self._find(body)
         if not isinstance(found, str | bool):
             raise Unanswered("what `answer` leads to is null, a list or an object")

@@ -12,7 +12,7 @@ _HINTS = {413: " (see limits.body_bytes)", 429: " (see limits.calls)"}
 
 
 class Client(http.client.HTTPConnection):
-    """The relay enforces the plan's time limits, so there are none here."""
+    """An HTTP connection to the relay's socket. It has no time limit: the relay enforces those."""
 
     def __init__(self, relay: str, settings: Settings) -> None:
         super().__init__("localhost")
@@ -26,6 +26,7 @@ class Client(http.client.HTTPConnection):
             raise DatasetError(f"cannot reach the relay: {error.strerror}. Run again.") from None
 
     def call(self, body: bytes) -> tuple[int, bytes]:
+        """Send one request, and return the reply's status and body, or raise `Unanswered`."""
         method, path = self._settings.route.split(" ")
         try:
             self.request(method, path, body, {"Content-Type": self._settings.content_type})
@@ -44,5 +45,6 @@ class Client(http.client.HTTPConnection):
 
 
 def require_success(status: int) -> None:
+    """Raise `Unanswered` unless the status is 2xx."""
     if not 200 <= status < 300:
         raise Unanswered(f"the reply has status {status}{_HINTS.get(status, '')}")

@@ -30,6 +30,7 @@ Files = Iterable[tuple[str, Readable]]
 
 
 def read(settings: Settings, files: Files) -> list[Item]:
+    """Read a dataset's items from its table or its subfolders, or raise `DatasetError`."""
     tables, fit = _survey(settings, files)
     if settings.label is None:
         return _from_folders(settings, fit)

@@ -22,13 +22,13 @@ _FEW = 50  # More distinct values than this are hardly a set of labels.
 
 
 def alone(items: list[Item]) -> list[Item]:
-    """The items whose label occurs only once."""
+    """List the items whose label occurs only once."""
     counts = Counter(item.label.key for item in items)
     return [item for item in items if counts[item.label.key] == 1]
 
 
 def check_rows(items: list[Item], settings: Settings) -> None:
-    """Rows that are no items, and inputs that would give the labels away."""
+    """Refuse rows that seem not to be items, and inputs that would give the labels away."""
     if settings.columns and _starts_with_header(items, settings):
         settings.doubt(
             "first-row",
@@ -114,7 +114,7 @@ def _has_key(cell: Any, key: str) -> bool:
 
 
 def check_labels(items: list[Item], settings: Settings) -> None:
-    """Labels that would make classes other than the ones meant."""
+    """Refuse labels that would make classes other than the ones meant."""
     if not settings.classifies:
         return
     by_key = {item.label.key: item for item in reversed(items)}

@@ -26,12 +26,15 @@ _SHOWN = 200  # characters of an answer or a reply, so that no model can fill /o
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
+    """The model's answer to one item, or why there is none."""
+
     answer: Value | None = None
     problem: str | None = None
     reply: str = ""
 
 
 def main() -> None:
+    """Run the evaluation that $HELDOUT_BUILTIN describes."""
     if "HELDOUT_BUILTIN" not in os.environ:
         sys.exit("This harness has no settings. Write [harness.builtin] in place of harness.image.")
     settings = Settings(**json.loads(os.environ["HELDOUT_BUILTIN"]))
@@ -42,6 +45,7 @@ def main() -> None:
 
 
 def evaluate(settings: Settings, data: Path, out: Path, relay: str) -> None:
+    """Ask the model about each item in `data`, and write the answers and metrics to `out`."""
     items = dataset.read(settings, _walk(data))
     outcomes = _Survey(settings, items, data, relay).run()
     # Answers meet labels only now, so the timing of calls says nothing of which were right.

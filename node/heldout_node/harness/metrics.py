@@ -18,6 +18,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def score(names: list[str], pairs: list[Pair], span: list[float] | None) -> dict[str, float]:
+    """Compute each named metric, with its interval as `NAME_low` and `NAME_high`."""
     scores: dict[str, float] = {}
     for name in names:
         estimate = _estimate(name, pairs, span)
@@ -26,14 +27,17 @@ def score(names: list[str], pairs: list[Pair], span: list[float] | None) -> dict
 
 
 def is_correct(label: Value, answer: Value | None) -> bool:
+    """Say whether the answer means the label, as `1.0` means `1`."""
     return answer is not None and answer.key == label.key
 
 
 def is_exact(label: Value, answer: Value | None) -> bool:
+    """Say whether the answer is written as the label is."""
     return answer is not None and answer.text == label.text
 
 
 def error(label: Value, answer: Value | None, span: list[float] | None) -> float:
+    """Return the answer's absolute error within `span`, or the worst possible if it is missing."""
     truth, said = label.number, answer.number if answer else None
     assert truth is not None
     if said is not None:

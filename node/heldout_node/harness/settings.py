@@ -10,6 +10,8 @@ class DatasetError(ValueError):
 
 @dataclass(frozen=True)
 class Settings:
+    """The plan's `[harness.builtin]` table, with its defaults filled in."""
+
     inputs: list[str]
     label: str | None  # None: each subfolder is a label
     file: str | None
@@ -43,4 +45,5 @@ class Settings:
 
     @property
     def classifies(self) -> bool:
+        """Whether a metric treats the labels as classes."""
         return "accuracy" in self.metrics or "macro_f1" in self.metrics

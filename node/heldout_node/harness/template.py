@@ -13,6 +13,7 @@ from .settings import DatasetError, Settings
 
 
 def fill(node: list[Any], inputs: list[Any], settings: Settings) -> Any:
+    """Return the JSON value of a template's node, with an item's inputs in place."""
     kind, content = node[:2]
     if kind == "value":
         return content
@@ -37,6 +38,7 @@ def _cell(cell: Any, kind: str, column: str, decimal: str | None) -> Any:
 
 
 def not_a_number(column: str) -> str:
+    """Word the complaint about a cell of this column that is not a number."""
     return (
         f"{column!r} is not a number. Write it like 1234.5, with no unit or thousands separator; "
         'for decimal commas set decimal = ",".'

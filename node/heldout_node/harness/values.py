@@ -17,6 +17,8 @@ Key = str | Decimal
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """A label or an answer, in the two forms in which they are compared."""
+
     text: str  # what exact_match compares
     key: Key  # what accuracy and macro_f1 compare
 
@@ -26,6 +28,7 @@ class Value:
 
 
 def value(text: str, ignore_case: bool | None = False, decimal: str | None = None) -> Value:
+    """Make a `Value` of a label's or an answer's text."""
     text = text.strip()
     text = text.casefold() if ignore_case else text
     if (found := number(text, decimal)) is not None:
@@ -36,6 +39,7 @@ def value(text: str, ignore_case: bool | None = False, decimal: str | None = Non
 
 
 def number(text: str, decimal: str | None = None) -> Decimal | None:
+    """Parse a plain number exactly, or return None. `decimal` is its decimal mark."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if decimal == ",":
         text = "" if "." in text else text.replace(",", ".")
@@ -43,26 +47,29 @@ def number(text: str, decimal: str | None = None) -> Decimal | None:
 
 
 def fold(name: str) -> str:
-    """A column's name, without what makes no difference to it."""
+    """Return a column's name without the case, spaces, `_` and `-` that make no difference."""
     return re.sub(r"[\s_-]+", " ", name.strip().casefold())
 
 
 def as_float(exact: Decimal) -> float | None:
+    """Convert a number to a float, or return None if it is too large to add up safely."""
     return float(exact) if abs(float(exact)) <= _LARGEST else None
 
 
 def as_text(cell: Any) -> str:
+    """Return a cell as text: a string as it is, null as nothing, and anything else as JSON."""
     if cell is None:
         return ""
     return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
 
 
 def no_constant(_name: str) -> NoReturn:
+    """Refuse NaN and Infinity, as the `parse_constant` of `json.loads`."""
     raise ValueError("NaN and Infinity are not JSON")
 
 
 def strict_json(text: str) -> Any:
-    """JSON that can be written again, and in which no key hides another."""
+    """Parse JSON, and raise ValueError for a repeated key, NaN or infinity."""
     try:
         parsed = json.loads(text, object_pairs_hook=_unique)
         json.dumps(parsed, allow_nan=False)

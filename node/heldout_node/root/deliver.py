@@ -22,6 +22,8 @@ _FEWEST_ATTEMPTS = 3
 
 
 class Delivery(NamedTuple):
+    """Messages for a run's folder in the spool, and the account that writes them there."""
+
     account: tuple[int, int, list[int]]  # uid, gid and groups
     run_folder: str
     messages: dict[str, str]  # by name, in hexadecimal
@@ -56,7 +58,10 @@ def send_kept(state: Path) -> None:
 
 
 def send(delivery: Delivery, seconds: float) -> bool:
-    """Retry for `seconds`. Returns whether that settled it. A spool that hangs is left behind."""
+    """Write a delivery to the spool, retrying for `seconds`. Return whether that settled it.
+
+    A spool that hangs is left behind.
+    """
     deadline = time.monotonic() + seconds
     child = os.fork()
     if not child:

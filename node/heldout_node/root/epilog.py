@@ -22,9 +22,10 @@ _STATEMENT_BYTES = 1 << 20
 
 
 def epilog(job: JobFolder, config: Path, spool_seconds: float = SPOOL_SECONDS) -> bool:
-    """Returns whether the node is clean. If not, the job's folder stays for another attempt.
+    """Wipe a job's node memory, send the signed receipt, and return whether the node is clean.
 
-    A receipt that the spool has not taken within `spool_seconds` stays on the node.
+    If it is not, the job's folder stays for another attempt. A receipt that the spool has not taken
+    within `spool_seconds` stays on the node.
     """
     if not job.path.exists():
         return True
@@ -38,7 +39,7 @@ def epilog(job: JobFolder, config: Path, spool_seconds: float = SPOOL_SECONDS) -
 
 
 def open_lock(job: JobFolder) -> int:
-    """Only root can open it, so nobody else can hold up a wipe."""
+    """Open the job's lock file. Only root can, so nobody else can hold up a wipe."""
     return os.open(job.path.parents[1] / "wipe.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
 

@@ -14,7 +14,10 @@ _START_SECONDS = 3600  # from our prolog to the batch step, with the site's own 
 
 
 def jobs_with_steps() -> set[str]:
-    """Anyone can choose a command line, but not with uid 0."""
+    """Return the ids of the jobs that have a slurmstepd on this node.
+
+    Anyone can choose a command line, but not with uid 0.
+    """
     jobs = set()
     for pid, status in procfs.processes():
         with suppress(*procfs.GONE):
@@ -25,6 +28,7 @@ def jobs_with_steps() -> set[str]:
 
 
 def wipe_ended_runs(state: Path, config: Path, starting: str) -> None:
+    """Wipe the runs whose epilog was skipped, unless any run is alive or may yet start."""
     runs = [JobFolder(state, path.name) for path in state.glob("runs/*")]
     # Asked before the steps are, so that a run which starts meanwhile shows in one or the other.
     waiting = any(map(_may_yet_start, runs))
@@ -51,7 +55,10 @@ def _may_yet_start(run: JobFolder) -> bool:
 
 
 def drop_stale_markers(state: Path, config: Path) -> None:
-    """An allocation can sit with no step and then start one with no prolog, so age decides too."""
+    """Remove the markers of jobs that have no step and are older than the site's idle limit.
+
+    Age counts because an allocation can sit with no step and then start one with no prolog.
+    """
     with suppress(OSError, ValueError):  # in doubt, a marker stays
         limit, alive = int((config / IDLE_SECONDS).read_text()), jobs_with_steps()
         for marker in state.glob("jobs/*"):

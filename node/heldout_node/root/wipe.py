@@ -23,6 +23,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 def end_processes(uids: set[int]) -> bool:
+    """Kill every process of these uids, and return whether all have gone in time."""
     deadline = time.monotonic() + _PATIENCE
     while left := [pid for pid, status in procfs.processes() if _lives(pid, status, uids)]:
         if time.monotonic() > deadline:

@@ -18,7 +18,7 @@ class _OutOfTime(BaseException):
 def outcomes(
     declared: Validation, out: list[archive.Entry], metrics: dict[str, float]
 ) -> dict[str, str | None]:
-    """Each check's fault, or None where it passed."""
+    """Make the declared checks, and return each one's fault, or None where it passed."""
     paths = {entry.name: entry.path for entry in out if not entry.is_dir}
     found: dict[str, str | None] = {f"file {name}": "out of time" for name in declared.files}
     with _time_limit():

@@ -16,7 +16,7 @@ _UP = 1
 
 
 class Network:
-    """A namespace, held by one thread of ours. Sockets and processes made there stay in it."""
+    """A network namespace, held by a thread. Sockets and processes made there stay in it."""
 
     def __init__(self, *, isolated: bool) -> None:
         self._thread = ThreadPoolExecutor(max_workers=1)
@@ -24,9 +24,11 @@ class Network:
             self.call(_isolate)
 
     def call(self, function: Callable[[], T]) -> T:
+        """Run `function` inside the namespace, and return its result."""
         return self._thread.submit(function).result()
 
     def view(self) -> observed.Network:
+        """Ask the kernel for the interfaces, and which have an address or a route in any table."""
         return self.call(_view)
 
 

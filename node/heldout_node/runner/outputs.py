@@ -12,6 +12,7 @@ _METRICS_BYTES = 1 << 16
 
 
 def collect(out: Path, limits: Limits) -> list[archive.Entry]:
+    """List what the harness left in /out. Raises `ReasonError` if it is too large or irregular."""
     try:
         return archive.scan(out, limits=archive.Limits(limits.out_bytes, limits.out_files))
     except archive.TooLarge as error:
@@ -21,6 +22,7 @@ def collect(out: Path, limits: Limits) -> list[archive.Entry]:
 
 
 def read_metrics(out: list[archive.Entry], declared: dict[str, Metric]) -> dict[str, float]:
+    """Return the rounded values of metrics.json, which must hold exactly the declared metrics."""
     file = next((e.path for e in out if e.name == "metrics.json" and not e.is_dir), None)
     if file is None:
         raise ReasonError("metrics-missing", "there is no /out/metrics.json")

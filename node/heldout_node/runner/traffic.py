@@ -15,15 +15,19 @@ from heldout_node.spool_pipe import SpoolPipe
 
 
 def coarse(count: int) -> int:
+    """Round a count down to a power of ten."""
     return int(10 ** (len(str(count)) - 1)) if count else 0
 
 
 class Ticker:
+    """Reports the relay's counts to the spool, at doubling intervals."""
+
     def __init__(self, pipe: SpoolPipe, counts: Callable[[], Counts | None]) -> None:
         self._pipe, self._counts = pipe, counts
         self._started, self._due = time.monotonic(), 1
 
     def tick(self) -> None:
+        """Send a report if one is due."""
         if time.monotonic() - self._started < self._due:
             return
         self._due *= 2

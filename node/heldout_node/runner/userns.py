@@ -41,7 +41,10 @@ def enter(accounts: Accounts) -> Accounts:
 
 
 def enter_as_account() -> Accounts:
-    """With no subordinate ids we keep our uid, so that whatever we start loses our capabilities."""
+    """Enter a user namespace as an ordinary account, and return the ids that the run may use.
+
+    With no subordinate ids we keep our uid, so that whatever we start loses our capabilities.
+    """
     accounts = Accounts.of(os.getuid())
     if accounts.first_uid and shutil.which("newuidmap", path="/usr/bin:/bin"):
         return enter(accounts)

@@ -24,6 +24,8 @@ _NODE_RESERVE = 256 << 20
 
 
 class Watch:
+    """Waits on the runner's behalf, and ends the run on a signal or when memory runs out."""
+
     def __init__(self, memory: Path) -> None:
         self.memory_limit: int | None = None
         self._memory = memory
@@ -62,9 +64,11 @@ class Watch:
             self._spool_seconds_left -= time.monotonic() - started
 
     def renew_spool_time(self) -> None:
+        """Give `stored` its whole time for retries again."""
         self._spool_seconds_left = _SPOOL_SECONDS
 
     def check(self) -> None:
+        """Raise `ReasonError` if the run was cancelled, or uses too much memory."""
         if self._signalled:
             raise ReasonError("cancelled")
         if time.monotonic() >= self._next_look:
@@ -73,7 +77,7 @@ class Watch:
             self._next_look = time.monotonic() + _MEMORY_EVERY
 
     def blame(self, error: ReasonError) -> ReasonError:
-        """A signal or a full tmpfs breaks whichever part meets it first; name the cause."""
+        """Return the real cause of `error`, which may be a signal or full node memory."""
         if self._signalled:
             return ReasonError("cancelled")
         space = os.statvfs(self._memory)

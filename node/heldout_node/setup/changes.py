@@ -37,6 +37,8 @@ Step = tuple[str, Callable[[], object]]
 
 @dataclass
 class Record:
+    """What an install has put on a node, so that it can be changed or removed."""
+
     paths: list[str] = field(default_factory=list)  # wholly ours
     lines: tables.Lines = field(default_factory=dict)  # ours, in the node's own tables
     made: list[str] = field(default_factory=list)  # folders and tables, to remove if empty
@@ -59,9 +61,11 @@ class Target:
             )
 
     def at(self, path: Path | str) -> Path:
+        """Return where a path of the node lies on this machine."""
         return paths.inside(self.root, path)
 
     def text(self, path: Path | str) -> str:
+        """Read a file of the node that only root can change. A missing one is empty."""
         place = self.at(path)
         if place.is_symlink():
             raise InputError(f"{place} is a link, which is not followed. Put a file there.")
@@ -69,6 +73,7 @@ class Target:
         return os.fsdecode(place.read_bytes()) if place.exists() else ""
 
     def others(self, table: str) -> list[str]:
+        """Return the lines of a table, such as /etc/passwd, that we did not add."""
         ours = self.record.lines.get(table, [])
         return [line for line in self.text(table).split("\n") if line and line not in ours]
 
@@ -81,9 +86,11 @@ class Target:
             ) from None
 
     def save(self, record: Record) -> None:
+        """Write the install's record to the node."""
         files.write(self.at(RECORD), json.dumps(asdict(record), indent=1).encode() + b"\n")
 
     def set_lines(self, wanted: tables.Lines) -> list[Step]:
+        """Return the steps that make `wanted` our only lines in the node's tables."""
         steps: list[Step] = []
         for table in {**self.record.lines, **wanted}:
             new, lines = wanted.get(table, []), self.text(table).split("\n")
@@ -115,6 +122,7 @@ class Target:
             file.write(os.fsencode("\n".join(lines)))
 
     def removals(self, names: list[str]) -> list[Step]:
+        """Return the steps that remove those of these paths that exist."""
         found = {name: self.at(name) for name in names}
         return [
             (f"remove {n}", partial(_remove, p)) for n, p in found.items() if os.path.lexists(p)
@@ -122,7 +130,7 @@ class Target:
 
 
 def install(rendered: Path, root: Path) -> list[Step]:
-    """The steps that make `root` what `rendered` describes: none if it already is."""
+    """Return the steps that make `root` what `rendered` describes: none if it already is."""
     target = Target(root)
     if not (rendered / CODE).is_dir() or not (rendered / OPTIONS).is_file():
         raise InputError(f"{rendered} holds no node code. Use `heldout site render --code`.")
@@ -202,6 +210,7 @@ def _slurm_configs() -> list[Path]:
 
 
 def uninstall(root: Path) -> list[Step]:
+    """Return the steps that remove from `root` what was installed, and the node's key."""
     target = Target(root)
     record = target.record
     hook = re.compile(rf"^[^#\n]*{PREFIX}/bin/", re.MULTILINE)
@@ -222,6 +231,7 @@ def uninstall(root: Path) -> list[Step]:
 
 
 def carry_out(steps: list[Step], dry_run: bool, say: Callable[[str], object]) -> None:
+    """Take each step and say so, or with `dry_run` only say what it would do."""
     if steps and not dry_run and os.geteuid() != 0:
         raise InputError("this needs root. Use sudo, or --dry-run to see the changes.")
     umask = os.umask(0o022)

@@ -8,6 +8,7 @@ from heldout_node.setup import changes, enrolment
 
 
 def main(arguments: list[str]) -> int:
+    """Run `install`, `uninstall` or `enrol`, and return the exit status."""
     parser = argparse.ArgumentParser(prog="node")
     commands = parser.add_subparsers(dest="command", required=True)
     install, uninstall, enrol = map(commands.add_parser, ("install", "uninstall", "enrol"))

@@ -10,7 +10,10 @@ _MOST_LINKS = 40  # as in the kernel
 
 
 def inside(root: Path, path: Path | str) -> Path:
-    """Where the node's `path` is. Its last part may be a link, which callers do not follow."""
+    """Return where the node's `path` lies under `root`.
+
+    Its last part may be a link, which callers do not follow.
+    """
     place = root / Path(path).relative_to("/")
     folder = Path(os.path.realpath(place.parent))
     if not folder.is_relative_to(root):
@@ -48,6 +51,7 @@ def require_roots(path: Path, links: int = 0) -> None:
 
 
 def require_roots_tree(top: Path) -> None:
+    """Raise `InputError` unless only root can change the tree, and no link leads out of it."""
     require_roots(top)
     for path in top.rglob("*"):
         _require_root(path)

@@ -15,7 +15,10 @@ _NO_LOGIN = re.compile(r"/(nologin|false)$")
 
 
 def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Lines:
-    """`others` gives a table's lines but for ours. A `live` node's directory is asked too."""
+    """Return the lines that the rendered folder needs in the node's tables of accounts.
+
+    `others` gives a table's lines but for ours. A `live` node's directory is asked too.
+    """
     lines: Lines = {}
 
     def rows(table: str) -> list[list[str]]:

@@ -48,19 +48,20 @@ def _add_ours() -> None:
 
 
 def proc_options() -> str:
-    """The shipped options for a node's /proc, but for those that are flags of the mount."""
+    """Return the shipped options for a node's /proc, but for those that are flags of the mount."""
     [line] = shipped_lines("fstab")
     options = ",".join(option for option in line.split()[3].split(",") if "=" in option)
     return options.replace("GID", str(pwd.getpwnam(layout.RUNNER_ACCOUNT).pw_gid))
 
 
 def shipped_lines(name: str) -> list[str]:
-    """The lines of a file in slurm-conf/ that are not comments."""
+    """Return the lines of a file in slurm-conf/ that are not comments."""
     lines = (shipped.SLURM_CONF / name).read_text().splitlines()
     return [line for line in lines if line and not line.startswith("#")]
 
 
 def add_account(name: str, comment: str, home: str, shell: str) -> None:
+    """Add an account with no password, and a group of the same name and number."""
     taken = {user.pw_uid for user in pwd.getpwall()} | {group.gr_gid for group in grp.getgrall()}
     number = next(number for number in itertools.count(_FIRST_ID) if number not in taken)
     _set_entry("passwd", f"{name}:x:{number}:{number}:{comment}:{home}:{shell}")

@@ -62,6 +62,7 @@ Host {layout.SSH_HOST}
 
 
 def add() -> None:
+    """Add the parties' users, their homes and an sshd to the running lab, unless it has them."""
     if os.geteuid() or not layout.PIDS.is_dir():
         raise InputError("run this as root, inside `heldout lab`.")
     if _HOMES.exists():

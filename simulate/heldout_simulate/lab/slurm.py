@@ -63,6 +63,7 @@ def start_controller(bare: bool, more_settings: str) -> None:
 
 
 def start_munge() -> None:
+    """Start munged with a new key."""
     # The host may have a key of its own, and a folder that munged would not accept.
     private = layout.MUNGE / "private"
     private.mkdir(parents=True)

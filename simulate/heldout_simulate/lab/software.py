@@ -110,7 +110,10 @@ def _add_node_code(runtime: Path, base_image: Path) -> None:
 
 
 def open_fuse() -> None:
-    """The host's /dev/fuse may be root's alone, and Apptainer mounts images through it."""
+    """Give the lab a /dev/fuse that every account can open.
+
+    The host's may be root's alone, and Apptainer mounts images through it.
+    """
     fuse = Path("/dev/fuse")
     os.mknod("fuse", stat.S_IFCHR, fuse.stat().st_rdev)
     os.chmod("fuse", 0o666)
