@@ -87,7 +87,7 @@ class Parts:
         plan = self._plan
         env = {"HELDOUT_METRICS": json.dumps(list(plan.metrics))}
         if plan.harness.allow:
-            from heldout_node import proxy  # http.client is slow to load, and few runs need it
+            from heldout_node import proxy  # few runs need it
 
             self.proxy = proxy.Proxy(self.closed["harness"].call(_listener), plan.harness.allow)
             env |= self.proxy.variables()

@@ -12,8 +12,8 @@ BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 # The manifests' digests of heldout_node/relay and heldout_node/harness in each release. A test
 # gives the new digest after a change: replace the unreleased one, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
-    "relay": {"b0547cf981021fc2ec72e4d8893091ae6f889218b7b1258467b4cd0928491a5a": "unreleased"},
-    "harness": {"f1aee6c4475974e4839d921c20c1841463ea2b01fd58b00df3f44582f3df1e9e": "unreleased"},
+    "relay": {"cfb200cbeb19c6fbb40bbf149e0049500971c5df350b239bda2ac63e61453b1c": "unreleased"},
+    "harness": {"4164810214b1e74c4cda5b7e41ba80db84acc4622924af24b36b40b358dcf565": "unreleased"},
 }
 
 

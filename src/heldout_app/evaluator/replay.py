@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from heldout import spool, statements
+from heldout import spool
 from heldout.errors import InputError
 from heldout.formats.plan import PUBLIC_INPUT, Plan
-from heldout.formats.record import Member
 from heldout_app.auditor import bundle_checks
 from heldout_app.evaluator import dataset_checks, outbox, plan_version
 from heldout_app.home.home import Home
@@ -15,10 +14,10 @@ from heldout_control.interface import NotFound
 
 def submit(home: Home, path: Path, report: Reporter) -> int:
     """Nothing is signed or spent unless every pinned file is still there."""
-    verdict, read = bundle_checks.verified(path, home.trust)
-    if verdict.name is None:
+    verdict, checked = bundle_checks.verified(path, home.trust)
+    if checked.plan is None:
         raise InputError(f"the gate refused run {verdict.run}, so its plan is unverified. Run one.")
-    plan = statements.unverified(Plan, read.content[Member.PLAN])
+    plan = checked.plan.body
     if plan.site != home.site.name:
         raise InputError(
             f"run {verdict.run} was planned for site {plan.site}, and this home's is "

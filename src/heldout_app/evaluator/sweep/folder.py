@@ -12,11 +12,12 @@ from pydantic import Field
 
 from heldout.config import config_files
 from heldout.config.planfile import Seed
-from heldout.encoding import read_json, sha256
+from heldout.encoding import canonical, read_json, sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Count, Digest, Format, Label, Version
 from heldout.formats.plan import MetricName, Plan
 from heldout.formats.trust import Trust
+from heldout.formats.v1 import convert
 from heldout_app.auditor import comparison
 from heldout_app.evaluator.sweep import ranking
 from heldout_app.evaluator.sweep.grid import MOST_RUNS
@@ -48,8 +49,13 @@ class Listing(Format):
 
 
 def pin(plan: Plan) -> str:
-    """A digest of all that decides what a run does."""
-    return sha256(plan.model_copy(update={"name": "", "nonce": "", "sequence": 1}).encode())
+    """A digest of all that decides what a run does, in the fields of the plan's own version."""
+    parts = [part.model_copy(update={"label": None}) for part in plan.containers]
+    bare = plan.model_copy(update={"name": "", "nonce": "", "sequence": 1, "containers": parts})
+    if plan.version == 1:
+        return sha256(canonical(convert.downgraded(bare)))
+    # Without the defaults, so that a later field leaves the digest as it is.
+    return sha256(canonical(bare.model_dump(exclude_defaults=True)))
 
 
 def listing(folder: Path) -> Listing:
