@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from heldout import network_switches
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL
@@ -96,6 +97,7 @@ def check(
         raise ReasonError("site-policy", unread_version(plan.version, site))
     conditions.check_plan(plan)
     conditions.check_terms(terms, plan, trusted.kind, HIGHEST_LEVEL[trusted.kind], releases + 1)
+    network_switches.check(plan, node_network=site.node_network, allow_lists=site.allow_lists)
     partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION
     operators = [key.id for key in trust.live().keys_of("operator")]
     conditions.check_policy(policy, plan, partition, operators)

@@ -13,6 +13,8 @@ from heldout.formats.trust import Trust
 CurrentTrust = Callable[[], Trust]  # the trust file changes while a service runs
 CurrentKey = Callable[[], PrivateKey]  # and so may a signing key
 SSH_HOST = r"^([A-Za-z0-9_][A-Za-z0-9_.@-]{0,200}@)?[A-Za-z0-9_][A-Za-z0-9_.:-]{0,253}$"
+# The first release refuses a site that has these keys. Only the gate needs them.
+GATE_KEYS = frozenset({"plan_versions", "node_network", "allow_lists"})
 _PYSLURM_OPTION = re.compile(r"--(account|qos|reservation)=\S+")
 
 
@@ -62,6 +64,9 @@ class Site(Format):
     submit_seconds: Positive = 120  # for a claimed run's job to show, while the scheduler answers
     max_jobs: Positive = 16  # of ours in the scheduler at once
     plan_versions: list[Positive] | None = Field(default=None, min_length=1, max_length=100)
+    # Copies of the centre's switches, so that no job is queued that its node would refuse.
+    node_network: bool | None = None
+    allow_lists: bool | None = None
     slurm: SlurmSettings | None = None
 
     @property

@@ -18,6 +18,7 @@ import fork_server
 from heldout.crypto import dsse
 from heldout.encoding import sha256
 from heldout_images import images
+from heldout_simulate.lab import layout
 
 HELDOUT = fork_server.HELDOUT
 # The folders of tests/ whose tests may start a cluster.
@@ -156,6 +157,16 @@ class Lab:
         done = self.attempt(script, node, user)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
+
+    def restart_slurm(self, change=""):
+        """Stop Slurm, run the script `change` in /etc/slurm, and start Slurm with no jobs."""
+        stop = "p=$(cat /run/lab/pids/{}.pid); kill $p; while [ -e /proc/$p ]; do sleep 0.02; done"
+        for node in layout.NODES:
+            self.sh(stop.format(f"slurmd-{node}"), node)
+        self.sh(f"{stop.format('slurmctld')}; cd /etc/slurm\n{change}\nslurmctld -c")
+        for node in layout.NODES:
+            self.sh(f"kill -HUP $(cat /run/lab/pids/{node}.pid)")
+        until(lambda: self.sh("sinfo --noheader --format=%T") == "idle")
 
 
 class Desk:

@@ -14,6 +14,7 @@ from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
 from heldout_control.service.guard import CallersView
+from heldout_control.site import GATE_KEYS
 
 router = guard.router("/v1", "evaluator")
 blobs = uploads.router(
@@ -23,8 +24,8 @@ blobs = uploads.router(
 
 @router.get("/site", response_model=SiteView)
 def site_view(view: CallersView, versions: bool = False) -> JSONResponse:
-    """`site.plan_versions` is given only with `versions`, since the first clients refuse it."""
-    left_out = {} if versions else {"site": {"plan_versions"}}
+    """Plan versions and network switches need `versions`, since the first clients refuse them."""
+    left_out = {} if versions else {"site": set(GATE_KEYS)}
     return JSONResponse(view.site_view().model_dump(mode="json", exclude=left_out))
 
 

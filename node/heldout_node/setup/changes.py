@@ -17,9 +17,10 @@ from typing import Any
 
 from heldout import files
 from heldout.errors import InputError
+from heldout_node import node_policy
 from heldout_node.install import PREFIX, replacing
 from heldout_node.settings import CONFIG, IDLE_SECONDS, STATE
-from heldout_node.setup import paths, tables
+from heldout_node.setup import memberships, paths, tables
 from heldout_node.setup.enrolment import CERTIFICATE, KEY
 
 CODE = "code"  # in a rendered folder
@@ -27,6 +28,7 @@ OPTIONS = "node.json"
 RECORD = CONFIG / "installed.json"
 _FILES = {
     "policy.toml": (CONFIG / "policy.toml", 0o644),
+    node_policy.FILE: (CONFIG / node_policy.FILE, 0o644),
     IDLE_SECONDS: (CONFIG / IDLE_SECONDS, 0o644),
     "sudoers": (Path("/etc/sudoers.d/heldout"), 0o440),
     "tmpfiles.conf": (Path("/etc/tmpfiles.d/heldout.conf"), 0o644),
@@ -42,6 +44,7 @@ class Record:
     paths: list[str] = field(default_factory=list)  # wholly ours
     lines: tables.Lines = field(default_factory=dict)  # ours, in the node's own tables
     made: list[str] = field(default_factory=list)  # folders and tables, to remove if empty
+    members: list[str] = field(default_factory=list)  # see `memberships`
     version: int = 1
 
 
@@ -79,7 +82,10 @@ class Target:
 
     def _read_record(self) -> Record:
         try:
-            return Record(**_versioned(self.text(RECORD) or '{"version": 1}', self.at(RECORD)))
+            record = Record(**_versioned(self.text(RECORD) or '{"version": 1}', self.at(RECORD)))
+            for member in record.members:
+                memberships.Member.parse(member)
+            return record
         except (ValueError, TypeError, KeyError):
             raise InputError(
                 f"{self.at(RECORD)} is damaged. Restore it, or copy it from a like node."
@@ -87,7 +93,10 @@ class Target:
 
     def save(self, record: Record) -> None:
         """Write the install's record to the node."""
-        files.write(self.at(RECORD), json.dumps(asdict(record), indent=1).encode() + b"\n")
+        fields = asdict(record)
+        if not record.members:
+            del fields["members"]  # which the first release could not read
+        files.write(self.at(RECORD), json.dumps(fields, indent=1).encode() + b"\n")
 
     def set_lines(self, wanted: tables.Lines) -> list[Step]:
         """Return the steps that make `wanted` our only lines in the node's tables."""
@@ -107,19 +116,37 @@ class Target:
             ]
         return steps
 
+    def set_members(self, wanted: list[str]) -> list[Step]:
+        """Return the steps that make `wanted` our only additions to the node's groups."""
+        steps: list[Step] = []
+        for member in map(memberships.Member.parse, sorted({*self.record.members, *wanted})):
+            add = str(member) in wanted
+            if member.listed(self.text(member.table)) != add:
+                what = f"add {member.user} to" if add else f"remove {member.user} from"
+                change = partial(self._edit_group, member, add)
+                steps.append((f"{what} {member.group} in {member.table}", change))
+        return steps
+
+    def _edit_group(self, member: memberships.Member, add: bool) -> None:
+        self._rewrite(member.table, member.edited(self.text(member.table), add))
+
     def _edit(self, table: str, line: str, add: bool) -> None:
-        place, lines = self.at(table), self.text(table).split("\n")
+        lines = self.text(table).split("\n")
         if add:
             lines.insert(len(lines) - (lines[-1] == ""), line)
         else:
             lines.remove(line)
+        self._rewrite(table, "\n".join(lines))
+
+    def _rewrite(self, table: str, text: str) -> None:
+        place = self.at(table)
         before = place.stat() if place.exists() else None
         with files.replacing(place, before.st_mode & 0o7777 if before else 0o644) as file:
             if before:
                 os.fchown(file.fileno(), before.st_uid, before.st_gid)
                 for name in os.listxattr(place):  # its SELinux label, for one
                     os.setxattr(file.fileno(), name, os.getxattr(place, name))
-            file.write(os.fsencode("\n".join(lines)))
+            file.write(os.fsencode(text))
 
     def removals(self, names: list[str]) -> list[Step]:
         """Return the steps that remove those of these paths that exist."""
@@ -145,6 +172,8 @@ def install(rendered: Path, root: Path) -> list[Step]:
             )
         for script in (Path(pattern).parent, *Path("/").glob(pattern[1:])):
             paths.require_roots(script)
+    if target.live and "gpu_reset" in options:  # a node with no GPU need not have the program
+        paths.require_roots(Path(options["gpu_reset"]))
     key = target.at(CONFIG / KEY)
     if key.is_file() and not key.is_symlink() and (options["diskless"] or not target.live):
         raise InputError(f"{key} is a node's key, which no image may hold. Revoke and remove it.")
@@ -154,6 +183,8 @@ def install(rendered: Path, root: Path) -> list[Step]:
     same = _listing(place) == _listing(rendered / CODE) | _hooks(rendered)
     writes[PREFIX] = None if same else partial(_replace_code, rendered, place)
     for name, (path, mode) in _FILES.items():
+        if name == node_policy.FILE and name not in options["sha256"]:
+            continue  # the first release rendered none
         data, place = (rendered / name).read_bytes(), target.at(path)
         same = _describe(place) == (0, mode, _digest(data))
         writes[path] = None if same else partial(files.write, place, data, mode)
@@ -166,19 +197,22 @@ def install(rendered: Path, root: Path) -> list[Step]:
             raise InputError(f"{target.at(path)} is there, and is not ours. Move it away.")
 
     lines = tables.wanted(rendered, target.others, target.live)
+    members = memberships.wanted(rendered, target.text, old.members)
     folders = sorted({f for path in writes for f in path.parents[:-1] if not target.at(f).exists()})
     made = [*map(str, folders), *(table for table in lines if not target.at(table).exists())]
-    new = Record(list(map(str, writes)), lines, sorted({*old.made, *made}))
+    new = Record(list(map(str, writes)), lines, sorted({*old.made, *made}), members)
     both = Record(
         sorted({*old.paths, *new.paths}),
         {t: [*old.lines.get(t, []), *lines.get(t, [])] for t in {**old.lines, **lines}},
         new.made,
+        sorted({*old.members, *members}),
     )
     steps: list[Step] = [(f"make {f}", partial(target.at(f).mkdir, 0o755)) for f in folders]
     if new != old:
         steps.append((f"write {RECORD}", partial(target.save, both)))
     steps += target.removals([path for path in old.paths if path not in new.paths])
     steps += target.set_lines(lines)
+    steps += target.set_members(members)
     steps += [(f"write {path}", write) for path, write in writes.items() if write]
     return [*steps, ("", partial(target.save, new))] if steps else []
 
@@ -220,6 +254,7 @@ def uninstall(root: Path) -> list[Step]:
             raise InputError(f"{config} still names our hooks. Take them out of Slurm first.")
     identity = [str(CONFIG / name) for name in (KEY, CERTIFICATE)] if record.paths else []
     steps = target.removals(sorted({*record.paths, *identity, str(STATE)}))
+    steps += target.set_members([])
     steps += target.set_lines({})
     for table, lines in record.lines.items():
         changed = set(lines) - set(target.text(table).split("\n"))

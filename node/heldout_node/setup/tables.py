@@ -24,7 +24,7 @@ def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Li
     def rows(table: str) -> list[list[str]]:
         return [line.split(":") for line in others(table) if line.count(":") >= 2]
 
-    for _, name, number, comment, home, shell in map(shlex.split, _of(rendered / "sysusers.conf")):
+    for name, number, comment, home, shell in sysusers(rendered, "u"):
         if number == "-":
             continue
         if any(row[0] == name and not _NO_LOGIN.search(row[-1]) for row in rows("/etc/passwd")):
@@ -85,6 +85,12 @@ def wanted(rendered: Path, others: Callable[[str], list[str]], live: bool) -> Li
                 "hide_processes = false in the site file."
             )
     return lines
+
+
+def sysusers(rendered: Path, kind: str) -> list[list[str]]:
+    """Return the fields of the rendered accounts (`kind` "u") or group memberships ("m")."""
+    entries = map(shlex.split, _of(rendered / "sysusers.conf"))
+    return [fields for first, *fields in entries if first == kind]
 
 
 def _ask_directory(

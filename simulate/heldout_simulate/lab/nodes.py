@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -65,7 +66,7 @@ def _boot(node: str, site_key: PrivateKey | None, disk: Path, login: socket.sock
     network.bring_up("eth0", layout.NODES[node])
     processes.system("slurmd")
     login.sendall(_DONE)
-    _reap_orphans()
+    _be_init()
 
 
 def _mount_scratch(disk: Path) -> None:
@@ -88,9 +89,12 @@ def _holds_ours(folder: Path) -> bool:
     return folder.is_absolute() and any(folder.glob("heldout*/__init__.py"))
 
 
-def _reap_orphans() -> NoReturn:
+def _be_init() -> NoReturn:
+    """Reap orphans. On SIGHUP start slurmd again, with the node's namespaces and cgroups."""
     while True:
-        try:
-            os.wait()
-        except ChildProcessError:
-            signal.sigwait({signal.SIGCHLD})
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        if signal.sigwait({signal.SIGCHLD, signal.SIGHUP}) == signal.SIGHUP:
+            with suppress(InputError):  # its log says why
+                processes.system("slurmd")

@@ -13,6 +13,7 @@ from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.base import Format, Word
 from heldout.formats.policy import Policy
+from heldout_node.node_policy import Command
 
 _WHAT = "site file"
 _LOCATED = (
@@ -33,6 +34,8 @@ def _like(pattern: str, wording: str) -> AfterValidator:
 _PART = r"/(?!\.\.?(/|$))[\w.+@-]"
 _HOSTS = r"\w([\w.-]|\[\d+(-\d+)?(,\d+(-\d+)?)*\])*"
 _PLAIN = "an absolute path of letters, digits and . _ + @ -"
+# A model gets the runner's GPU groups, and these lead to root or to the node's secrets.
+_POWERFUL = ("root", "adm", "admin", "disk", "docker", "kmem", "lxd", "shadow", "sudo", "wheel")
 _NOT_OURS = "outside the folders that uninstalling removes"
 Account = Annotated[
     str, _like(r"(?!root$)[a-z_][a-z0-9_.-]{0,31}", "a Unix user's name in lower case, not root")
@@ -44,6 +47,11 @@ Script = Annotated[
         rf"(?!/usr/local/lib/heldout/)({_PART}+)*/[\w.+@*-]*[\w*]",
         f"the site's own script: {_PLAIN}, with * in its last part at most",
     ),
+]
+Group = Annotated[str, _like(r"[A-Za-z_][\w.-]{0,31}", "a Unix group's name")]
+GpuGroup = Annotated[
+    Group,
+    _like(rf"(?!({'|'.join(_POWERFUL)})$).*", "a group that owns only devices, such as video"),
 ]
 Partition = Annotated[Word, _like(r"(?i)(?!default$).*", "a name other than Slurm's DEFAULT")]
 
@@ -61,6 +69,15 @@ class Node(Format):
     first_subordinate_id: Annotated[int, Field(ge=100_000, le=2**32 - 2**17)] = 1_900_000_000
     hide_processes: bool = True
     diskless: bool = False
+    gpu_reset: Command = []
+    gpu_groups: list[GpuGroup] = []  # that the runner's account joins, for devices of mode 0660
+
+    @field_validator("gpu_reset")
+    @classmethod
+    def _plain_program(cls, command: list[str]) -> list[str]:
+        if command and not re.fullmatch(rf"({_PART}+)+", command[0], re.ASCII):
+            raise ValueError(f"should start with {_PLAIN}, and give each argument as an item")
+        return command
 
     @field_validator("runner_id")
     @classmethod
@@ -71,13 +88,15 @@ class Node(Format):
 
 
 class Centre(Policy):
-    """The policy's keys, and two tables that only installation needs."""
+    """The policy's keys, the network switches, and two tables that only installation needs."""
 
     spool: Annotated[Place, _like(r"(?!/(run|etc|usr/local/lib)/heldout(/|$)).*", _NOT_OURS)]
     apptainer: Place
     users: Annotated[list[Account], Field(min_length=1)]
     runner: Account
     partitions: Annotated[list[Partition], Field(min_length=1)]
+    node_network: bool | None = None
+    allow_lists: bool | None = None
     slurm: Slurm
     node: Node
 

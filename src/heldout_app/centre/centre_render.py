@@ -12,7 +12,7 @@ from heldout.errors import InputError
 from heldout.formats.policy import Policy
 from heldout_app.centre import base_image
 from heldout_app.centre.centre_file import Centre
-from heldout_node import install
+from heldout_node import install, node_policy
 from heldout_node.settings import IDLE_SECONDS
 from heldout_node.setup.changes import CODE, OPTIONS
 
@@ -27,8 +27,12 @@ def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, s
     home = {"version": 1, "name": centre.site, "kind": "centre", "spool": centre.spool}
     home |= {"policy": "policy.toml", "slurm": {"partition": centre.partitions[0]}}
     home |= {"plan_versions": plan_versions} if plan_versions else {}
+    switches = centre.model_dump(include={"node_network", "allow_lists"}, exclude_none=True)
+    chosen = switches | ({"gpu_reset": node.gpu_reset} if node.gpu_reset else {})
     own = {"prolog": slurm.prologs, "epilog": slurm.epilogs}
     options = {"diskless": node.diskless, "site_scripts": [*slurm.prologs, *slurm.epilogs]}
+    options |= {"gpu_reset": node.gpu_reset[0]} if node.gpu_reset else {}
+    memberships = "".join(f"m {centre.runner} {name}\n" for name in dict.fromkeys(node.gpu_groups))
     runner = {"heldout-run": centre.runner}
     submitter = re.findall(r"u heldout-job .*\n", _shipped("sysusers.conf"))[0]
     accounts = {
@@ -39,13 +43,14 @@ def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, s
         "slurm.conf": _fragment(centre),
         **{name: _hook(name, [] if slurm.listed else own[name]) for name in own},
         "sudoers": _shipped("sudoers", runner | {"heldout-job": ", ".join(centre.users)}),
-        "sysusers.conf": _shipped("sysusers.conf", accounts),
+        "sysusers.conf": _shipped("sysusers.conf", accounts) + memberships,
         "subuid": _shipped("subuid", runner | {"1900000000": str(node.first_subordinate_id)}),
         "fstab": _shipped("fstab", {"GID": str(node.runner_id)}) if node.hide_processes else "",
         "tmpfiles.conf": _shipped("tmpfiles.conf"),
         "policy.toml": tomli_w.dumps(policy),
+        node_policy.FILE: _shipped(node_policy.FILE) + tomli_w.dumps(chosen),
         IDLE_SECONDS: f"{slurm.idle_seconds}\n",
-        "home-site.toml": tomli_w.dumps(home),
+        "home-site.toml": tomli_w.dumps(home | switches),
     }
     # The other two are copied by hand, and may be edited.
     installed = sorted(made.keys() - {"slurm.conf", "home-site.toml"})

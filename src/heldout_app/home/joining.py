@@ -18,6 +18,7 @@ from heldout_app.locking import locked
 from heldout_app.trust import trust_file
 from heldout_control.client.remote import Connection, RemoteView, sign_in
 from heldout_control.interface import SiteView
+from heldout_control.site import GATE_KEYS
 
 _DRAFT = ".joining"  # keeps the keys that a lost reply may have enrolled
 _OWN: tuple[KeyRole, ...] = ("evaluator", "broker")
@@ -114,7 +115,7 @@ def _install(
     if credential.role == "courier":  # it is at the site, so it needs no ssh to get there
         site = view.site
         slurm = site.slurm and site.slurm.model_copy(update={"ssh": None})
-        own = {"slurm": slurm, "plan_versions": None}  # the gate alone needs the versions
+        own = {"slurm": slurm, **dict.fromkeys(GATE_KEYS)}
         creation.write_toml(path / "site.toml", site.model_copy(update=own))
     settings = creation.Settings(version=1, origin=origins[0], url=credential.url)
     creation.write_toml(path / "home.toml", settings)

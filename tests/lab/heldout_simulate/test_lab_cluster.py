@@ -202,6 +202,17 @@ def test_sudo_allows_nothing_else(cluster, user, command):
     assert (done.returncode, done.stderr[:5]) == (1, "sudo:")
 
 
+def test_sudo_opens_no_pam_session_for_the_runner(cluster):
+    cluster.path("/run/lab/runner.sh").write_text("id -un")
+    note = "session required pam_exec.so /usr/bin/touch /tmp/session"
+    script = f"""cp /etc/pam.d/sudo /tmp/pam; echo '{note}' >>/tmp/pam
+        mount --bind /tmp/pam /etc/pam.d/sudo
+        setpriv --reuid heldout-job --regid heldout-job --clear-groups \\
+            sudo -n -u heldout-run {BIN}/runner 1
+        test ! -e /tmp/session; sudo -n -u other true; rm /tmp/session"""
+    assert cluster.sh(f"unshare --mount sh -ec {shlex.quote(script)}", "n1") == "heldout-run"
+
+
 def test_the_node_code_imports_only_from_its_own_folders(cluster):
     output = cluster.sh(f"cd /tmp; PYTHONPATH=. PYTHONHOME=. {BIN}/job 'a b'", "n1", "other")
     arguments, search_path = json.loads(output)
@@ -243,6 +254,11 @@ def test_the_controller_can_be_restarted(cluster):
     pid = cluster.sh("cat /run/lab/pids/slurmctld.pid")
     cluster.sh(f"kill {pid}; while [ -e /proc/{pid} ]; do sleep 0.1; done; slurmctld")
     assert "JobState=COMPLETED" in cluster.finish(cluster.submit("", "true"))
+
+
+def test_slurm_can_be_restarted_with_other_settings(cluster):
+    cluster.restart_slurm("sed -i 's/^NodeName=.*/& Feature=later/' slurm.conf")
+    assert "JobState=COMPLETED" in cluster.finish(cluster.submit("--constraint=later", "true"))
 
 
 def test_the_command_runs_as_the_caller_even_in_a_folder_that_the_lab_covers(tmp_path):

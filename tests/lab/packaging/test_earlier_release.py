@@ -68,7 +68,8 @@ def test_clients_and_a_service_of_different_releases(released, tmp_path, monkeyp
     site_file = desk.home / "site.toml"
     as_made = site_file.read_text()
     if earlier == "client":  # it must not be told of a key that it does not know
-        site_file.write_text("plan_versions = [1, 2]\n" + as_made)
+        later_keys = "plan_versions = [1, 2]\nnode_network = false\nallow_lists = false\n"
+        site_file.write_text(later_keys + as_made)
     with Served(desk.home) as served:
         code = served.invite("alice", "evaluator")
         call(client, alice, "join", served.url, "--code", code, "--site-key", site.key)

@@ -1,6 +1,7 @@
 """`heldout site render`, `install`, `uninstall`, `enrol` and `certify`, on folders. Needs root."""
 
 import ast
+import json
 import os
 import re
 import shutil
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from centre_rig import GUIDE, ROOT, SITE_FILE
+from centre_rig import GUIDE, ROOT
 from heldout import shipped, statements
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
@@ -21,9 +22,30 @@ from heldout.formats.node import Certificate
 from heldout.formats.policy import Policy
 from heldout.formats.trust import Trust
 from heldout_cli.main import cli
+from heldout_control.site import Site
 from heldout_images import tools
+from heldout_node import node_policy
 from heldout_node.setup import changes, enrolment
 
+SITE_FILE = """\
+version = 1
+site = "example-centre"
+spool = "/shared/heldout/spool"
+users = ["heldout-job"]
+
+[slurm]
+nodes = "n[1-2]"
+prologs = []
+epilogs = []
+
+[node]
+runner_id = 64900
+"""
+CHOICES = (
+    ("version = 1", "version = 1\nnode_network = false\nallow_lists = true"),
+    ("[node]", '[node]\ngpu_reset = ["/usr/bin/reset-gpus", "-r"]'),
+)
+GROUPS = ("[node]", '[node]\ngpu_groups = ["video", "render"]')
 OWN = ("prologs = []", 'prologs = ["/etc/slurm/pro"]'), ("epilogs = []", 'epilogs = ["/e.d/*"]')
 ETC = {"passwd": "root:x:0:0::/root:/bin/sh\n", "group": "root:x:0:", "shadow": "root:*:::::::\n"}
 
@@ -71,6 +93,7 @@ def test_the_defaults_render_the_files_that_the_lab_installs(tmp_path):
     out = render(tmp_path, ("n[1-2]", "ALL"))
     for name in ("prolog", "epilog", "slurm.conf", "sudoers", "subuid", "tmpfiles.conf"):
         assert (out / name).read_text() == (shipped.SLURM_CONF / name).read_text()
+    assert node_policy.read(out) == node_policy.read(shipped.SLURM_CONF) == node_policy.NodePolicy()
     ours, theirs = (
         Policy.parse(tomllib.loads((folder / "policy.toml").read_text()))
         for folder in (out, shipped.SLURM_CONF)
@@ -117,6 +140,11 @@ def test_a_slurm_with_lists_gets_ours_first(tmp_path):
         ("64900", "65534", "line 12: node.runner_id"),
         ("runner_id = 64900", "", "line 11: node.runner_id is missing"),
         ("version = 1", "version = ", "line 1"),
+        ("version = 1", 'version = 1\nnode_network = "no"', "line 2: node_network"),
+        ("[node]", '[node]\ngpu_reset = ["nvidia-smi"]', "line 12: node.gpu_reset: should start"),
+        ("[node]", '[node]\ngpu_reset = ["/bin/smi -r"]', "each argument as an item"),
+        ("[node]", '[node]\ngpu_groups = ["disk"]', "line 12: node.gpu_groups.0"),
+        ("[node]", '[node]\ngpu_groups = ["a:b"]', "line 12: node.gpu_groups.0"),
     ],
 )
 def test_a_mistake_is_refused_with_its_line(tmp_path, image, old, new, said):
@@ -154,6 +182,60 @@ def test_install_repeats_upgrades_and_comes_out_exactly(tmp_path, image):
     site("uninstall", "--root", image)
     assert tree(image) == before
     assert site("uninstall", "--root", image) == "Nothing to change.\n"
+
+
+def test_the_centres_choices_reach_the_node_and_the_operator(tmp_path, image):
+    out, config = render(tmp_path, *CHOICES), image / "etc/heldout"
+    site("install", out, "--root", image)
+    assert node_policy.read(config) == node_policy.NodePolicy(
+        node_network=False, allow_lists=True, gpu_reset=["/usr/bin/reset-gpus", "-r"]
+    )
+    assert "node_network" not in (config / "policy.toml").read_text()
+    home = Site.parse(tomllib.loads((out / "home-site.toml").read_text()))
+    assert (home.node_network, home.allow_lists) == (False, True)
+    said = site("install", render(tmp_path), "--root", image)
+    assert said == "write /etc/heldout/node-policy.toml\n"
+    assert node_policy.read(config) == node_policy.NodePolicy()
+
+
+def test_a_folder_that_the_first_release_rendered_still_installs(tmp_path, image):
+    out = render(tmp_path)
+    (out / "node-policy.toml").unlink()
+    with pytest.raises(FileNotFoundError):
+        changes.install(out, image)
+    options = json.loads((out / "node.json").read_text())
+    del options["sha256"]["node-policy.toml"]
+    (out / "node.json").write_text(json.dumps(options))
+    site("install", out, "--root", image)
+    record = json.loads((image / "etc/heldout/installed.json").read_text())
+    assert set(record) == {"paths", "lines", "made", "version"}
+
+
+def test_the_runner_joins_the_gpu_groups_and_leaves_only_those_that_we_added(tmp_path, image):
+    group, gshadow = image / "etc/group", image / "etc/gshadow"
+    with pytest.raises(InputError, match="/etc/group has no group video"):
+        site("install", render(tmp_path, GROUPS), "--root", image)
+    group.write_text("root:x:0:\nvideo:x:44:ann\nrender:x:105:heldout-run\n")
+    gshadow.write_text("root:*::\nvideo:*::ann\nrender:!::\n")
+    before = tree(image)
+    for changed, left in (([], "ann\n"), ([GROUPS], "ann,heldout-run\n")) * 2:
+        site("install", out := render(tmp_path, *changed), "--root", image)
+        assert f"video:x:44:{left}render:x:105:heldout-run\n" in group.read_text()
+        assert f"video:*::{left}" in gshadow.read_text()
+    assert site("install", out, "--root", image) == "Nothing to change.\n"
+    site("uninstall", "--root", image)
+    assert tree(image) == before
+
+
+def test_a_gpu_reset_that_another_account_could_change_is_refused(tmp_path, image, monkeypatch):
+    target = changes.Target(image)
+    target.live = True
+    monkeypatch.setattr(changes, "Target", lambda root: target)
+    (program := tmp_path / "reset").touch()
+    os.chown(program, 1, 1)
+    out = render(tmp_path, ("[node]", f'[node]\ngpu_reset = ["{program}"]'))
+    with pytest.raises(InputError, match=r"reset \(uid 1, .* can be changed by another user"):
+        changes.install(out, image)
 
 
 def test_uninstall_keeps_what_was_not_ours(tmp_path, image):
