@@ -51,5 +51,4 @@ def _await(daemon: str, *question: str) -> None:
         return True
 
     if not processes.wait_until(answers):
-        logs = system("tail", "--lines=5", *sorted(layout.LOG.iterdir()))
-        raise InputError(f"{daemon} did not come up. The logs end:\n{logs}")
+        raise InputError(f"{daemon} did not come up.")

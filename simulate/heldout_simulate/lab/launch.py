@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import select
 import signal
 import subprocess
@@ -13,9 +14,19 @@ from pathlib import Path
 from heldout.errors import InputError
 from heldout_images import tools
 from heldout_simulate.lab import kernel, login, processes, site, software
+from heldout_simulate.lab.cgroups import Cgroups
 
 # Waits for the end of its input. If we were killed, the lab's last writers may still be ending.
-_REMOVE = 'read -r _; rm -rf -- "$1" || { sleep 2; rm -rf -- "$1"; }'
+# Its arguments are the lab's cgroups, if it has any, and last the scratch folder.
+_REMOVE = """read -r _
+remove() {
+    while [ $# -gt 1 ]; do
+        [ ! -d "$1" ] || find "$1" -depth -type d -exec rmdir {} + || busy=1
+        shift
+    done
+    rm -rf -- "$1" && [ -z "$busy" ]
+}
+remove "$@" || { sleep 2; remove "$@"; }"""
 
 
 def run(
@@ -24,6 +35,7 @@ def run(
     site_key_file: Path,
     bare: bool = False,
     accounting: bool = False,
+    cgroups: bool = False,
 ) -> int:
     """Run `command` on the login node of a new lab, and return its status as a shell would.
 
@@ -38,10 +50,10 @@ def run(
         raise InputError(f"{site_file} is missing. Make a home with `heldout init`.")
     site_key = site.read_key(site_key_file)
     programs = software.fetch(accounting)
-    with _signals_held(), _scratch() as scratch, _terminal_kept():
-        return _run(
-            login.Lab(programs, scratch, site_file.resolve(), site_key, bare, accounting), command
-        )
+    nested = Cgroups.named(f"heldout-lab-{secrets.token_hex(4)}") if cgroups else None
+    with _signals_held(), _scratch(nested) as scratch, _terminal_kept():
+        lab = login.Lab(programs, scratch, site_file.resolve(), site_key, bare, accounting, nested)
+        return _run(lab, command)
 
 
 def _run(lab: login.Lab, command: Sequence[str]) -> int:
@@ -86,11 +98,11 @@ def _signals_held() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
-    """A folder on disk. Another process removes it, so that it goes even if we are killed."""
+def _scratch(cgroups: Cgroups | None) -> Iterator[Path]:
+    """A folder on disk. Another process removes it and the cgroups, even if we are killed."""
     folder = tempfile.mkdtemp(prefix="heldout-lab-", dir="/var/tmp")
     with subprocess.Popen(
-        ["/bin/sh", "-c", _REMOVE, "sh", folder],
+        ["/bin/sh", "-c", _REMOVE, "sh", *(cgroups.folders.values() if cgroups else ()), folder],
         cwd="/",
         env={"PATH": tools.SYSTEM_PATH},
         stdin=subprocess.PIPE,

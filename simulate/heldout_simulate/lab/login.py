@@ -26,6 +26,9 @@ from heldout_simulate.lab import (
     slurm,
     software,
 )
+from heldout_simulate.lab.cgroups import Cgroups
+
+_LOG_LINES = 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Lab:
     site_key: PrivateKey
     bare: bool = False  # Slurm and Apptainer, and nothing of ours
     accounting: bool = False  # with slurmdbd and MariaDB
+    cgroups: Cgroups | None = None  # for Slurm's cgroup plugins
 
 
 def main(lab: Lab, command: Sequence[str]) -> int:
@@ -79,12 +83,28 @@ def _boot(lab: Lab) -> None:
     etc.write(layout.BIN / "parties", f"#!/bin/sh\nexec {parties}\n", 0o755)
     network.start_bridge()
     network.start_listeners()
+    try:
+        _start_daemons(lab)
+    except InputError as error:
+        raise InputError(f"{error}{_log_ends()}") from error
+
+
+def _start_daemons(lab: Lab) -> None:
     slurm.start_munge()
     if lab.accounting:
         accounting.start(lab.programs.packages)
-    slurm.start_controller(lab.bare, accounting.SLURM_CONF if lab.accounting else "")
-    nodes.start(None if lab.bare else lab.site_key, lab.scratch / "disks")
+    slurm.start_controller(lab.bare, accounting.SLURM_CONF if lab.accounting else "", lab.cgroups)
+    nodes.start(None if lab.bare else lab.site_key, lab.scratch / "disks", lab.cgroups)
     slurm.wait_for_nodes()
+
+
+def _log_ends() -> str:
+    """The last lines of each daemon's log, since the logs go when the lab does."""
+    text = ""
+    for log in sorted(layout.LOG.iterdir()):
+        if lines := log.read_text(errors="replace").splitlines()[-_LOG_LINES:]:
+            text += "\n  ".join([f"\n{log.name} ends:", *lines])
+    return text
 
 
 def _callers_folders(lab: Lab) -> set[Path]:

@@ -12,6 +12,7 @@ from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout_node import linux
 from heldout_simulate.lab import etc, kernel, layout, network, processes, site
+from heldout_simulate.lab.cgroups import Cgroups
 
 _DONE = b"\0"
 _ON = f"""\
@@ -23,20 +24,22 @@ exec /usr/bin/nsenter --target "$pid" --mount --net --pid --uts --ipc -- "$@"
 """
 
 
-def start(site_key: PrivateKey | None, disks: Path) -> None:
+def start(site_key: PrivateKey | None, disks: Path, cgroups: Cgroups | None) -> None:
     """Start every node. Each gets a folder under `disks` for its /tmp. A bare one has no key."""
     etc.write(layout.BIN / "on", _ON, 0o755)
     for node in layout.NODES:
-        _start(node, site_key, disks / node)
+        _start(node, site_key, disks / node, cgroups)
 
 
-def _start(node: str, site_key: PrivateKey | None, disk: Path) -> None:
+def _start(node: str, site_key: PrivateKey | None, disk: Path, cgroups: Cgroups | None) -> None:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             pid = kernel.fork_init()
             if pid == 0:
-                processes.live(lambda: _boot(node, site_key, disk, theirs), theirs.fileno())
+                processes.live(
+                    lambda: _boot(node, site_key, disk, cgroups, theirs), theirs.fileno()
+                )
         _await_step(node, ours)
         network.plug_in(node, pid)
         ours.sendall(_DONE)
@@ -50,10 +53,18 @@ def _await_step(node: str, line: socket.socket) -> None:
         raise InputError(f"node {node}: {os.fsdecode(answer) or 'its first process ended'}")
 
 
-def _boot(node: str, site_key: PrivateKey | None, disk: Path, login: socket.socket) -> NoReturn:
+def _boot(
+    node: str,
+    site_key: PrivateKey | None,
+    disk: Path,
+    cgroups: Cgroups | None,
+    login: socket.socket,
+) -> NoReturn:
     os.setsid()
     kernel.become_host(etc.proc_options() if site_key else "")
     socket.sethostname(node)
+    if cgroups:
+        cgroups.enter(node)
     tmpfiles = etc.shipped_lines("tmpfiles.conf") if site_key else []
     if site_key:
         site.configure_node(node, site_key)

@@ -61,7 +61,9 @@ def system(*command: str | Path) -> str:
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()),
     )
     if done.returncode != 0:
-        raise InputError(f"`{' '.join(map(str, command))}` failed: {done.stderr.strip()}")
+        said = done.stderr.strip() or done.stdout.strip() or "it printed nothing."
+        words = " ".join(map(str, command))
+        raise InputError(f"`{words}` failed with status {done.returncode}: {said}")
     return done.stdout
 
 

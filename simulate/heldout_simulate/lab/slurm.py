@@ -2,9 +2,12 @@
 
 import os
 
+import psutil
+
 from heldout import shipped
 from heldout.errors import InputError
 from heldout_simulate.lab import etc, layout, processes
+from heldout_simulate.lab.cgroups import Cgroups
 from heldout_simulate.lab.processes import system
 
 _CONFIG = """\
@@ -21,9 +24,8 @@ SlurmdLogFile={log}/slurmd-%n.log
 MailProg=/bin/true
 MpiDefault=none
 
-# The lab leaves the host's cgroups alone.
-ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+ProctrackType=proctrack/{proctrack}
+TaskPlugin=task/{task}
 JobAcctGatherType=jobacct_gather/none
 
 SelectType=select/cons_tres
@@ -39,7 +41,7 @@ PartitionName=forced Nodes=ALL OverSubscribe=FORCE:2 State=UP
 """
 
 
-def start_controller(bare: bool, more_settings: str) -> None:
+def start_controller(bare: bool, more_settings: str, cgroups: Cgroups | None) -> None:
     """Write slurm.conf, which includes the shipped fragment, and start the controller."""
     hardware = system("slurmd", "-C").splitlines()[0].split(maxsplit=1)[1]
     config = _CONFIG.format(
@@ -50,10 +52,14 @@ def start_controller(bare: bool, more_settings: str) -> None:
         log=layout.LOG,
         nodes=",".join(layout.NODES),
         hardware=hardware,
+        proctrack="cgroup" if cgroups else "linuxproc",
+        task="cgroup" if cgroups else "none",
         more_settings=more_settings,
         include="" if bare else "Include heldout.conf",
     )
     etc.write(layout.SLURM_CONFIG / "slurm.conf", config)
+    if cgroups:
+        etc.write(layout.SLURM_CONFIG / "cgroup.conf", cgroups.slurm_settings)
     if not bare:
         fragment = (shipped.SLURM_CONF / "slurm.conf").read_bytes()
         etc.write(layout.SLURM_CONFIG / "heldout.conf", fragment)
@@ -79,11 +85,15 @@ def start_munge() -> None:
 
 
 def wait_for_nodes() -> None:
-    """Return once every node takes jobs."""
+    """Return once every node takes jobs. Raises InputError at once if a daemon has ended."""
 
     def idle() -> bool:
+        found = (process.info for process in psutil.process_iter(["name", "status"]))
+        running = [info["name"] for info in found if info["status"] != psutil.STATUS_ZOMBIE]
+        for daemon, count in (("slurmctld", 1), ("slurmd", len(layout.NODES))):
+            if running.count(daemon) < count:
+                raise InputError(f"{daemon} ended as soon as it had started.")
         return system("sinfo", "--noheader", "--format=%T").split() == ["idle"]
 
     if not processes.wait_until(idle):
-        logs = system("tail", "--lines=5", *sorted(layout.LOG.iterdir()))
-        raise InputError(f"Slurm's nodes did not come up. The logs end:\n{logs}")
+        raise InputError("Slurm's nodes did not come up.")

@@ -82,7 +82,8 @@ def _in_console(home: Home, as_json: bool) -> int:
     "--bare", is_flag=True, help="Install nothing of heldout's, and leave site.toml alone."
 )
 @click.option("--accounting", is_flag=True, help="Also start slurmdbd and MariaDB.")
-def lab_command(command: tuple[str, ...], bare: bool, accounting: bool) -> int:
+@click.option("--cgroups", is_flag=True, help="Have Slurm confine each job with cgroups.")
+def lab_command(command: tuple[str, ...], bare: bool, accounting: bool, cgroups: bool) -> int:
     """As root: run COMMAND on the login node of a throw-away Slurm cluster."""
     from heldout_simulate import lab
 
@@ -99,4 +100,4 @@ def lab_command(command: tuple[str, ...], bare: bool, accounting: bool) -> int:
         )
     os.environ["HELDOUT_HOME"] = str(home.path)
     site_key = home.trust_own_site("lab", "lab")
-    return lab.run(command, home.path / "site.toml", site_key, bare, accounting)
+    return lab.run(command, home.path / "site.toml", site_key, bare, accounting, cgroups)

@@ -313,6 +313,21 @@ def test_a_home_where_the_lab_keeps_its_own_files_is_refused(tmp_path):
     assert b"the lab did not start: it has its own /etc/slurm" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("setting", "log", "said"),
+    [
+        ("TaskPlugin=task/absent", "slurmd-n1.log", "task/absent"),
+        ("SchedulerType=sched/absent", "slurmctld.log", "sched/absent"),
+    ],
+)
+def test_a_lab_that_does_not_start_shows_the_daemons_log(tmp_path, setting, log, said):
+    command = launcher(tmp_path, "true")
+    command[2] = f"from heldout_simulate.lab import slurm; slurm._CONFIG += '{setting}'\n{LAUNCH}"
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "the lab did not start" in done.stderr
+    assert said in done.stderr.partition(f"{log} ends:")[2].partition(".log ends:")[0]
+
+
 def test_the_lab_needs_root_a_command_and_a_home(tmp_path):
     files = (tmp_path / "site.toml", tmp_path / "site.key")
     with pytest.raises(InputError, match="name a command"):
