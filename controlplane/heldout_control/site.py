@@ -1,8 +1,9 @@
 """The site file: how this home reaches the place where its jobs run."""
 
+import math
 import re
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -15,7 +16,9 @@ CurrentKey = Callable[[], PrivateKey]  # and so may a signing key
 SSH_HOST = r"^([A-Za-z0-9_][A-Za-z0-9_.@-]{0,200}@)?[A-Za-z0-9_][A-Za-z0-9_.:-]{0,253}$"
 # The first release refuses a site that has these keys. Only the gate needs them.
 GATE_KEYS = frozenset({"plan_versions", "node_network", "allow_lists"})
-_PYSLURM_OPTION = re.compile(r"--(account|qos|reservation)=\S+")
+_PER_CPU = re.compile(r"--mem-per-cpu[= ]([0-9]{1,15})([KMGTkmgt]?)[Bb]?(?!\S)")
+_KIBIBYTES = {"K": 1, "": 2**10, "M": 2**10, "G": 2**20, "T": 2**30}
+_PYSLURM_OPTION = re.compile(r"--(account|qos|reservation)=\S+|--mem-per-cpu=[0-9]{1,15}[KMGT]?")
 
 
 class SlurmSettings(Format):
@@ -29,6 +32,14 @@ class SlurmSettings(Format):
     options: list[str] = []  # more arguments for sbatch, such as --account
     whole_memory: bool = True  # --mem=0 where a plan names no memory; some sites reject --mem
     poll_seconds: float = Field(default=15, gt=0)  # between two questions to the controller
+
+    @property
+    def mebibytes_per_cpu(self) -> int | None:
+        """What --mem-per-cpu in `options` asks for, if it is there. With 0, Slurm gives all."""
+        if not (given := _PER_CPU.findall(" ".join(self.options))):
+            return None
+        number, unit = given[-1]
+        return math.ceil(int(number) * _KIBIBYTES[unit.upper()] / 2**10)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -44,8 +55,8 @@ class SlurmSettings(Format):
                 )
             if odd := [option for option in self.options if not _PYSLURM_OPTION.fullmatch(option)]:
                 raise ValueError(
-                    f"pyslurm cannot pass on {odd[0]}, only --account=, --qos= and --reservation=. "
-                    'Remove it, or set driver = "commands"'
+                    f"pyslurm cannot pass on {odd[0]}, only --account=, --qos=, --reservation= "
+                    'and --mem-per-cpu=. Remove it, or set driver = "commands"'
                 )
         return self
 
@@ -73,6 +84,14 @@ class Site(Format):
     def nodes_read(self) -> list[int]:
         """The versions of a plan that the nodes read. The simulator's are this release itself."""
         return self.plan_versions or ([1] if self.slurm else list(PLAN_VERSIONS))
+
+    def for_first_release(self) -> dict[str, Any]:
+        """Return the site as JSON, without what a client of the first release would refuse."""
+        fields = self.model_dump(mode="json", exclude=set(GATE_KEYS))
+        if self.slurm and self.slurm.driver == "pyslurm":
+            options = [option for option in self.slurm.options if not _PER_CPU.match(option)]
+            fields["slurm"]["options"] = options
+        return fields
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:

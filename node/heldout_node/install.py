@@ -23,6 +23,7 @@ from heldout.errors import InputError
 PREFIX = Path("/usr/local/lib/heldout")
 _REQUIRED = ("cryptography", "jsonschema", "psutil", "pydantic", "pyroute2", "rfc8785")
 _UNUSED = ("*-packages", "config-*", "ensurepip", "idlelib", "lib2to3", "test", "*.opt-?.pyc")
+_LIBPYTHON = "libpython.so"  # after $ORIGIN/, no longer than the name that it replaces
 _SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
 
 
@@ -53,16 +54,37 @@ def install_python(folder: Path) -> None:
         ignore=shutil.ignore_patterns(*_UNUSED),
         ignore_dangling_symlinks=True,
     )
-    if sys.base_prefix != "/usr":  # There, the loader finds them for every account.
+    if sys.base_prefix != "/usr":  # There, they are all of the system's libraries.
         for library in standard.parent.glob("*.so*"):
             shutil.copy(library, lib, follow_symlinks=False)
-    (folder / "bin").mkdir()
-    (folder / "bin/python3").write_bytes(Path(sys.executable).read_bytes())
-    (folder / "bin/python3").chmod(0o755)
-    for binary in (folder / "bin/python3", *lib.glob("*.so*"), *lib.glob("*/lib-dynload/*.so")):
+    install_interpreter(folder)
+    for binary in (*lib.glob("*.so*"), *lib.glob("*/lib-dynload/*.so")):
         _relocate(binary, lib)
     _compile(lib / standard.name)
     _open_to_all(folder)
+
+
+def install_interpreter(folder: Path) -> None:
+    """Copy the running program as `folder`/bin/python3, with the libpython that it may need.
+
+    A program that names no folder for that library, as RHEL's does not, would look for it among
+    the node's own. So the copy is made to name the library by a path.
+    """
+    program = folder / "bin/python3"
+    program.parent.mkdir()
+    program.write_bytes(Path(sys.executable).read_bytes())
+    program.chmod(0o755)
+    _relocate(program, folder / sys.platlibdir)
+    code = program.read_bytes()
+    needed = re.search(rb"(?<=\0)libpython3[\w.]+\.so\.1\.0(?=\0)", code)
+    loaded = re.search(r" (/.*/libpython3[\w.]+)$", Path("/proc/self/maps").read_text(), re.M)
+    if not (needed and loaded):
+        return
+    if b"$ORIGIN" in code and (folder / sys.platlibdir / needed[0].decode()).exists():
+        return
+    shutil.copy(loaded[1], program.with_name(_LIBPYTHON))
+    path = f"$ORIGIN/{_LIBPYTHON}".encode().ljust(len(needed[0]), b"\0")
+    program.write_bytes(code[: needed.start()] + path + code[needed.end() :])
 
 
 def _relocate(binary: Path, lib: Path) -> None:

@@ -24,6 +24,8 @@ TERMINAL_STATES = frozenset(
     }
 )
 
+# TOPO also keeps other jobs off the node's switch or block.
+_WHOLE_NODE = ("NODE", "TOPO")
 _INDENT = "\n   "
 _NUMBER = "([0-9]{1,10})"
 _VOLATILE = re.compile(
@@ -104,7 +106,7 @@ def read_job(text: str) -> JobFacts:
         node=_unless_null(_line(text, "NodeList", r"(\S*)\s")[1]),
         nodes=int(_line(text, "NumNodes", rf"{_NUMBER}(?:-[0-9]+)? NumCPUs=")[1]),
         # Where Slurm prints Exclusive, a shared job says OverSubscribe=NO too.
-        exclusive=sharing[1] == "NO" and sharing[2] in (None, "NODE"),
+        exclusive=sharing[1] == "NO" and sharing[2] in (None, *_WHOLE_NODE),
         sharing=_sharing_words(sharing[1], sharing[2]),
         requeue=runs[1] == "1",
         restarts=int(runs[2]),
@@ -162,7 +164,8 @@ def _read_partition(block: str) -> PartitionFacts:
         nodes=_unless_null(fields["Nodes"]),
         max_time=fields["MaxTime"],
         preempt_mode=fields["PreemptMode"],
-        exclusive=oversubscribe == "EXCLUSIVE" or (oversubscribe, exclusive) == ("NO", "NODE"),
+        exclusive=oversubscribe == "EXCLUSIVE"
+        or (oversubscribe == "NO" and exclusive in _WHOLE_NODE),
         forces_sharing=oversubscribe.startswith("FORCE"),
         sharing=_sharing_words(oversubscribe, exclusive),
     )

@@ -78,6 +78,15 @@ class SchedulerTests:
         assert "OURS_ALONE" not in log
         assert scheduler.recall(job.id, nonce) is None  # this lab keeps no accounts
 
+    def test_a_site_that_counts_memory_by_the_cpu_gets_no_request_for_the_node(self, lab):
+        scheduler = connect(self.driver, lab, options=["--mem-per-cpu=100M"])
+        nonce = submit(scheduler, memory=150 << 20)
+        job = reach(scheduler, nonce, "RUNNING")
+        said = set(lab.sh(f"scontrol show job {job.id}").split())
+        let_go(lab, nonce)
+        assert {"MinMemoryCPU=100M", "CPUs/Task=2"} <= said
+        reach(scheduler, nonce, "COMPLETED")
+
     def test_cancel_ends_one_job_and_a_shared_one_is_called_shared(self, lab, scheduler):
         sharing = connect(self.driver, lab, partition="forced")
         doomed, spared = submit(scheduler), submit(sharing)

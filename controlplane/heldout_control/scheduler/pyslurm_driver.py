@@ -17,7 +17,7 @@ from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout.formats.record import Job
 from heldout_control.scheduler.base import JobRequest, Status
-from heldout_control.scheduler.slurm_cli import NAME, SlurmCommands, ours, refusal
+from heldout_control.scheduler.slurm_cli import NAME, SlurmCommands, cpus_and_memory, ours, refusal
 from heldout_control.site import SlurmSettings
 from heldout_control.transport.base import Transport
 
@@ -51,6 +51,7 @@ class Pyslurm(SlurmCommands):
 
     def submit(self, request: JobRequest) -> None:
         wanted, settings = request.resources, self._settings
+        cpus, mebibytes = cpus_and_memory(wanted, settings)
         chosen = dict(option.removeprefix("--").split("=", 1) for option in settings.options)
         description = {
             "name": NAME + request.nonce,
@@ -66,12 +67,14 @@ class Pyslurm(SlurmCommands):
             "working_directory": "/",
             "time_limit": math.ceil(request.seconds / 60),
             "standard_output": str(request.output).replace("%", "%%"),
-            "cpus_per_task": wanted.cpus,
-            "memory_per_node": math.ceil(wanted.memory / 2**20) if wanted.memory else None,
+            "cpus_per_task": cpus,
+            "memory_per_node": mebibytes or None,
+            "memory_per_cpu": settings.mebibytes_per_cpu or None,
             "gres_per_node": {"gpu": wanted.gpus} if wanted.gpus else None,
         }
+        whole_memory = 0 in (mebibytes, settings.mebibytes_per_cpu)
         try:
-            self._call("submit", description, self._script(request), settings.whole_memory)
+            self._call("submit", description, self._script(request), whole_memory)
         except _Failed as error:
             raise refusal(str(error)) from None
 

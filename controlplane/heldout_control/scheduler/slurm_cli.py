@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from heldout import slurm, spool
 from heldout.errors import EvidenceError
 from heldout.formats.base import printable
+from heldout.formats.plan import Resources
 from heldout.formats.record import Job
 from heldout_control.scheduler.base import Ending, JobRequest, Rejected, Status
 from heldout_control.site import SlurmSettings
@@ -23,6 +24,20 @@ def refusal(words: str) -> Exception:
     It is an OSError if the controller did not answer, since a busy one may still queue the job.
     """
     return OSError(printable(words, 300)) if _NO_ANSWER.search(words) else Rejected(words)
+
+
+def cpus_and_memory(wanted: Resources, settings: SlurmSettings) -> tuple[int | None, int | None]:
+    """Return the CPUs and the node's mebibytes to ask for. 0 is all memory, and None is unsaid.
+
+    Slurm takes no --mem beside --mem-per-cpu, so there the job asks for CPUs enough for its memory.
+    """
+    mebibytes = math.ceil(wanted.memory / 2**20) if wanted.memory else None
+    if (per_cpu := settings.mebibytes_per_cpu) is None:
+        # --exclusive gives every core, but only the site's default of memory.
+        return wanted.cpus, mebibytes or (0 if settings.whole_memory else None)
+    if mebibytes and per_cpu:
+        return max(wanted.cpus or 1, math.ceil(mebibytes / per_cpu)), None
+    return wanted.cpus, None
 
 
 def ours(listing: Iterable[Sequence[str]], nonces: Collection[str]) -> dict[str, Status]:
@@ -57,6 +72,7 @@ class SlurmCommands:
     def sbatch(self, request: JobRequest) -> list[str]:
         """Return the command line that submits this job. The script goes to its stdin."""
         wanted = request.resources
+        cpus, mebibytes = cpus_and_memory(wanted, self._settings)
         return [
             "sbatch",
             *self._settings.options,
@@ -74,10 +90,9 @@ class SlurmCommands:
             f"--comment={spool.COMMENT_PREFIX}{request.nonce}",
             f"--time={math.ceil(request.seconds / 60)}",
             f"--output={str(request.output).replace('%', '%%')}",
-            *([f"--cpus-per-task={wanted.cpus}"] if wanted.cpus else []),
-            *([f"--mem={math.ceil(wanted.memory / 2**20)}M"] if wanted.memory else []),
-            # --exclusive gives every core, but only the site's default of memory.
-            *(["--mem=0"] if self._settings.whole_memory and not wanted.memory else []),
+            *([f"--cpus-per-task={cpus}"] if cpus else []),
+            *([f"--mem={mebibytes}M"] if mebibytes else []),
+            *(["--mem=0"] if mebibytes == 0 else []),
             *([f"--gres=gpu:{wanted.gpus}"] if wanted.gpus else []),
         ]
 

@@ -14,7 +14,6 @@ from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
 from heldout_control.service.guard import CallersView
-from heldout_control.site import GATE_KEYS
 
 router = guard.router("/v1", "evaluator")
 blobs = uploads.router(
@@ -25,8 +24,9 @@ blobs = uploads.router(
 @router.get("/site", response_model=SiteView)
 def site_view(view: CallersView, versions: bool = False) -> JSONResponse:
     """Plan versions and network switches need `versions`, since the first clients refuse them."""
-    left_out = {} if versions else {"site": set(GATE_KEYS)}
-    return JSONResponse(view.site_view().model_dump(mode="json", exclude=left_out))
+    shown = view.site_view()
+    fields = shown.model_dump(mode="json")
+    return JSONResponse(fields if versions else fields | {"site": shown.site.for_first_release()})
 
 
 @router.get("/datasets")

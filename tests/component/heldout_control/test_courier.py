@@ -13,7 +13,7 @@ from heldout.formats.record import Member, Stop
 from heldout_control.courier import job_seconds
 from heldout_control.scheduler.base import JobRequest, Rejected
 from heldout_control.scheduler.slurm_cli import SlurmCommands
-from heldout_control.site import SlurmSettings
+from heldout_control.site import Site, SlurmSettings
 from heldout_control.transport.base import Local
 from office import Office, changed
 from rig import ECHO_MODEL, Desk, until
@@ -233,6 +233,30 @@ def test_sbatch_gets_the_plans_resources_and_our_options_override_the_sites():
         "--mem=1025M",
         "--gres=gpu:2",
     ]
+
+
+@pytest.mark.parametrize(
+    ("options", "resources", "cpus"),
+    [
+        (["--mem-per-cpu=1G"], {}, None),
+        (["--mem-per-cpu=1G"], {"memory": 2**31 + 1}, 3),
+        (["--mem-per-cpu=1G"], {"memory": 2**31, "cpus": 8}, 8),
+        (["--mem-per-cpu", "512"], {"memory": 2**31}, 4),
+        (["--mem-per-cpu=1", "--mem-per-cpu=1048576kb"], {"memory": 2**31}, 2),
+        (["--mem-per-cpu=0"], {"memory": 2**31}, None),
+    ],
+)
+def test_a_site_with_mem_per_cpu_gets_no_mem_and_cpus_enough(options, resources, cpus):
+    plain = sbatch(Resources(cpus=cpus), whole_memory=False)
+    assert sbatch(Resources(**resources), options=options) == ["sbatch", *options, *plain[1:]]
+
+
+def test_the_first_release_is_not_shown_an_option_that_its_pyslurm_driver_refuses():
+    for driver, shown in (("pyslurm", 1), ("commands", 2)):
+        options = ["--qos=a", "--mem-per-cpu=1G"]
+        slurm = SlurmSettings(partition="p", driver=driver, options=options)
+        site = Site(version=1, name="s", kind="centre", spool="/s", policy="p", slurm=slurm)
+        assert site.for_first_release()["slurm"]["options"] == options[:shown]
 
 
 def test_results_that_cannot_be_stored_still_leave_a_signed_statement(trip):

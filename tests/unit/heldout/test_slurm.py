@@ -141,6 +141,18 @@ def test_partitions(release):
     }
 
 
+@pytest.mark.parametrize(("word", "whole"), [("TOPO", True), ("MCS", False), ("LATER", False)])
+def test_a_job_or_partition_with_a_topology_segment_to_itself_has_whole_nodes(word, whole):
+    def edited(name):
+        return sample("26.05", name).replace("Exclusive=NODE", f"Exclusive={word}")
+
+    job = slurm.read_job(edited("job-exclusive-flag"))
+    assert (job.exclusive, job.sharing) == (whole, f"OverSubscribe=NO Exclusive={word}")
+    assert slurm.read_partitions(edited("partition"))["sandbox"].exclusive == whole
+    shared = edited("job-exclusive-flag").replace("OverSubscribe=NO", "OverSubscribe=OK")
+    assert not slurm.read_job(shared).exclusive
+
+
 def test_what_is_not_partitions_or_configuration():
     with pytest.raises(EvidenceError, match="no partition"):
         slurm.read_partitions("Partition x not found\n")
