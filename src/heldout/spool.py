@@ -1,6 +1,7 @@
-"""The spool: a folder on the shared file system, which anyone may read or change.
+"""The spool: a folder on the shared file system, whose content nobody trusts.
 
-`blobs/DIGEST` holds ciphertext, images and inputs. `runs/NONCE/` holds one run's messages.
+`blobs/DIGEST` holds ciphertext, images and inputs, and is closed to accounts that cannot add to it.
+`runs/NONCE/` holds one run's messages, which anyone may read.
 """
 
 from pathlib import PurePath

@@ -36,12 +36,20 @@ class Entry:
     age: float  # seconds since it last changed, by the site's clock
 
 
+@dataclass(frozen=True)
+class Access:
+    """A folder's mode, and whether it belongs to the account that we act as."""
+
+    mode: int
+    ours: bool
+
+
 class Transport(Protocol):
     """What the courier needs of a site: running commands, and reading and writing files.
 
     Every method raises OSError if the site cannot be reached, and may be called from any thread.
     Others can write to the spool, so no link is followed at a path's end, and no FIFO blocks. What
-    is made is readable by all, whatever the umask.
+    `put` makes is readable by all, whatever the umask.
     """
 
     def run(self, command: Sequence[str], stdin: str = "") -> subprocess.CompletedProcess[str]:
@@ -62,10 +70,17 @@ class Transport(Protocol):
     def remove(self, path: PurePosixPath) -> None:
         """Remove a file, or a folder with all below it, if it exists."""
 
-    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> bool:
+    def append(self, path: PurePosixPath, offset: int, piece: bytes, mode: int = 0o600) -> bool:
         """Write a piece at an offset, and return whether it was written.
 
-        Nothing is written if that would leave a hole or reach another file.
+        Nothing is written if that would leave a hole or reach another file. A new file gets `mode`,
+        and a folder that is made for it is ours alone.
+        """
+
+    def restrict(self, folder: PurePosixPath) -> Access | None:
+        """Close a folder of ours to whoever cannot write to it, and say how it then stands.
+
+        Nothing is changed through a link. Returns None if there is no such folder.
         """
 
     def rename(self, path: PurePosixPath, target: PurePosixPath) -> None:
@@ -86,11 +101,15 @@ class SpoolBlobs:
 
     Each sender has pieces of their own, so that none spoils another's. Two processes of one sender
     write the same bytes to the same places. Whoever ends first ends the transfer for all.
+
+    Only those who may add files can read them. That is the submitting account, which the job runs
+    as, unless the centre has let a group write to the folder.
     """
 
     def __init__(self, transport: Transport, folder: PurePosixPath, sender: str = "") -> None:
         self._transport, self._spool = transport, folder
         self._sender = sha256((sender or f"{os.getuid()}@{socket.gethostname()}").encode())[:16]
+        self._restricted = False
 
     def _partial(self, digest: str) -> PurePosixPath:
         return spool.blob(self._spool, f"{digest}.{self._sender}.partial")
@@ -100,6 +119,9 @@ class SpoolBlobs:
 
     def held(self, digest: str) -> Held:
         """Say how much of the file has arrived."""
+        if not self._restricted:  # the first release left the folder open to all
+            self._transport.restrict(self._partial(digest).parent)
+            self._restricted = True
         sizes = self._sizes(digest)
         size = sizes.get(digest, sizes.get(self._partial(digest).name, 0))
         return Held(size=size, whole=digest in sizes)
@@ -129,11 +151,27 @@ class SpoolBlobs:
 
     def _append(self, digest: str, offset: int, piece: bytes) -> None:
         partial = self._partial(digest)
-        if self._transport.append(partial, offset, piece) or self.held(digest).whole:
+        mode = 0o600 if offset else self._mode_in(partial.parent)
+        if self._transport.append(partial, offset, piece, mode) or self.held(digest).whole:
             return
         self._transport.remove(partial)
-        if not self._transport.append(partial, offset, piece):
+        if not self._transport.append(partial, offset, piece, mode):
             raise InputError("what had arrived of the file is gone from the spool. Send it again.")
+
+    def _mode_in(self, folder: PurePosixPath) -> int:
+        """Return the mode at which the folder's other writers, and nobody else, can read a file."""
+        found = self._transport.restrict(folder)
+        if not found or (found.ours and not found.mode & 0o022):
+            return 0o600
+        if found.mode & stat.S_IWOTH or found.mode == _closed(found.mode):
+            return 0o644
+        if found.mode & stat.S_ISGID and found.mode & stat.S_IWGRP:
+            return 0o640
+        raise PermissionError(
+            errno.EACCES,
+            f"{folder} is not this account's own, and others could read images and weights there. "
+            "Its owner must let the senders' group write to it, and run chmod o-rwx on it",
+        )
 
     def commit(self, digest: str) -> None:
         """Name the file if it has this digest. Otherwise drop it, and raise InputError."""
@@ -227,22 +265,37 @@ class Local:
             else:
                 Path(path).unlink(missing_ok=True)
 
-    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> bool:
+    def restrict(self, folder: PurePosixPath) -> Access | None:
+        with self._acting():
+            # It may be a link, or another account's, or on a read-only file system.
+            with suppress(OSError), _opened_folder(folder) as descriptor:
+                mode = stat.S_IMODE(os.fstat(descriptor).st_mode)
+                if mode != _closed(mode):
+                    os.fchmod(descriptor, _closed(mode))
+            try:
+                found = os.stat(folder)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+        uid = self._account.pw_uid if self._account else os.geteuid()
+        return Access(stat.S_IMODE(found.st_mode), found.st_uid == uid)
+
+    def append(self, path: PurePosixPath, offset: int, piece: bytes, mode: int = 0o600) -> bool:
         flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK | (0 if offset else os.O_CREAT)
         with self._acting():
-            _make_folder(Path(path.parent))
+            _make_folder(Path(path.parent), 0o700)
             try:
                 with suppress(FileNotFoundError):
                     if not stat.S_ISREG(os.lstat(path).st_mode):
                         return False
-                descriptor = os.open(path, flags, 0o644)
+                descriptor = os.open(path, flags, mode)
             except FileNotFoundError:
                 return False
             with open(descriptor, "wb") as file:
                 found = os.fstat(descriptor)
                 if not stat.S_ISREG(found.st_mode) or found.st_nlink != 1 or found.st_size < offset:
                     return False
-                os.fchmod(descriptor, 0o644)
+                if not offset:
+                    os.fchmod(descriptor, mode)
                 file.seek(offset)
                 file.write(piece)
         return True
@@ -308,13 +361,20 @@ def _is_folder(path: PurePosixPath) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _make_folder(folder: Path) -> None:
+def _closed(mode: int) -> int:
+    """A folder's mode without the rights of those who cannot write to it."""
+    if mode & stat.S_IWOTH:
+        return mode
+    return mode & ~(0o007 if mode & stat.S_IWGRP else 0o077)
+
+
+def _make_folder(folder: Path, mode: int = 0o755) -> None:
     if not folder.is_dir():
         _make_folder(folder.parent)
         with suppress(FileExistsError):
-            folder.mkdir(0o755)
+            folder.mkdir(mode)
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
-                os.fchmod(descriptor, stat.S_IMODE(os.fstat(descriptor).st_mode) | 0o755)
+                os.fchmod(descriptor, stat.S_IMODE(os.fstat(descriptor).st_mode) | mode)
             finally:
                 os.close(descriptor)

@@ -14,7 +14,7 @@ from pathlib import PurePosixPath
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_control.site import SSH_HOST
-from heldout_control.transport.base import KEPT_VARIABLES, SECONDS, Entry
+from heldout_control.transport.base import KEPT_VARIABLES, SECONDS, Access, Entry
 from heldout_control.transport.ssh_session import Session
 
 _HASH_SECONDS = 6 * 3600  # ssh itself notices a dead connection meanwhile
@@ -77,8 +77,25 @@ class Ssh:
     def remove(self, path: PurePosixPath) -> None:
         self._on(path, 'rm -rf "$p"')
 
-    def append(self, path: PurePosixPath, offset: int, piece: bytes) -> bool:
-        script = f"""mkdir -p "${{p%/*}}/"
+    def restrict(self, folder: PurePosixPath) -> Access | None:
+        # The change fails for a link, for another account's folder, and on a read-only disk.
+        script = f"""ls -d "$p/" >/dev/null; set +e
+            (set -e; {_ENTER}
+            case $(stat -c %A .) in
+                ????????w?) ;; ?????w*) chmod o-rwx . ;; *) chmod go-rwx . ;;
+            esac) 2>/dev/null
+            stat -L -c "%a %u $(id -u)" "$p" """
+        try:
+            said = self._on(folder, script)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if not (found := re.fullmatch(rb"([0-7]{1,4}) ([0-9]+) ([0-9]+)\n", said)):
+            raise OSError(f"cannot read the mode of {self._host}:{folder}")
+        return Access(int(found[1], 8), found[2] == found[3])
+
+    def append(self, path: PurePosixPath, offset: int, piece: bytes, mode: int = 0o600) -> bool:
+        script = f"""mkdir -p "${{p%/*/*}}/"; umask 077; mkdir -p "${{p%/*}}/"
+            umask {0o777 & ~mode:o}
             if [ {offset:d} -gt 0 ] || [ -e "$p" ] || [ -h "$p" ]; then
                 set -- $(stat -c '%h %s %F' "$p")
                 [ "$1 $3" = "1 regular" ] && [ "$2" -ge {offset:d} ] || {{ echo unfit; exit; }}

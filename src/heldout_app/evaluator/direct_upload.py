@@ -28,7 +28,7 @@ def send(home: Home, paths: list[Path], target: str, report: Reporter) -> tuple[
 
 
 def _source(home: Home, path: Path, report: Reporter) -> artifacts.Source:
-    """Anybody at the centre may read the spool."""
+    """Other accounts at the centre can read what is sent, so no plaintext may go."""
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name sealed data or a SIF.")
     plaintext_guard.keep_out(home.path, path)

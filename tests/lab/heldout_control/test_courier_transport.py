@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import stat
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
@@ -84,13 +85,72 @@ def test_files_go_to_and_fro_and_all_may_read_them(place):
     assert transport.read(path, 3, 4 << 20) == data[3 : 3 + (4 << 20)]
     assert transport.read(path, len(data) - 1, 9) == data[-1:]
     assert transport.digest(path) == sha256(data)
-    place.send()
     made = [place.seen, *place.seen.rglob("*")]
     modes = {(found.is_dir(), stat.S_IMODE(found.stat().st_mode)) for found in made}
     assert modes == {(True, 0o755), (False, 0o644)}
     transport.remove(path.parent)
     with pytest.raises(FileNotFoundError):
         transport.read(path, 0, 1)
+
+
+def modes(folder):
+    return [oct(stat.S_IMODE(path.stat().st_mode))[2:] for path in (folder, *folder.iterdir())]
+
+
+def test_images_and_weights_are_closed_to_others_from_their_first_byte(place):
+    place.blobs.append(DIGEST, 0, DATA[:9])
+    assert modes(place.seen / "blobs") == ["700", "600"]
+    place.send()
+    assert modes(place.seen / "blobs") == ["700", "600"]
+    assert modes(place.seen)[0] == "755"
+    (place.seen / "blobs").chmod(0o755)  # as the first release left it
+    assert SpoolBlobs(place.transport, place.path).held(DIGEST).whole
+    assert modes(place.seen / "blobs")[0] == "700"
+
+
+def test_no_mode_is_changed_through_a_link(place):
+    place.transport.put(place.path / "elsewhere/file", b"")
+    (place.seen / "elsewhere/file").unlink()
+    (place.seen / "blobs").symlink_to("elsewhere")
+    place.send()
+    assert modes(place.seen / "elsewhere") == ["755", "600"]
+
+
+@pytest.mark.parametrize("way", ["local", "ssh"])
+@pytest.mark.parametrize(
+    ("owner", "mode", "readers"),
+    [
+        ("heldout-job:auditor", "755", []),
+        ("heldout-job:auditor", "775", ["auditor"]),
+        ("auditor:heldout-job", "770", ["auditor"]),
+        ("root:heldout-job", "2775", []),
+        ("root:heldout-job", "775", None),
+    ],
+)
+def test_only_accounts_that_may_add_files_can_read_them(centre, way, owner, mode, readers):
+    """The submitting account sends. With no `readers`, the file could not be kept from others."""
+    spool = centre.sh("mktemp -d -p /run/lab/spool")
+    centre.sh(f"cd {spool}; chmod 755 .; mkdir blobs; chown {owner} blobs; chmod {mode} blobs")
+    program = f"""import pathlib
+from heldout_control.storage.file_store import upload
+from heldout_control.transport.base import Local, SpoolBlobs
+blobs = SpoolBlobs(Local("heldout-job"), pathlib.PurePosixPath("{spool}"))
+upload(blobs, "{DIGEST}", lambda write: write({DATA!r}))"""
+    said = ""
+    try:
+        if way == "ssh":
+            Place(centre.ssh, spool, None).send()
+        else:
+            said = centre.attempt(shlex.join([sys.executable, "-c", program])).stderr
+    except PermissionError as error:
+        said = str(error)
+    if readers is None:
+        assert ("chmod o-rwx" in said, centre.sh(f"ls {spool}/blobs")) == (True, "")
+        return
+    read = f"head -c1 {spool}/blobs/{DIGEST}"
+    users = ("heldout-job", "auditor", "other")
+    able = [user for user in users if centre.attempt(read, user=user).returncode == 0]
+    assert (said, able) == ("", ["heldout-job", *readers])
 
 
 def test_a_command_gets_its_words_and_its_input_and_no_stray_variables(place, monkeypatch):
