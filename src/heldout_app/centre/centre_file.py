@@ -32,7 +32,8 @@ def _like(pattern: str, wording: str) -> AfterValidator:
 
 
 _PART = r"/(?!\.\.?(/|$))[\w.+@-]"
-_HOSTS = r"\w([\w.-]|\[\d+(-\d+)?(,\d+(-\d+)?)*\])*"
+_HOSTS = r"\w([\w.-]|\[\d{1,20}(-\d{1,20})?(,\d{1,20}(-\d{1,20})?)*\])*"
+GROUP_NAME = r"(?!(?i:all)$)\w[\w.@-]{0,63}"  # to Slurm, ALL is everybody
 _PLAIN = "an absolute path of letters, digits and . _ + @ -"
 # A model gets the runner's GPU groups, and these lead to root or to the node's secrets.
 _POWERFUL = ("root", "adm", "admin", "disk", "docker", "kmem", "lxd", "shadow", "sudo", "wheel")
@@ -48,7 +49,7 @@ Script = Annotated[
         f"the site's own script: {_PLAIN}, with * in its last part at most",
     ),
 ]
-Group = Annotated[str, _like(r"[A-Za-z_][\w.-]{0,31}", "a Unix group's name")]
+Group = Annotated[str, _like(GROUP_NAME, "a Unix group's name")]
 GpuGroup = Annotated[
     Group,
     _like(rf"(?!({'|'.join(_POWERFUL)})$).*", "a group that owns only devices, such as video"),
@@ -58,6 +59,7 @@ Partition = Annotated[Word, _like(r"(?i)(?!default$).*", "a name other than Slur
 
 class Slurm(Format):
     nodes: Annotated[str, _like(rf"{_HOSTS}(,{_HOSTS})*", "a host list, such as gpu[01-04],big1")]
+    groups: list[Group] = []  # that may use the partition; by default, one for each user
     prologs: list[Script] = []  # the site's own, in the order in which they run
     epilogs: list[Script] = []
     listed: bool = False  # this Slurm takes several Prolog and Epilog lines

@@ -10,8 +10,9 @@ from heldout import files, shipped
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
-from heldout_app.centre import base_image
+from heldout_app.centre import base_image, partition_groups
 from heldout_app.centre.centre_file import Centre
+from heldout_app.progress import warn
 from heldout_node import install, node_policy
 from heldout_node.settings import IDLE_SECONDS
 from heldout_node.setup.changes import CODE, OPTIONS
@@ -73,6 +74,7 @@ def _fragment(centre: Centre) -> str:
     hours, minutes = divmod(-(-centre.max_seconds // 60) + _MARGIN_MINUTES, 60)
     limit = f"MaxTime={hours // 24}-{hours % 24:02}:{minutes:02}:00"
     rest = re.sub(r"MaxTime=\S+", limit, partition.split(maxsplit=2)[2])
+    rest += f" AllowGroups={','.join(partition_groups.allowed(centre))}"
     names = dict.fromkeys(centre.partitions)
     lines = [f"PartitionName={name} Nodes={centre.slurm.nodes} {rest}" for name in names]
     changes = {partition: "\n".join(lines)}
@@ -117,4 +119,6 @@ def write(centre: Centre, folder: Path, code: bool, base: Path | None = None) ->
             content["node"] = _shipped("node")
         for name, text in content.items():
             files.write(staged / name, text.encode(), 0o755 if name in _PROGRAMS else 0o644)
+    for fault in partition_groups.faults(centre):
+        warn(fault)
     return [*content, *([f"{CODE}/"] if code else [])]

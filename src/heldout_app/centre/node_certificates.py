@@ -6,11 +6,14 @@ from heldout import files, statements
 from heldout.config import config_files
 from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.errors import InputError
+from heldout_app.centre import host_list
+from heldout_app.centre.centre_file import Centre
 from heldout_node.setup.enrolment import REQUEST, Request, read_key
 
 
-def read_requests(paths: list[Path], site: str) -> list[Request]:
+def read_requests(paths: list[Path], centre: Centre) -> list[Request]:
     """Any number to a file. A line may start with `NODE:`, as pdsh and clush print it."""
+    site, nodes = centre.site, centre.slurm.nodes
     found: dict[str, Request] = {}
     for path in paths:
         lines = config_files.read_text(path, "file of requests").splitlines()
@@ -36,6 +39,11 @@ def read_requests(paths: list[Path], site: str) -> list[Request]:
                 f"{other} and {request.node} have one key, so it was copied or is in their image. "
                 "Remove it there, and enrol each with --new-key."
             )
+    if outside := [node for node in found if not host_list.contains(nodes, node)]:
+        raise InputError(
+            f"{outside[0]} is not among the site's nodes, {nodes}. Remove its request, or add it "
+            "to slurm.nodes in the site file. If Slurm knows it by another name, enrol with --name."
+        )
     if not found:
         raise InputError("there is no request in that. Give what `enrol` printed on each node.")
     return list(found.values())

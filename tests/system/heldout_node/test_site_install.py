@@ -91,8 +91,10 @@ def image(tmp_path):
 
 def test_the_defaults_render_the_files_that_the_lab_installs(tmp_path):
     out = render(tmp_path, ("n[1-2]", "ALL"))
-    for name in ("prolog", "epilog", "slurm.conf", "sudoers", "subuid", "tmpfiles.conf"):
+    for name in ("prolog", "epilog", "sudoers", "subuid", "tmpfiles.conf"):
         assert (out / name).read_text() == (shipped.SLURM_CONF / name).read_text()
+    open_to_all = (shipped.SLURM_CONF / "slurm.conf").read_text().removesuffix("\n")
+    assert (out / "slurm.conf").read_text() == f"{open_to_all} AllowGroups=heldout-job\n"
     assert node_policy.read(out) == node_policy.read(shipped.SLURM_CONF) == node_policy.NodePolicy()
     ours, theirs = (
         Policy.parse(tomllib.loads((folder / "policy.toml").read_text()))
@@ -143,6 +145,8 @@ def test_a_slurm_with_lists_gets_ours_first(tmp_path):
         ("version = 1", 'version = 1\nnode_network = "no"', "line 2: node_network"),
         ("[node]", '[node]\ngpu_reset = ["nvidia-smi"]', "line 12: node.gpu_reset: should start"),
         ("[node]", '[node]\ngpu_reset = ["/bin/smi -r"]', "each argument as an item"),
+        ("[slurm]", '[slurm]\ngroups = ["a Default=YES"]', "line 7: slurm.groups.0"),
+        ("[slurm]", '[slurm]\ngroups = ["All"]', "line 7: slurm.groups.0"),
         ("[node]", '[node]\ngpu_groups = ["disk"]', "line 12: node.gpu_groups.0"),
         ("[node]", '[node]\ngpu_groups = ["a:b"]', "line 12: node.gpu_groups.0"),
     ],
@@ -364,6 +368,7 @@ def test_nodes_are_certified_renewed_and_revoked(nodes):
         (lambda a, b: [a.replace(" n1 ", " ../n1 ")], "line 1 of"),
         (lambda a, b: [a, "n2: command not found"], "line 2 of .* is not a request"),
         (lambda a, b: [""], "no request"),
+        (lambda a, b: [a, b.replace("n2:", "").replace(" n2 ", " n3 ")], "n3 is not among"),
     ],
 )
 def test_a_bad_request_certifies_nothing(nodes, change, said):

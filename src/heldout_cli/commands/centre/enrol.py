@@ -35,8 +35,8 @@ def certify_command(
 
     Whoever can add a line to REQUESTS becomes a node of the site: fetch them as root.
     """
-    site = centre_file.load(site_file).site
-    wanted = node_certificates.read_requests(list(requests), site)
+    centre = centre_file.load(site_file)
+    wanted = node_certificates.read_requests(list(requests), centre)
     output.mkdir(parents=True, exist_ok=True)
     signer, new = node_certificates.site_key(key)
     if new:
@@ -45,5 +45,5 @@ def certify_command(
     for request in wanted:
         public = node_certificates.certify(signer, request, expires, output)
         click.echo(f"{request.node}  {public.id}  {enrolment.validity(expires)}", err=True)
-    entry = TrustedSite(name=site, kind="centre", key=signer.public.text)
+    entry = TrustedSite(name=centre.site, kind="centre", key=signer.public.text)
     click.echo(trust_file.table(entry), nl=False)
