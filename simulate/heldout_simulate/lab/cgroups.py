@@ -27,8 +27,8 @@ class Cgroups:
         """Say where children of our own cgroups would lie. Nothing is made."""
         ours = {}
         for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            ours[controllers] = Path(path)
+            _, controllers, cgroup = line.split(":", 2)
+            ours[controllers] = Path(cgroup)
         folders = {}
         for line in Path("/proc/self/mountinfo").read_text().splitlines():
             _, _, _, top, place, *_, kind, _, options = line.split()
