@@ -12,11 +12,14 @@ import platform
 import re
 import shutil
 import stat
+import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from heldout import shipped
 from heldout.errors import InputError
@@ -25,6 +28,7 @@ from heldout_images import tools
 _SIF_ARCHITECTURES = {"x86_64": "2", "aarch64": "4", "ppc64le": "6", "s390x": "11"}
 # Several times faster than the default, gzip, both to build and to start from.
 _COMPRESSION = ("-comp", "zstd", "-Xcompression-level", "3")
+_PACKING = ("-all-root", "-no-xattrs", "-no-progress", "-exit-on-error", "-mem", "128M")
 _TRUNK = "without-app.squashfs"
 
 
@@ -67,11 +71,26 @@ def pack(root: Path, trunk: Path) -> None:
     _mksquashfs(root.parent, root.name, str(trunk.absolute()), *_COMPRESSION)
 
 
+def pack_tar(write: Callable[[IO[bytes]], None], trunk: Path) -> None:
+    """Pack the tar stream that `write` produces into a squashfs file, without unpacking it."""
+    program = _squashfs_tool("mksquashfs")
+    command = [str(program), "-", str(trunk), "-tar", "-root-mode", "755", *_COMPRESSION, *_PACKING]
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, env={}, stdin=subprocess.PIPE, stdout=log, stderr=log)
+        assert process.stdin
+        # If mksquashfs stops reading, its status and its log say why.
+        with suppress(BrokenPipeError), process:
+            write(process.stdin)
+        if process.wait():
+            log.seek(0)
+            raise tools.failure(program, "compress the image", log.read().decode(errors="replace"))
+
+
 def freeze(root: Path, attachments: dict[str, bytes]) -> Path:
     """Make a SIF of a whole root folder, beside it, with named data objects. Return its path."""
     scratch = root.parent
     pack(root, scratch / "squashfs")
-    return _sif(scratch, attachments)
+    return sif_of_squashfs(scratch, attachments)
 
 
 def build(folder: Path, output: Path, *, requirements: Path | None = None) -> None:
@@ -224,10 +243,11 @@ def _assemble(trunk: Path, scratch: Path) -> Path:
     shutil.copyfile(trunk, scratch / "squashfs")
     _mksquashfs(scratch, "app", "squashfs", "-keep-as-directory", "-no-recovery")
     shutil.rmtree(scratch / "app")
-    return _sif(scratch, {})
+    return sif_of_squashfs(scratch, {})
 
 
-def _sif(scratch: Path, attachments: dict[str, bytes]) -> Path:
+def sif_of_squashfs(scratch: Path, attachments: dict[str, bytes]) -> Path:
+    """Make a SIF in `scratch` of the file `scratch`/squashfs, with named data objects."""
     architecture = _SIF_ARCHITECTURES.get(platform.machine())
     if architecture is None:
         raise InputError(f"cannot build on {platform.machine()}. Use `apptainer build` there.")
@@ -275,5 +295,4 @@ def _squashfs_tool(name: str) -> Path:
 
 def _mksquashfs(scratch: Path, *arguments: str) -> None:
     program = _squashfs_tool("mksquashfs")
-    options = ["-all-root", "-no-xattrs", "-no-progress", "-exit-on-error", "-mem", "128M"]
-    tools.call([program, *arguments, *options], "compress the image", cwd=scratch, env={})
+    tools.call([program, *arguments, *_PACKING], "compress the image", cwd=scratch, env={})

@@ -17,8 +17,10 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 from heldout.errors import InputError
+from heldout.formats.base import printable
 
 SYSTEM_CACHE = Path("/var/cache/heldout")
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -80,8 +82,12 @@ def call(
     *,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    output: IO[bytes] | None = None,
 ) -> str:
-    """Run a set-up program and return its output. `purpose` completes "cannot ..."."""
+    """Run a set-up program and return its output, or write that to the file `output`.
+
+    `purpose` completes "cannot ...".
+    """
     if env is None:
         env = {**os.environ, "PATH": search_path()}
     try:
@@ -91,16 +97,22 @@ def call(
             env=env,
             umask=0o022,
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=output or subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
             errors="replace",
         )
     except OSError as error:
         raise InputError(f"cannot {purpose}: {command[0]}: {error.strerror}") from error
     if done.returncode != 0:
-        said = "\n".join((done.stderr.strip() or done.stdout.strip()).splitlines()[-8:])
-        raise InputError(f"cannot {purpose}: {Path(command[0]).name} said:\n{said}")
-    return done.stdout
+        raise failure(command[0], purpose, done.stderr.strip() or done.stdout or "")
+    return done.stdout or ""
+
+
+def failure(program: str | Path, purpose: str, said: str) -> InputError:
+    """The error for a program that failed, with the end of what it said."""
+    end = "\n".join(map(printable, said.strip().splitlines()[-8:]))
+    return InputError(f"cannot {purpose}: {Path(program).name} said:\n{end}")
 
 
 def search_path() -> str:

@@ -16,6 +16,7 @@ from heldout_app.progress import Reporter
 from heldout_control.interface import Receiver
 from heldout_control.storage.file_store import Write, upload
 from heldout_control.transport.base import SpoolBlobs
+from heldout_images import squashfs
 
 _PAGE = 4096
 
@@ -73,6 +74,11 @@ def image(
         source = file(path, what, report)
         if not sif.is_sif(path):
             raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
+        if squashfs.lacks_program(path, "/bin/sh"):
+            raise InputError(
+                f"{what} {path} has no /bin/sh, which starts every container. Convert its Docker "
+                "or OCI image with `heldout build`, which adds one, or build it again with a shell."
+            )
         return source
     if not folders:
         raise InputError(

@@ -17,12 +17,13 @@ from heldout_images import images
 
 if TYPE_CHECKING:
     from heldout_app.reproduce.image_build.build import Failed
+    from heldout_images.docker.registry import Reference
 
 _SHOWN_LINES = 30
 
 
 @click.command("build")
-@click.argument("what", metavar="RECIPE|FOLDER", type=PATH)
+@click.argument("source", metavar="RECIPE|FOLDER|ARCHIVE|REFERENCE", type=click.Path())
 @click.option("-o", "--output", required=True, type=PATH, help="The SIF to write.")
 @click.option(
     "--requirements",
@@ -39,15 +40,27 @@ _SHOWN_LINES = 30
 )
 @json_option
 def build_command(
-    what: Path, output: Path, requirements: Path | None, again: bool, seconds: int, as_json: bool
+    source: str, output: Path, requirements: Path | None, again: bool, seconds: int, as_json: bool
 ) -> int:
     """Build an image from a recipe.toml, or from a folder with an executable `run`.
+
+    Or convert a Docker or OCI archive, or a reference like docker://REGISTRY/NAME:TAG.
+    The SIF keeps its entry point, environment and working folder.
 
     Exit status 3: the recipe's set-up failed.
     """
     from heldout_app.reproduce.image_build import build
+    from heldout_images.docker import archive, registry
 
-    if what.is_dir() or not (what.is_file() or what.suffix == ".toml"):
+    what, in_registry = Path(source), source.startswith(registry.SCHEME)
+    facts: dict[str, object]
+    if in_registry or archive.is_archive(what):
+        if requirements:
+            raise InputError("--requirements is for a folder. A converted image gains no packages.")
+        digest, origin = _convert(registry.parse(source) if in_registry else what, output)
+        facts = {"digest": digest, "cached": False, "origin": origin}
+        line = f"Built {output} from {origin.get('pulled', what)}, image ID {origin['image_id']}"
+    elif what.is_dir() or not (what.is_file() or what.suffix == ".toml"):
         facts = {"digest": _build_folder(what, output, requirements), "cached": False}
         line = f"Built {output}"
     elif requirements:
@@ -68,6 +81,20 @@ def build_command(
     else:
         click.echo(line)
     return 0
+
+
+def _convert(source: "Path | Reference", output: Path) -> tuple[str, dict[str, str]]:
+    """Return the SIF's digest, and its record of where it came from."""
+    from heldout_images.docker.convert import convert
+
+    if isinstance(source, Path):
+        plaintext_guard.keep_out(default_path(), source)
+    output_paths.check_replaceable(output, sif.is_sif, "a SIF", "-o")
+    with progress.shown() as report:
+        converted = convert(source, output, report)
+    for note in converted.notes:
+        warn(f"{note}.")
+    return sif.digest_of(output), converted.origin
 
 
 def _build_folder(folder: Path, output: Path, requirements: Path | None) -> str:
