@@ -7,7 +7,7 @@ SNAPSHOT := import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.
 	cache_dir=sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 EXAMPLE := PATH="$(abspath $(BIN)):$$PATH" sh
 
-.PHONY: example-sst2 example-llm example-paper
+.PHONY: example-sst2 example-llm example-llama.cpp example-paper
 
 example-paper: .venv/runtime
 	$(BIN)/python examples/paper/review.py
@@ -24,6 +24,21 @@ example-sst2: .venv/runtime $(EX)/sst2.sif $(EX)/sst2.weights $(EX)/transformers
 example-llm: .venv/runtime $(EX)/llm.weights \
 		$(foreach name,transformers-serve lm-eval inspect,$(EX)/$(name).sif $(EX)/$(name).venv/ready)
 	$(EXAMPLE) examples/llm/compare.sh $(EX)
+
+# The same build of llama.cpp that `test-servers` uses.
+LLAMA := build/servers/llama
+
+example-llama.cpp: .venv/runtime $(EX)/llama.cpp.tar $(EX)/smollm2.gguf
+	$(EXAMPLE) examples/llama.cpp/compare.sh $(EX) $(LLAMA)/bin/llama-server
+
+$(EX)/llama.cpp.tar: examples/llama.cpp/make_archive.py $(LLAMA)/installed | .venv/runtime
+	mkdir -p $(EX)
+	$(BIN)/python $< $(LLAMA) $@
+
+$(EX)/smollm2.gguf: examples/llama.cpp/write_gguf.py examples/llama.cpp/requirements.txt
+	$(PYTHON) -m venv --clear $(EX)/gguf.venv
+	$(EX)/gguf.venv/bin/pip install --quiet --no-compile -r $(word 2,$^)
+	$(EX)/gguf.venv/bin/python $< $(MODEL_llm) $(EX)/hub $@
 
 $(EX)/sst2.sif: $(wildcard examples/sst2/model/*) $(TORCH) | .venv/runtime
 	mkdir -p $(EX)
