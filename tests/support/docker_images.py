@@ -17,7 +17,7 @@ OCI = "application/vnd.oci.image"
 
 # Says how it was started. With the argument `serve`, it then serves its working folder's files.
 _SERVER = rb"""#!/opt/busybox sh
-printf '\0cwd %s\0' "$(pwd -P)"
+printf 'cwd %s\0' "$(pwd -P)"
 printf 'arg %s\0' "$0" "$@"
 /opt/busybox xargs -0 /opt/busybox printf 'env %s\0' </proc/$$/environ
 [ "$1" != serve ] || exec /opt/busybox httpd -f -p "127.0.0.1:$HELDOUT_PORT"

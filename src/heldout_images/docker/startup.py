@@ -66,8 +66,8 @@ def furnish(tree: Tree, settings: Settings, labels: dict[str, str]) -> list[str]
     if left_out:
         notes.append(f"these variables cannot be set, and are left out: {', '.join(left_out)}")
     if not _is_program(tree, "/bin/sh"):
-        tree.folder("/bin").entries["sh"] = File(_static_shell(), executable=True)
-        notes.append("the image has no /bin/sh, so Debian's static bash is added as that")
+        _add_shell(tree)
+        notes.append("the image has no /bin/sh, so a small one is added")
     _check_machine(tree, "/bin/sh")
     if not (command := [*entrypoint, *settings.cmd]):
         notes.append("the image has no entry point, so a plan must give it a command")
@@ -130,9 +130,19 @@ def _make_mount_points(tree: Tree) -> list[str]:
     return notes
 
 
-def _static_shell() -> bytes:
-    """Not BusyBox, whose shell prefers its own commands to the image's programs."""
-    return (tools.debian(["bash-static"]) / "usr/bin/bash-static").read_bytes()
+def _add_shell(tree: Tree) -> None:
+    """Add the dash of Debian's initramfs, which has a C library of its own under a unique name.
+
+    A static bash would load the image's name-service modules, which are for another C library.
+    BusyBox prefers its own commands to the image's, and mksh holds a descriptor that is refused.
+    """
+    debian = tools.debian(["klibc-utils", "libklibc"]) / "usr/lib"
+    tree.folder("/bin").entries["sh"] = File(
+        (debian / "klibc/bin/sh").read_bytes(), executable=True
+    )
+    for library in debian.glob("klibc-*.so"):
+        for folder in ("/lib", "/usr/lib"):  # Debian's releases differ in where it is sought
+            tree.folder(folder).entries[library.name] = File(library.read_bytes(), executable=True)
 
 
 def _is_program(tree: Tree, path: str) -> bool:
