@@ -2,6 +2,7 @@
 
 import tempfile
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 from heldout import shipped
@@ -13,16 +14,23 @@ from heldout_app.progress import Reporter
 from heldout_images import images
 
 _DIGITS = shipped.EXAMPLES / "digits"
+# These digits are public, so their terms can admit any laptop.
+ANY_HOST: tuple[Allowance, ...] = ("swap", "core-dumps", "visible-processes")
 
 
-def submit(home: Home, report: Reporter) -> int:
+def prepare(home: Home, folder: Path, report: Reporter, allow: Sequence[Allowance]) -> PlanFile:
+    """Seal the digits into `folder`, and return a plan whose paths start there."""
     plan = tomllib.loads((_DIGITS / "plan.toml").read_text())
     for role in ("model", "harness"):
-        folder = _DIGITS / plan[role]["image"]
-        plan[role]["image"] = str(images.cached_build(folder) if home.site.slurm else folder)
+        image = _DIGITS / plan[role]["image"]
+        plan[role]["image"] = str(images.cached_build(image) if home.site.slurm else image)
+    sealed = folder / plan["dataset"]["sealed"]
+    sealing.seal(home, _DIGITS / "data" / "heldout.csv", sealed, report, allow=allow)
+    return PlanFile.model_validate(plan)
+
+
+def submit(home: Home, report: Reporter, allow: Sequence[Allowance] = ANY_HOST) -> int:
+    """Seal the digits, submit their plan, and return the run's number."""
     with tempfile.TemporaryDirectory() as scratch:
-        sealed = Path(scratch, plan["dataset"]["sealed"])
-        # These digits are public, so their terms admit any laptop.
-        allow: tuple[Allowance, ...] = ("swap", "core-dumps", "visible-processes")
-        sealing.seal(home, _DIGITS / "data" / "heldout.csv", sealed, report, allow=allow)
-        return run_plan.submit_typed(home, PlanFile.model_validate(plan), Path(scratch), report)
+        plan = prepare(home, Path(scratch), report, allow)
+        return run_plan.submit_typed(home, plan, Path(scratch), report)

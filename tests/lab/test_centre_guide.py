@@ -84,13 +84,29 @@ def centre(tmp_path_factory):
 
 def test_the_guide_leads_to_a_verified_centre_run(centre):
     quick = "echo poll_seconds=0.25 >>.heldout/site.toml"
-    script = step(5).replace("heldout demo", f"{quick}; heldout demo")
+    script = step(5).replace("heldout site check", f"{quick}; heldout site check")
     said = centre.sh(f"/run/lab/bin/as operator sh -ec {shlex.quote(script)}")
     assert "example-centre" in said
     assert "accuracy" in said
+    assert "Level: centre" in said
+    assert "Proven: " in said
+    assert "network-switches (" not in said
     assert centre.sh(f"cut -d' ' -f5 {DESK}/requests | sort -u | wc -l") == "2"
     assert centre.sh("find /etc/heldout -name node.key -type f", "n1") == ""
     assert centre.attempt("cat /etc/heldout/node.key", "n1", "heldout-run").returncode == 1
+
+
+def test_without_hidepid_the_acceptance_run_is_refused(centre):
+    (command,) = (line for line in step(5).splitlines() if line.startswith("heldout demo"))
+
+    def remount(mode):
+        for node in ("n1", "n2"):
+            centre.sh(f"mount -o remount,hidepid={mode} /proc", node)
+
+    remount(0)
+    done = centre.attempt(f"/run/lab/bin/as operator {command}")
+    remount(2)
+    assert (done.returncode, "node-processes-visible" in done.stderr) == (3, True)
 
 
 def test_root_looks_for_no_library_where_the_original_python_lies(centre):
@@ -136,7 +152,7 @@ def test_with_only_the_two_scripts_left_slurm_drains_nothing(centre):
     hide = f"cp {BIN}/prolog {BIN}/epilog /tmp; mount -t tmpfs none /usr/local/lib/heldout"
     centre.sh(f"{hide}; mkdir {BIN}; cp /tmp/prolog /tmp/epilog {BIN}", "n1")
     centre.sh(f"mount -t tmpfs none /etc/heldout; mount -t tmpfs -o ro none {STATE}", "n1")
-    job = centre.submit(OURS)
+    job = centre.submit(OURS, user="operator")
     assert centre.finish(job) == ["pro", "epi-b", "epi-a"]
     centre.sh(f"umount /usr/local/lib/heldout /etc/heldout {STATE}", "n1")
     assert "JobState=COMPLETED" in centre.sh(f"scontrol show job {job}")

@@ -12,7 +12,7 @@ test-slurm-host: .venv/dev
 	$(BIN)/pytest $(END_TO_END) tests/slurm/test_accounting.py
 
 test-slurm-24.11: .venv/runtime
-	$(DEBIAN_13) -- $(END_TO_END) tests/slurm/test_epilog_list.py
+	$(DEBIAN_13) -- $(END_TO_END) tests/slurm/test_epilog_list.py tests/slurm/test_run_in_job.py
 
 test-pyslurm: .venv/runtime
 	$(if $(PYSLURM),,$(error Set PYSLURM to a wheel of pyslurm 24.11 for Debian 13))

@@ -24,20 +24,25 @@ def _home() -> Home:
 @click.command("demo")
 @click.option("--bundle", "output", type=PATH, help="Where to write it.  [default: in the home]")
 @click.option("--console", is_flag=True, help="Watch the run in a browser, and serve until Ctrl-C.")
+@click.option(
+    "--default-terms", is_flag=True, help="Seal with no --allow, as real data is, to test a site."
+)
 @json_option
-def demo_command(output: Path | None, console: bool, as_json: bool) -> int:
+def demo_command(output: Path | None, console: bool, default_terms: bool, as_json: bool) -> int:
     """Seal, run and verify the handwritten digits example."""
     if console:
         if output:
             raise InputError(
                 "with --console, the run's page offers the bundle. Leave out --bundle."
             )
+        if default_terms:
+            raise InputError("--default-terms tests a site, and needs no --console. Leave one out.")
         return _in_console(_home(), as_json)
     if output:
         output_paths.check_bundle_output(output)
     home = _home()
     with progress.shown() as report:
-        number = demo.submit(home, report)
+        number = demo.submit(home, report, () if default_terms else demo.ANY_HOST)
     result = wait_for_result(home, number, output or home.path / f"demo-{number}.zip")
     verdict = bundle_checks.verify(result.bundle, home.trust)
     if as_json:

@@ -12,10 +12,12 @@ from heldout import slurm, statements
 from heldout.crypto.keys import PrivateKey
 from heldout_app.centre.site_check import report
 from heldout_app.centre.site_check.cluster import Cluster, Visit
-from heldout_app.centre.site_check.findings import CLUSTER, Facts
+from heldout_app.centre.site_check.findings import CENTRE, CLUSTER, Facts
 from heldout_app.centre.site_check.gather import SCRIPT
+from heldout_app.centre.site_check.proof import Outcome
 from heldout_simulate.lab import layout
 from rig import HELDOUT, Desk, Lab, until
+from site_check_rig import check, nothing_left
 
 FACTS = "/run/lab/facts.sh"
 
@@ -25,13 +27,6 @@ def desk(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("home")) as lab:
         lab.path(FACTS).write_text(SCRIPT.read_text())
         yield Desk(tmp_path_factory.mktemp("desk"), lab)
-
-
-def check(desk, *options):
-    done = desk.heldout("site", "check", "--json", *options)
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
-    return result, {found["id"]: found for found in result["checks"]}
 
 
 def cluster(lab, partition="heldout"):
@@ -55,15 +50,10 @@ def judged(facts, cluster, visit=None):
     return {f.id: f for f in report.judge(facts, cluster, visit or Visit(), True).findings}
 
 
-def nothing_left(lab):
-    until(lambda: lab.sh("squeue --noheader") == "")
-    return not list(lab.path(layout.SPOOL).glob(".heldout-check-*"))
-
-
 def test_a_login_node_does_not_speak_for_a_compute_node(desk):
     result, found = check(desk)
     assert (result["level"], result["at_best"]) == ("simulated", "centre")
-    assert result["partition"] == "heldout"
+    assert (result["partition"], result["proven"]) == ("heldout", False)
     for name in ("compute-node", "fuse", "apptainer", "hidepid", "node-install", "spool"):
         assert found[name]["status"] == "unknown"
 
@@ -71,11 +61,12 @@ def test_a_login_node_does_not_speak_for_a_compute_node(desk):
 def test_a_job_finds_level_centre(desk):
     result, found = check(desk, "--job")
     assert result["level"] == "centre", [f for f in found.values() if f["blocks"]]
+    assert (result["proven"], result["allow"]) == (True, [])
     assert result["host"] in layout.NODES
     assert nothing_left(desk.lab)
     guide = (CHECKOUT / "docs/guides/centre.md").read_text()
     page = guide.partition("\n### Conditions\n")[2].partition("\n## ")[0]
-    assert set(re.findall(r"^\| `([a-z-]+)`", page, re.MULTILINE)) == set(found)
+    assert set(re.findall(r"^\| `([a-z-]+)`", page, re.MULTILINE)) == {*found, "operator-run"}
 
 
 def test_forced_sharing_and_a_spool_that_the_nodes_lack(desk):
@@ -107,6 +98,13 @@ def test_on_a_compute_node_it_needs_no_job(desk):
     command = f"env HELDOUT_HOME=/none {HELDOUT} site check --json --partition heldout"
     found = {f["id"]: f["status"] for f in json.loads(desk.lab.sh(command, "n2"))["checks"]}
     assert {found[name] for name in ("compute-node", "fuse", "hidepid", "sudo")} == {"passed"}
+    said = desk.lab.sh(f"{command.replace('--json', '')} --spool {layout.SPOOL}", "n2")
+    assert "This level is only expected" in said.splitlines()[1]
+
+
+def test_gpus_need_a_job(desk):
+    done = desk.heldout("site", "check", "--gpus", "1")
+    assert (done.returncode, "Add --job" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(("spool", "words"), [("/none", "no folder"), ("/tmp", "may have its own")])
@@ -120,6 +118,7 @@ def test_a_plain_account_on_a_bare_cluster_finds_level_operator(tmp_path):
         lab.sh("/run/lab/bin/parties")
         result = json.loads(lab.sh("/run/lab/bin/as operator heldout site check --job --json"))
         assert (result["level"], result["at_best"]) == ("operator", "operator"), result
+        assert not result["proven"]
         assert lab.sh("ls -A /run/lab/home/operator") == ""
     blocking = {found["id"] for found in result["checks"] if found["blocks"]}
     assert {"prolog", "epilog", "node-install", "hidepid"} <= blocking
@@ -166,19 +165,102 @@ def test_another_user_and_an_expired_certificate(desk):
     assert "expired" in judged(facts, cluster(desk.lab))["node-install"].detail
 
 
-def test_job_container_is_judged_by_what_a_job_sees(desk):
-    """The plugin's line is fed in. The private /run is real."""
-    real = cluster(desk.lab)
-    config = re.sub(
-        r"(JobContainer|Namespace)Type = .*", r"\1Type = job_container/tmpfs", real.config
-    )
-    contained, facts = replace(real, config=config), on_node(desk.lab)
-    assert judged(facts, contained)["job-container"].status == "unknown"
-    assert judged(facts, contained, Visit(facts))["job-container"].status == "failed"
-    script = f"#!/bin/sh\nunshare -Ur --mount --propagation slave sh {FACTS} /"
-    desk.lab.path("/run/lab/contained.sh").write_text(script)
-    facts = Facts(desk.lab.sh("srun --chdir=/ sh /run/lab/contained.sh", user="other"))
-    assert judged(facts, contained, Visit(facts))["job-container"].status == "passed"
+def configured(real, **settings):
+    """The lab's cluster, with lines fed in that its release of Slurm cannot print."""
+    kept = [line for line in real.config.splitlines() if line.split()[0] not in settings]
+    return replace(real, config="\n".join([*kept, *(f"{k} = {v}" for k, v in settings.items())]))
+
+
+def test_run_in_job_is_judged_by_what_a_job_sees(desk):
+    """The settings are fed in. The job's mounts are real, and made as Slurm makes them."""
+    contained = configured(cluster(desk.lab), JobContainerType="job_container/tmpfs")
+    in_job = configured(contained, PrologFlags="Alloc,Contain,RunInJob")
+
+    def seen(propagation):
+        script = f"unshare -Ur --mount --propagation {propagation} sh {FACTS} /"
+        facts = Facts(desk.lab.sh(f"srun --chdir=/ {script}", user="other"))
+        return [judged(facts, c, Visit(facts))["job-container"] for c in (contained, in_job)]
+
+    assert [found.status for found in seen("slave")] == ["passed", "passed"]
+    plain, named = seen("private")
+    assert (plain.status, named.status, named.blocks) == ("passed", "failed", CENTRE)
+    assert ("RunInJob" in named.setting, "Shared=true" in named.fix) == (True, True)
+    facts = on_node(desk.lab)
+    assert judged(facts, in_job)["job-container"].status == "unknown"
+    assert judged(facts, contained, Visit(facts))["job-container"].status == "unknown"  # no mark
+
+
+def test_an_old_slurm_and_a_short_epilog_are_named(desk):
+    real, facts = cluster(desk.lab), on_node(desk.lab)
+    found = judged(facts, configured(real, SLURM_VERSION="21.08.8-2"))["slurm-release"]
+    assert (found.status, found.blocks) == ("failed", CENTRE)
+    terabyte = on_node(desk.lab, "put /proc/meminfo 'MemTotal: 1073741824 kB'")
+    for setting in ("PrologEpilogTimeout", "EpilogTimeout"):
+        limited = configured(real, **{setting: 300})
+        found = judged(terabyte, limited)["epilog-time"]
+        assert (found.status, found.setting, found.blocks) == ("failed", setting, ())
+        assert "768 GiB" in found.detail
+        assert (
+            judged(terabyte, configured(real, **{setting: 900}))["epilog-time"].status == "passed"
+        )
+
+
+SYSTEMD = """put /etc/pam.d/common-session-noninteractive \
+    'session required pam_permit.so\\n-session optional pam_systemd.so\\n'"""
+WITH_SESSION = "edit /etc/sudoers.d/heldout 's/, !pam_session//'"
+LOGIND = "mount -t tmpfs none /run/systemd; mkdir /run/systemd/seats"
+
+
+@pytest.mark.parametrize(
+    ("setup", "status", "blocks"),
+    [
+        ([SYSTEMD, WITH_SESSION, LOGIND], "failed", CENTRE),
+        ([SYSTEMD, WITH_SESSION], "failed", ()),
+        ([SYSTEMD, LOGIND], "passed", ()),
+        ([WITH_SESSION, LOGIND], "passed", ()),
+    ],
+)
+def test_pam_systemd_is_named_unless_sudo_opens_no_session(desk, setup, status, blocks):
+    facts = on_node(desk.lab, "\n".join(["mkdir -p /run/systemd", *setup]))
+    found = judged(facts, cluster(desk.lab))["sudo-session"]
+    assert (found.status, found.blocks) == (status, blocks), found.detail
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "blocks", "words"),
+    [
+        (None, "failed", (), "not chosen node_network or allow_lists"),
+        ("node_network = false", "failed", (), "not chosen allow_lists"),
+        ("node_network = false\\nallow_lists = true", "passed", (), "allow_lists = true"),
+        ("node_network = 0", "failed", CENTRE, "is broken"),
+    ],
+)
+def test_a_site_that_has_not_chosen_about_its_network(desk, text, status, blocks, words):
+    file = "/etc/heldout/node-policy.toml"
+    setup = f"cp -a /etc/heldout /mnt; mount --bind /mnt/heldout /etc/heldout; rm -f {file}"
+    setup += f"; printf '{text}' >{file}; chmod 644 {file}" if text else ""
+    found = judged(on_node(desk.lab, setup), cluster(desk.lab))["network-switches"]
+    assert (found.status, found.blocks, words in found.detail) == (status, blocks, True)
+
+
+def test_an_ecl_that_no_run_can_match(desk):
+    rules = 'activated = true\\n[[execgroup]]\\nmode = "whitelist"\\ndirpath = "/opt"'
+    facts = on_node(desk.lab, f"put {layout.APPTAINER_PREFIX}/etc/apptainer/ecl.toml '{rules}'")
+    found = judged(facts, cluster(desk.lab))["apptainer-ecl"]
+    assert (found.blocks, 'dirpath = ""' in found.fix) == (CLUSTER, True)
+
+
+def test_a_run_that_succeeds_settles_what_the_facts_left_open(desk):
+    wrapped = configured(cluster(desk.lab), Prolog="/etc/slurm/wrapper")
+    wrapped = configured(wrapped, PreemptType="preempt/qos", PreemptMode="SUSPEND")
+    expected = report.judge(on_node(desk.lab), wrapped, Visit(), True)
+
+    def unknown(result):
+        return {found.id for found in result.findings if found.status == "unknown"}
+
+    assert {"prolog", "preemption"} <= unknown(expected)
+    assert unknown(expected.with_trial([Outcome("centre", "failed", "")])) == unknown(expected)
+    assert unknown(expected.with_trial([Outcome("centre", "passed", "")])) == {"preemption"}
 
 
 def test_slurms_own_settings(desk):

@@ -64,6 +64,12 @@ def account(tmp_path_factory):
         yield account
 
 
+def test_site_check_proves_the_level(account):
+    done = account.heldout("site", "check", "--job", "--json")
+    result = json.loads(done.stdout)
+    assert (result["level"], result["proven"]) == ("operator", True), done.stdout
+
+
 def test_it_gets_a_verified_run_that_says_what_it_rests_on(account):
     lab = account.lab
     assert lab.attempt("ls /etc/heldout /usr/local/lib/heldout /run/heldout", "n1").stdout == ""

@@ -1,1 +1,1 @@
-"""What level a host can reach. One script gathers the facts, and pure code judges them."""
+"""What level a host can reach. A script gathers facts, pure code judges them, and a run proves."""

@@ -1,5 +1,6 @@
 """Judges what a centre installs on a node."""
 
+import re
 from collections.abc import Iterator
 
 from heldout import bounded_toml, statements
@@ -8,6 +9,8 @@ from heldout.formats.node import Certificate
 from heldout.formats.policy import Policy
 from heldout_app.centre.site_check.findings import CENTRE, Condition, Facts, Finding
 from heldout_app.centre.site_check.kernel import proc_options
+from heldout_node.install import PREFIX
+from heldout_node.node_policy import FILE, NodePolicy
 from heldout_node.settings import CONFIG, PART_UIDS
 
 _INSTALLED = Condition(
@@ -20,11 +23,20 @@ _INSTALLED = Condition(
 
 
 def judge(facts: Facts, partition: str | None) -> Iterator[Finding]:
-    """Check the node's install and, if that is there, the runner's ids, group and sudo rule."""
+    """Check the node's install and, if that is there, the runner's account and the switches."""
     installed = _installed(facts, partition)
     yield installed
     if installed.status == "passed":
         yield from (_runner_ids(facts), _runner_group(facts), _sudo(facts))
+        yield from (_sudo_session(facts), _network_switches(facts))
+
+
+def policy_of(facts: Facts) -> Policy | None:
+    """Return the node's site policy, or None if it could not be read."""
+    try:
+        return Policy.parse(bounded_toml.loads(facts.get("policy") or ""))
+    except (HeldoutError, ValueError):
+        return None
 
 
 def _installed(facts: Facts, partition: str | None) -> Finding:
@@ -107,3 +119,50 @@ def _sudo(facts: Facts) -> Finding:
     if (tried := facts.get("try.sudo")) is None:
         return condition.unknown(f"{facts.get('user')} is not among the policy's users")
     return condition.holds(tried == "ok", "sudo lists the runner" if tried == "ok" else tried)
+
+
+def _sudo_session(facts: Facts) -> Finding:
+    condition = Condition(
+        "sudo-session",
+        "pam_systemd, !pam_session",
+        "pam_systemd moves the runner out of the job's cgroup, and so out of Slurm's limits.",
+        "Add !pam_session to the Defaults line in /etc/sudoers.d/heldout, or install again.",
+        CENTRE,
+    )
+    if not (stacks := facts.lines("pam.systemd")):
+        return condition.passed("sudo's PAM session has no pam_systemd")
+    loaded = f"sudo loads pam_systemd from {stacks[0]}"
+    if (rules := facts.get("sudo.rules")) is None:
+        return condition.unknown(f"{loaded}, and sudo did not list its rules")
+    # The runner's own defaults are listed after the general ones, and the last word counts.
+    general, _, specific = rules.partition("Runas and Command-specific")
+    own = re.findall(rf"Defaults!{re.escape(str(PREFIX))}/bin/runner\s.*", specific)
+    words = re.findall(r"!?\bpam_session\b", " ".join([general, *own]))
+    if words[-1:] == ["!pam_session"]:
+        return condition.passed("sudo opens no PAM session for the runner")
+    if not facts.get("logind"):
+        return condition.advice(f"{loaded}, which does nothing only while logind is not running")
+    return condition.failed(f"{loaded}, and the runner's rule lacks !pam_session")
+
+
+def _network_switches(facts: Facts) -> Finding:
+    condition = Condition(
+        "network-switches",
+        "node_network, allow_lists",
+        "Unless they are off, a dataset's own terms can put an evaluator's code on your network.",
+        "Set both to true or false at the top of the site file, then render and install again.",
+        CENTRE,
+    )
+    text = "" if facts.absent("node-policy") else facts.get("node-policy")
+    if text is None:
+        return condition.unknown(f"cannot read {FILE}")
+    try:
+        policy = NodePolicy.parse(bounded_toml.loads(text))
+    except (HeldoutError, ValueError) as error:
+        return condition.failed(f"{FILE} is broken, so the node refuses every run: {error}")
+    switches = {"node_network": policy.node_network, "allow_lists": policy.allow_lists}
+    if unset := [name for name, value in switches.items() if value is None]:
+        return condition.advice(
+            f"the site has not chosen {' or '.join(unset)}: unset means allowed"
+        )
+    return condition.passed(", ".join(f"{n} = {str(v).lower()}" for n, v in switches.items()))

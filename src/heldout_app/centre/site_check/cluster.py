@@ -1,17 +1,23 @@
 """Judges Slurm's configuration, the partition and the spool."""
 
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from heldout.formats.record import Job
 from heldout.slurm import PartitionFacts
+from heldout_app.centre.site_check import centre
 from heldout_app.centre.site_check.findings import CENTRE, CLUSTER, Condition, Facts, Finding
 from heldout_node.account import MEMORY
 from heldout_node.install import PREFIX
 
 _NETWORKED = re.compile(r"nfs|lustre|gpfs|beegfs|fhgfs|ceph|panfs|wekafs")
+_OLDEST_SLURM = (22, 5)
+_NO_TIME_LIMIT = 65534  # as Slurm prints an unset one
+_WIPE_BYTES_A_SECOND = 1 << 30  # an assumption
+_HOOK_SECONDS = 90  # for all but the wipe, when the spool is slow
 
 SLURM = Condition(
     "slurm",
@@ -69,7 +75,48 @@ def judge(cluster: Cluster, facts: Facts, visit: Visit, of_node: bool) -> Iterat
     yield from (_sharing(partition, visit.job), _preemption(cluster))
     node = facts if of_node else Facts("")
     yield from (_hook(cluster, "Prolog", node), _hook(cluster, "Epilog", node))
+    yield from (_release(cluster), _time_limit(cluster, node))
     yield from (_job_container(cluster, visit), _spool(facts, visit))
+
+
+def _release(cluster: Cluster) -> Finding:
+    condition = Condition(
+        "slurm-release",
+        "SLURM_VERSION",
+        "The prolog knows a heldout job by SLURM_JOB_COMMENT, which Slurm gives it from 22.05.",
+        "Upgrade Slurm to 22.05 or later.",
+        CENTRE,
+    )
+    version = cluster.values("SLURM_VERSION")[0]
+    if not (found := re.match(r"(\d+)\.(\d+)", version)):
+        return condition.unknown(f"cannot read the version {version}")
+    return condition.holds((int(found[1]), int(found[2])) >= _OLDEST_SLURM, f"version {version}")
+
+
+def _time_limit(cluster: Cluster, node: Facts) -> Finding:
+    # Slurm prints the second name where prolog and epilog have different limits.
+    setting = "EpilogTimeout" if cluster.values("EpilogTimeout") else "PrologEpilogTimeout"
+    policy, kilobytes = centre.policy_of(node), node.get("memory") or ""
+    memory = int(kilobytes) * 1024 if kilobytes.isdecimal() else 0
+    memory = memory * (policy.memory_percent if policy else 100) // 100
+    needed = _HOOK_SECONDS + math.ceil(memory / _WIPE_BYTES_A_SECOND)
+    condition = Condition(
+        "epilog-time",
+        setting,
+        "An epilog that Slurm ends in mid-wipe leaves data in node memory, and drains the node.",
+        f"Set {setting} to {needed} or more, or lower the policy's memory_percent.",
+        CENTRE,
+    )
+    limits = [int(value) for value in cluster.values(setting) if value.isdecimal()]
+    if not limits or limits[0] >= _NO_TIME_LIMIT:
+        return condition.passed("the epilog has no time limit")
+    if not memory:
+        unseen = replace(condition, fix="See compute-node.")
+        return unseen.unknown(f"{setting}={limits[0]}, and no node's memory was seen")
+    detail = (
+        f"{setting}={limits[0]}; full node memory ({memory / 2**30:.0f} GiB) may take {needed} s"
+    )
+    return (condition.passed if limits[0] >= needed else condition.advice)(detail)
 
 
 def _sharing(partition: PartitionFacts, job: Job | None) -> Finding:
@@ -121,21 +168,29 @@ def _job_container(cluster: Cluster, visit: Visit) -> Finding:
         "job-container",
         "JobContainerType",
         "A job with mounts of its own must still see the node memory that root mounts under /run.",
-        "Keep /run out of Dirs in job_container.conf, and keep it a shared mount.",
+        "Keep /run out of Dirs in job_container.conf.",
         CENTRE,
     )
     plugins = [p for p in cluster.values("JobContainerType", "NamespaceType") if "none" not in p]
     if not plugins:
         return condition.passed("jobs share the node's mounts")
-    if visit.facts is None:
-        return condition.unknown(f"{plugins[0]} is on; only --job shows what a job sees")
-    mount = visit.facts.mount("/run") or visit.facts.mount("/")
-    follows = any(word.startswith(("master:", "shared:")) for word in mount)
-    if not follows:
-        return condition.failed(f"under {plugins[0]}, the node's mounts do not reach a job's /run")
-    if not visit.facts.get("marked"):
-        return condition.unknown(f"under {plugins[0]}, the job saw no mark of our prolog's")
-    return condition.passed(f"under {plugins[0]}, the job's /run follows the node's")
+    under = f"under {plugins[0]}"
+    if "RunInJob" in "".join(cluster.values("PrologFlags")):
+        # Otherwise the job's mounts are copied after the prolog, and so include node memory.
+        condition = replace(
+            condition,
+            setting="PrologFlags=RunInJob, Shared",
+            why="With RunInJob, Slurm copies a job's mounts before the prolog mounts node memory.",
+            fix="Set Shared=true in job_container.conf or namespace.yaml, or remove RunInJob.",
+        )
+        if visit.facts is None:
+            return condition.unknown(f"{under}, only --job shows whether Shared=true")
+        mount = visit.facts.mount("/run") or visit.facts.mount("/")
+        if not any(word.startswith("master:") for word in mount):
+            return condition.failed(f"{under}, the node's later mounts do not reach a job's /run")
+    if visit.facts and not visit.facts.get("marked"):
+        return condition.unknown(f"{under}, the job saw no mark of our prolog's in /run")
+    return condition.passed(f"{under}, a job sees what the prolog mounts")
 
 
 def _spool(facts: Facts, visit: Visit) -> Finding:

@@ -6,7 +6,7 @@ on_path=$(command -v apptainer)
 PATH=/usr/bin:/bin:/usr/sbin:/sbin LC_ALL=C # as the runner has them
 export PATH LC_ALL
 exec 2>/dev/null
-ours=/usr/local/lib/heldout/bin config=/etc/heldout
+ours=/usr/local/lib/heldout/bin base=/usr/local/lib/heldout/base.sif config=/etc/heldout
 
 say() { printf '%s\n' "$2" | while IFS= read -r line; do printf '%s %s\n' "$1" "$line"; done; }
 output() { key=$1 && shift && text=$("$@") && say "$key" "$text"; }
@@ -46,6 +46,7 @@ for name in user/max_user_namespaces user/max_net_namespaces user/max_mnt_namesp
     contents "${name%/*}.${name#*/}" /proc/sys/$name
 done
 contents swaps /proc/swaps
+output memory awk '/^MemTotal:/ { print $2 }' /proc/meminfo
 contents mounts /proc/self/mountinfo
 contents subuid /etc/subuid
 contents subgid /etc/subgid
@@ -107,6 +108,8 @@ if [ -n "$apptainer" ]; then
     settings=$(printf '%s\n' "$built" | sed -n 's/^APPTAINER_CONF_FILE=//p')
     say apptainer.file "$settings"
     output apptainer.conf sed '/^ *#/d; /^ *$/d' "${settings:-/dev/null/none}"
+    contents ecl "$(printf '%s\n' "$built" | sed -n 's/^APPTAINER_CONFDIR=//p')/ecl.toml"
+    output base.objects ask_apptainer sif list $base
     output apptainer.libraries ldd "$helpers/starter"
     for name in squashfuse_ll squashfuse; do
         if [ -x "$helpers/$name" ] || has $name; then say apptainer.squashfuse $name; fi
@@ -120,7 +123,9 @@ done
 for file in $config/policy.toml $config/node.key $config/node-cert.json; do
     [ -e "$file" ] || say lacking "$file"
 done
+[ -e $base ] && say base $base
 contents policy $config/policy.toml
+contents node-policy $config/node-policy.toml
 contents certificate $config/node-cert.json
 runner=$(from_policy runner)
 if [ -n "$runner" ]; then
@@ -129,11 +134,26 @@ if [ -n "$runner" ]; then
     output runner.groups id -G "$runner"
     # sudo reports a stranger's question as an incident, so only these two ask.
     if [ "$(id -u)" = 0 ]; then
-        attempt sudo sudo -n -l -U "$(from_policy users | head -n 1)" -u "$runner" $ours/runner
+        submitter=$(from_policy users | head -n 1)
+        attempt sudo sudo -n -l -U "$submitter" -u "$runner" $ours/runner
+        output sudo.rules sudo -n -l -U "$submitter"
     elif from_policy users | grep -qxF "$(id -un)"; then
         attempt sudo sudo -n -l -u "$runner" $ours/runner
+        output sudo.rules sudo -n -l
     fi
 fi
+# pam_files NAME DEPTH: a service's PAM file, and those that its session stack includes.
+pam_files() {
+    for file in "/etc/pam.d/$1" "/usr/lib/pam.d/$1" "$1" ""; do [ -f "$file" ] && break; done
+    [ -n "$file" ] && [ "$2" -lt 8 ] || return
+    echo "$file"
+    awk '$1 == "@include" { print $2 } $1 ~ /^-?session$/ && $2 ~ /^(include|substack)$/ { print $3 }' \
+        "$file" | while read -r name; do pam_files "$name" $(($2 + 1)); done
+}
+(cd / && pam_files sudo 0) | while read -r file; do
+    grep -Eq '^[[:space:]]*-?session[^#]*pam_systemd\.so' "$file" && say pam.systemd "$file"
+done
+[ -d /run/systemd/seats ] && say logind yes # as pam_systemd itself tells
 if [ -n "$SLURM_JOB_ID" ] && [ -e "/run/heldout/jobs/$SLURM_JOB_ID" ]; then say marked yes; fi
 
 say spool "$spool"

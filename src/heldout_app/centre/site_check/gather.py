@@ -5,6 +5,7 @@ import secrets
 import shlex
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -16,7 +17,7 @@ from heldout.formats.plan import Resources
 from heldout_app.centre.site_check.cluster import Cluster, Visit
 from heldout_app.centre.site_check.findings import Facts
 from heldout_app.progress import Reporter
-from heldout_control.scheduler.base import JobRequest
+from heldout_control.scheduler.base import JobRequest, Status
 from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_control.site import SlurmSettings
 from heldout_control.transport.base import Transport
@@ -25,6 +26,19 @@ SCRIPT = Path(__file__).with_name("facts.sh")
 _UNSHARED = 97  # the job's exit status
 _JOB_SECONDS = 120
 _LATE_SECONDS = 60  # a network file system may show what the node wrote late
+
+
+def watch(scheduler: SlurmCommands, nonce: str, seconds: int, report: Reporter) -> Iterator[Status]:
+    """Yield a job's status, less and less often, until `seconds` have passed."""
+    deadline, pause, last = time.monotonic() + seconds, 0.1, ""
+    while (left := deadline - time.monotonic()) > 0:
+        if status := scheduler.observe([nonce]).get(nonce):
+            report(f"job {status.id} is {status.state} ({status.reason})", None)
+            yield status
+            if status.state != last:  # one change is soon followed by the next
+                pause, last = 0.1, status.state
+        time.sleep(min(pause, left))
+        pause = min(pause * 1.3, scheduler.poll_seconds)
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ class Gatherer:
         nodes = self._ask("scontrol", "show", "hostnames", cluster.partition.nodes)
         return not names.isdisjoint(nodes.split())
 
-    def visit(self, settings: SlurmSettings, seconds: int, report: Reporter) -> Visit:
+    def visit(self, settings: SlurmSettings, gpus: int, seconds: int, report: Reporter) -> Visit:
         """Run facts.sh in a job, and wait up to `seconds` for it.
 
         However this ends, the job is cancelled and its file removed.
@@ -88,7 +102,7 @@ class Gatherer:
         request = JobRequest(
             nonce=nonce,
             seconds=_JOB_SECONDS,
-            resources=Resources(),
+            resources=Resources(gpus=gpus),
             output=PurePosixPath("/dev/null"),
             needs_sif=False,
         )
@@ -115,21 +129,17 @@ class Gatherer:
         seconds: int,
         report: Reporter,
     ) -> Visit:
-        deadline, pause, state = time.monotonic() + seconds, 0.1, "not listed"
-        while (left := deadline - time.monotonic()) > 0:
-            if status := scheduler.observe([nonce]).get(nonce):
-                state = f"{status.state} ({status.reason})"
-                report(f"job {status.id} is {state}", None)
-                if slurm.is_finished(status.state):
-                    job = scheduler.describe(status.id, nonce)
-                    if job.exit_code == f"{_UNSHARED}:0":
-                        fault = f"job {job.id} could not write in {self.spool}"
-                        return Visit(job=job, fault=fault, unshared=True)
-                    if job.state == "COMPLETED" and (facts := self._written(file)):
-                        return Visit(facts, job)
-                    return Visit(job=job, fault=f"job {job.id} is {state}, and left no facts")
-            time.sleep(min(pause, left))
-            pause = min(pause * 1.3, scheduler.poll_seconds)
+        state = "not listed"
+        for status in watch(scheduler, nonce, seconds, report):
+            state = f"{status.state} ({status.reason})"
+            if slurm.is_finished(status.state):
+                job = scheduler.describe(status.id, nonce)
+                if job.exit_code == f"{_UNSHARED}:0":
+                    fault = f"job {job.id} could not write in {self.spool}"
+                    return Visit(job=job, fault=fault, unshared=True)
+                if job.state == "COMPLETED" and (facts := self._written(file)):
+                    return Visit(facts, job)
+                return Visit(job=job, fault=f"job {job.id} is {state}, and left no facts")
         return Visit(fault=f"after {seconds} s the job was {state}, so it was cancelled")
 
     def _written(self, file: PurePosixPath) -> Facts | None:

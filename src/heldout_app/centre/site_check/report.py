@@ -5,9 +5,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from heldout.formats.base import LEVELS, Level, printable
-from heldout_app.centre.site_check import centre, cluster, kernel, software
+from heldout_app.centre.site_check import centre, cluster, ecl, kernel, proof, software
 from heldout_app.centre.site_check.cluster import COMPUTE_NODE, SLURM, Cluster, Visit
 from heldout_app.centre.site_check.findings import Facts, Finding
+
+_PROOF = {
+    "simulated": "Try `heldout demo`.",
+    "operator": "Use --job after `heldout site account`.",
+    "centre": "Use --job.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,14 +40,31 @@ class Report:
         return self._highest("failed")
 
     @property
+    def proven(self) -> bool:
+        """Whether a trial run succeeded at `level`. Otherwise that level is only expected."""
+        return any(f.status == "passed" for f in self._run_findings())
+
+    def _run_findings(self) -> list[Finding]:
+        return [f for f in self.findings if f.id == proof.run_id(self.level)]
+
+    @property
     def allow(self) -> list[str]:
         """What a dataset's terms must allow, for a run at `level`."""
-        return sorted({f.allow for f in self.findings if f.allow and self.level in f.blocks})
+        return self.allow_at(self.level)
+
+    def allow_at(self, level: Level | None) -> list[str]:
+        """Return what a dataset's terms must allow, for a run at this level."""
+        return sorted({f.allow for f in self.findings if f.allow and level in f.blocks})
+
+    def with_trial(self, outcomes: list[proof.Outcome]) -> "Report":
+        """Return the report as it stands after the trial run."""
+        return replace(self, findings=list(proof.judge(self.findings, outcomes)))
 
     def json(self) -> dict[str, Any]:
         """Return the report as --json prints it."""
         return {
             "level": self.level,
+            "proven": self.proven,
             "allow": self.allow,
             "at_best": self.at_best,
             "host": self.host,
@@ -53,6 +76,10 @@ class Report:
         """Return the report for a terminal, with the findings grouped by how much they matter."""
         where = f"{self.host}, partition {self.partition}" if self.partition else self.host
         lines = [f"Level: {self.level or 'none'} ({where})"]
+        if self.proven:
+            lines += [f"Proven: {f.detail}." for f in self._run_findings()]
+        elif self.level:
+            lines.append(f"This level is only expected: no run has proven it. {_PROOF[self.level]}")
         if self.allow:
             lines.append(f"Only for data sealed with --allow {' --allow '.join(self.allow)}.")
         if self.at_best != self.level:
@@ -88,7 +115,8 @@ def judge(here: Facts, slurm: Cluster | str, visit: Visit, on_node: bool) -> Rep
     facts = visit.facts or here
     host = printable(facts.get("host") or "")
     partition = None if isinstance(slurm, str) else slurm.partition.name
-    found = [*kernel.judge(facts), *software.judge(facts), *centre.judge(facts, partition)]
+    found = [*kernel.judge(facts), *software.judge(facts), *ecl.judge(facts)]
+    found += centre.judge(facts, partition)
     if isinstance(slurm, str):
         return Report(host, None, [*found, SLURM.failed(slurm)])
     if seen := bool(visit.facts or (on_node and not visit.fault)):
