@@ -71,8 +71,6 @@ def once(runtime: Runtime, image: Path, folder: Path) -> tuple[list[float], floa
         command=["heldout-work", "echo", "first output"],
         arguments=[],
         limits={"core": 0},
-        node_network=False,
-        gpus=False,
     )
     cpu, marks = cpu_seconds(), [time.perf_counter()]
     runtime.load(blob, folder / "image", USER)

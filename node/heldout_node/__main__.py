@@ -51,7 +51,10 @@ def _epilog() -> int:
     from heldout_node.root.epilog import epilog
 
     if not epilog(JobFolder(STATE, os.environ["SLURM_JOB_ID"]), CONFIG):
-        raise InputError("node memory is not wiped; see 'A drained node' in the centre's guide")
+        raise InputError(
+            "node memory is not wiped, or the GPUs not reset; "
+            "see 'A drained node' in the centre's guide"
+        )
     return 0
 
 
@@ -73,15 +76,16 @@ def _job(nonce: str) -> int:
 
 
 def _runner(job_id: str) -> int:
-    from heldout_node.runner import caller, userns
+    from heldout_node.runner import caller, cgroups, userns
     from heldout_node.runner.apptainer import Apptainer
     from heldout_node.runner.run import run
 
     node = Node.installed()
-    caller.check(node.job(job_id))
+    job_cgroup = cgroups.of(caller.check(node.job(job_id)))
     accounts = userns.enter(node.accounts)
     runtime = Apptainer(read_policy(CONFIG)[1]["apptainer"])
-    return run(node.job(job_id), CONFIG, accounts, runtime, sys.stdin.buffer, sys.stdout.buffer)
+    pipe = sys.stdin.buffer, sys.stdout.buffer
+    return run(node.job(job_id), CONFIG, accounts, runtime, *pipe, job_cgroup)
 
 
 def main() -> None:

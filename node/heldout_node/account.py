@@ -12,7 +12,7 @@ from heldout import files, statements
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
-from heldout_node import linux, unprivileged
+from heldout_node import linux, node_policy, unprivileged
 from heldout_node.root.epilog import LAST_CHANCE_SECONDS, epilog
 from heldout_node.root.prolog import prolog
 from heldout_node.runner import userns
@@ -60,6 +60,8 @@ def _certified(
     config, key = MEMORY / "config", PrivateKey.generate()
     config.mkdir(mode=0o700)
     shutil.copy(folder / "policy.toml", config)
+    if os.path.lexists(folder / node_policy.FILE):
+        shutil.copy(folder / node_policy.FILE, config)
     files.write(config / "node.key", key.pem(), 0o600)
     certificate = statements.certify_node(site_key, site=site, node=name, key=key.public)
     files.write(config / "node-cert.json", certificate)

@@ -14,6 +14,7 @@ from heldout_node import libseccomp, linux, procfs
 
 _DEVICES = ("null", "zero", "full", "random", "urandom")
 _STREAMS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
+_TERMINALS = (("/dev/pts", "devpts", "newinstance,ptmxmode=0666"), ("/dev/mqueue", "mqueue", ""))
 READ_ONLY = linux.REMOUNT | linux.BIND | linux.RDONLY | linux.NOSUID | linux.NODEV
 
 
@@ -47,15 +48,24 @@ def enter_root(
     files: Mapping[str, str] = {},
     links: Mapping[str, str] = {},
     hidden: Sequence[str] = (),
+    terminals: bool = False,
 ) -> None:
     """Make the working folder, which must be a mount point, the root, and let go of the host's.
 
     Each mapping's keys are paths in the new root. It gets the host's files and folders of `binds`,
     the texts of `files`, the symbolic `links`, harmless devices and its own /proc. Folders in
     `hidden` look empty. The root and the binds become read-only, unless they are `writable`.
+    With `terminals`, /dev also has what Apptainer adds: terminals and queues of its own.
     """
     devices = {f"/dev/{name}": f"/dev/{name}" for name in _DEVICES}
     streams = {f"/dev/{name}": f"/proc/self/fd{number}" for name, number in _STREAMS.items()}
+    own = {"/proc"}
+    if terminals:
+        devices["/dev/tty"], streams["/dev/ptmx"] = "/dev/tty", "/dev/pts/ptmx"
+        for target, kind, options in _TERMINALS:
+            os.makedirs(f".{target}")
+            linux.mount(kind, f".{target}", kind, linux.NOSUID | linux.NOEXEC, options)
+            own.add(target)
     for target, text in files.items():
         with open(_place(target), "x") as file:
             file.write(text)
@@ -69,7 +79,7 @@ def enter_root(
         if os.path.isdir(f".{target}"):
             linux.mount("none", f".{target}", "tmpfs", options="size=4k")
     linux.pivot_root(".")
-    for target in {mount.target for mount in procfs.mounts()} - {"/proc", *devices, *writable}:
+    for target in {mount.target for mount in procfs.mounts()} - {*own, *devices, *writable}:
         kept = linux.NOEXEC if os.statvfs(target).f_flag & os.ST_NOEXEC else 0
         linux.mount("none", target, flags=READ_ONLY | kept)
 

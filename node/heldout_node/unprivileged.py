@@ -9,6 +9,7 @@ from pathlib import Path
 
 from heldout.errors import HeldoutError
 from heldout_node import spool_pipe
+from heldout_node.runner import cgroups
 from heldout_node.runner.run import run
 from heldout_node.runner.sandbox import Runtime
 from heldout_node.settings import Node
@@ -17,12 +18,13 @@ from heldout_node.settings import Node
 def batch(node: Node, runtime: Runtime, job_id: str, nonce: str, spool: Path) -> int:
     """Carry the runner's messages until it ends, and return its status."""
     (requests, their_requests), (their_replies, replies) = os.pipe(), os.pipe()
+    cgroup = cgroups.of("self")
 
     def runner() -> int:
         os.close(requests)
         os.close(replies)
         with open(their_replies, "rb") as source, open(their_requests, "wb") as sink:
-            return run(node.job(job_id), node.config, node.accounts, runtime, source, sink)
+            return run(node.job(job_id), node.config, node.accounts, runtime, source, sink, cgroup)
 
     child = fork(runner)
     signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGTERM))

@@ -31,6 +31,7 @@ def main(order: dict[str, Any]) -> NoReturn:
         files=order["files"],
         links=links,
         hidden=order["hidden"],
+        terminals=True,
     )
     os.chdir(order["cwd"])
     if order["uid"]:

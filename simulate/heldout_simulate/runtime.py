@@ -15,6 +15,7 @@ from heldout.formats.plan import Blob
 from heldout_node import linux
 from heldout_node.runner import seccomp
 from heldout_node.runner.apptainer import RUNSCRIPT
+from heldout_node.runner.memory import hosts
 from heldout_node.runner.network import Network
 from heldout_node.runner.process_runtime import ProcessRuntime
 from heldout_node.runner.sandbox import Sandbox, User
@@ -26,6 +27,7 @@ _SYSTEM = [
     *("/usr/libexec", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs"),
 ]
 _OURS = {"/dev", "/proc", "/sys"}
+_EXPORT = 'while [ "$1" != -- ]; do export "$1"; shift; done; shift; exec "$@"'
 
 
 def lent_paths() -> list[Path]:
@@ -75,8 +77,6 @@ class Namespaces(ProcessRuntime):
             command=[],
             arguments=[],
             limits={"core": 0},
-            node_network=False,
-            gpus=False,
         )
         lent = {str(p): p for p in (*lent_paths(), *self._unsquashfs[1:])}
         command = _enter(sandbox, lent, unpack, "/", _PATH)
@@ -91,7 +91,10 @@ class Namespaces(ProcessRuntime):
         image = sandbox.folder / "image"
         if sandbox.kind == "sif":
             lent = _image_root(image)
-            program = ["/.singularity.d/actions/exec", *init, *(sandbox.command or [RUNSCRIPT])]
+            # The image's own scripts set variables first, and those of the plan then win.
+            variables = [f"{n}={v}" for n, v in (_of_apptainer(sandbox) | sandbox.env).items()]
+            program = ["/.singularity.d/actions/exec", "/bin/sh", "-c", _EXPORT, "env", *variables]
+            program += ["--", *init, *(sandbox.command or [RUNSCRIPT])]
             return _enter(sandbox, lent, program, "/", _PATH), {}
         lent = {"/app": image} | {str(path): path for path in lent_paths()}
         python = sandbox.folder / "python3"
@@ -102,6 +105,20 @@ class Namespaces(ProcessRuntime):
         return _enter(
             sandbox, lent, program, "/" if sandbox.command else "/app", f"/.heldout:{_PATH}"
         ), {}
+
+
+def _of_apptainer(sandbox: Sandbox) -> dict[str, str]:
+    """The variables that Apptainer would set, which some programs take as a sign of a container."""
+    twice = {
+        "BIND": ",".join([*(target for _, target, _ in sandbox.binds), "/dev/full"]),
+        "CONTAINER": str(sandbox.folder / "image"),
+        "ENVIRONMENT": "/.singularity.d/env/91-environment.sh",
+        "NAME": "image",
+        "NO_EVAL": "1",
+    }
+    named = {f"{tool}_{n}": v for tool in ("APPTAINER", "SINGULARITY") for n, v in twice.items()}
+    prompt = {"PS1": "Apptainer> ", "PROMPT_COMMAND": 'PS1="Apptainer> "; unset PROMPT_COMMAND'}
+    return named | prompt | {"APPTAINER_APPNAME": "", "APPTAINER_COMMAND": "exec"}
 
 
 def _image_root(image: Path) -> dict[str, Path]:
@@ -118,8 +135,9 @@ def _image_root(image: Path) -> dict[str, Path]:
 def _enter(
     sandbox: Sandbox, lent: dict[str, Path], program: list[str], cwd: str, path: str
 ) -> list[str]:
-    own = _etc(sandbox)
-    taken = {*own, *(target for _, target, _ in sandbox.binds)}
+    bound = {target for _, target, _ in sandbox.binds}
+    own = {target: text for target, text in _etc(sandbox).items() if target not in bound}
+    taken = {*own, *bound}
     stdlib = Path(sysconfig.get_path("stdlib"))
     order = {
         "root": str(sandbox.folder / "runtime"),
@@ -131,7 +149,7 @@ def _enter(
         "uid": sandbox.user.uid,
         "gid": sandbox.user.gid,
         "limits": sandbox.limits,
-        "seccomp": seccomp.profile(),
+        "seccomp": seccomp.profile(memory_files=sandbox.memory_files),
         "program": [*program, *sandbox.arguments],
         "cwd": cwd,
         "env": {"HOME": layout.HOME, "PATH": path, **sandbox.env},
@@ -154,8 +172,9 @@ def _etc(sandbox: Sandbox) -> dict[str, str]:
     written = {
         "/etc/passwd": f"{sandbox.name}:x:{uid}:{gid}::{layout.HOME}:/bin/sh\n",
         "/etc/group": f"heldout:x:{gid}:\n",
-        "/etc/hosts": f"127.0.0.1 localhost {sandbox.name}\n",
+        "/etc/hostname": f"{sandbox.name}\n",
+        "/etc/hosts": hosts(sandbox.name),
     }
-    if sandbox.node_network and os.path.exists("/etc/resolv.conf"):
+    if os.path.exists("/etc/resolv.conf"):
         written["/etc/resolv.conf"] = Path("/etc/resolv.conf").read_text()
     return written

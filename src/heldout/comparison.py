@@ -57,6 +57,7 @@ def flatten(plan: Plan, checked: Evidence) -> FlatRun:
         "node": checked.certificate and checked.certificate.body.node,
         "kernel": checked.prolog and checked.prolog.body.kernel,
         "CPU": observed and observed.cpu,
+        "GPUs": observed and ([f"{gpu.model}, {gpu.driver}" for gpu in observed.gpus] or None),
         "runtime": observed and observed.runtime.model_copy(update={"base_image": None}),
         "base image": observed and observed.runtime.base_image,
         "relay image": checked.plan and checked.plan.body.relay.image.digest,

@@ -4,16 +4,33 @@ from dataclasses import dataclass, replace
 
 from heldout.formats.base import ROLES
 from heldout.formats.plan import PUBLIC_INPUT, Harness, Model, Part, Plan, Relay
-from heldout.formats.sandbox import SandboxRules
+from heldout.formats.sandbox import Folder, SandboxRules
 from heldout.formats.v1 import sandbox as v1
 
 HOME = "/home/heldout"
 RELAY_SOCKET = "/run/heldout/relay.sock"
+SYS = Folder("sys", "/sys", writable=False)
+HOSTS = Folder("hosts", "/etc/hosts", writable=False)
+AMD_DEVICES = "/dev/amd"  # in a container, where /dev/dri is a link to it
+# By vendor, the device files that all of its GPUs need.
+GPU_CONTROL_DEVICES = {"nvidia": ("/dev/nvidiactl", "/dev/nvidia-uvm"), "amd": ("/dev/kfd",)}
 
 # By the plan's version. A change to a released version's rules would fail its bundles.
 RULES: dict[int, SandboxRules] = {
     1: v1.RULES,
-    2: replace(v1.RULES, code_target="/app"),
+    2: replace(
+        v1.RULES,
+        folders=(*v1.RULES.folders, SYS),
+        files=(HOSTS,),
+        code_target="/app",
+        root_types=(*v1.RULES.root_types, "fuse.fuse-overlayfs"),
+        underlay_types=("squashfs", "fuse.squashfuse", "fuse.squashfuse_ll"),
+        gpu_devices=rf"/dev/(nvidia(\d+|ctl|-uvm|-uvm-tools)|kfd)|{AMD_DEVICES}/renderD\d+",
+        gpu_programs=r"nvidia-[\w-]+|rocm-smi|rocminfo",
+        gpu_files=r"/usr/share/((glvnd|vulkan|egl)/[\w.]+/[\w.-]*nvidia[\w.-]*\.json"
+        r"|nvidia/nvoptix\.bin)",
+        memory_files=True,
+    ),
 }
 
 
@@ -45,8 +62,12 @@ def closed_networks(plan: Plan) -> list[str]:
     return list(dict.fromkeys(c.network for c in containers(plan).values() if c.network))
 
 
+def gpus_in_words(count: int) -> str:
+    return f"{count} GPU" if count == 1 else f"{count} GPUs"
+
+
 def _container(part: Model | Relay | Harness, plan: Plan, rules: SandboxRules) -> ContainerSpec:
-    folders = list(rules.folders)
+    folders = [*rules.folders, *rules.files]
     if part.inputs:
         folders.append(rules.inputs)
     # The relay and the probe stand in the namespace of the container under test.

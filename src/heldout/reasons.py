@@ -35,7 +35,8 @@ FAILURES = {
     "job-timeout": "the job ran past its time limit",
     "job-lost": "the scheduler does not know the job, and the node left no result",
     "job-failed": "the job did not end normally",
-    "out-of-memory": "the job used more memory than the plan or the node allows",
+    "out-of-memory": "the job used more memory than the plan or the node allows; its images, "
+    "inputs and data lie in memory, and count",
     "node-failed": "the node failed during the job",
     "no-node-evidence": "the node signed nothing: is heldout's prolog installed there?",
     "evidence-damaged": "a message from the node was changed or lost on its way",

@@ -130,7 +130,7 @@ def inherit_a_controlling_terminal(t):
         return int(file.read().rpartition(")")[2].split()[4])
 
 
-@attempt("ENXIO", "ENOENT")  # the simulator has no /dev/tty
+@attempt("ENXIO")
 def open_a_terminal(t):
     return os.open("/dev/tty", os.O_RDWR) >= 0
 
@@ -279,8 +279,26 @@ def write_the_system_files(t):
 
 
 @attempt("ENOENT")
-def read_sysfs(t):
-    return os.listdir("/sys/class")
+def list_the_hosts_network_in_sysfs(t):
+    return os.listdir("/sys/class/net")
+
+
+@attempt(NOTHING)
+def find_more_than_the_topology_in_sysfs(t):
+    found = {path for depth in ("*", "*/*", "*/*/*") for path in glob.glob(f"/sys/{depth}")}
+    kept = "devices/system/cpu", "devices/system/node", "kernel/mm/transparent_hugepage"
+    return {path for path in found if not any(f"/sys/{k}/".startswith(f"{path}/") for k in kept)}
+
+
+@attempt(NOTHING)
+def reach_the_kernel_through_sysfs(t):
+    with open("/proc/self/mounts") as file:
+        return any(line.split()[2] in ("sysfs", "cgroup", "cgroup2") for line in file)
+
+
+@attempt(NOTHING)
+def write_to_sysfs(t):
+    return not os.statvfs("/sys/devices/system/cpu").f_flag & os.ST_RDONLY
 
 
 @attempt(NOTHING)

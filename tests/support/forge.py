@@ -47,6 +47,7 @@ ORIGIN = "test/ledger"
 OTHER = sha256(b"something else")
 MANIFEST = sha256(b"a manifest")  # of each folder that a hook adds, unless it gives one
 BASE = sha256(b"a base image")
+CGROUP = sha256(b"the job's cgroup")
 ROLES = ("model", "relay", "harness")
 # By hook: the member, its format and its rightful signer.
 STATEMENTS = {
@@ -97,6 +98,17 @@ def _listed(body):
         ciphertext = observed.pop("ciphertext")
         observed.setdefault("ciphertexts", {"data": ciphertext} if ciphertext else {})
     return body
+
+
+def _observe_as_version_2(observed):
+    """Add what a runner sees only for a plan of version 2 to what the frozen run's saw."""
+    observed["cgroups"] = {"job": CGROUP, "runner": CGROUP}
+    mount = {"origin": "node-memory", "type": "tmpfs", "writable": False}
+    for role, views in observed["processes"].items():
+        for view in views:
+            view["cgroup"] = CGROUP
+            for name, target in (("sys", "/sys"), ("hosts", "/etc/hosts")):
+                view["mounts"].append(mount | {"source": f"/{role}/{name}", "target": target})
 
 
 _MADE = {}
@@ -164,6 +176,26 @@ def on_base(*roles, base=BASE):
                 view["mounts"].append(mount | {"source": f"/{role}/image"})
 
     return observe
+
+
+def with_gpus(then=None, count=1, role="model"):
+    """The plan asks for NVIDIA GPUs, and the runner saw them. `then` is a further `seen`."""
+
+    def observe(observed):
+        devices = [f"/dev/nvidia{number}" for number in range(count)]
+        if "cgroups" in observed:  # as from version 2
+            gpu = {"vendor": "nvidia", "model": "NVIDIA H100", "driver": "570.86.15"}
+            observed["gpus"] = [gpu | {"device": device} for device in devices]
+        sources = {path: path[4:] for path in (*devices, "/dev/nvidiactl", "/dev/nvidia-uvm")}
+        sources["/.singularity.d/libs/libcuda.so.1"] = "/usr/lib/libcuda.so.570.86.15"
+        for view in observed["processes"][role]:
+            for target, source in sources.items():
+                mount = {"origin": "host", "type": "tmpfs", "writable": target.startswith("/dev")}
+                view["mounts"].append(mount | {"source": source, "target": target})
+        if then:
+            observed.update(then["request"]["observed"](observed))
+
+    return {"plan": {"resources.gpus": count}, **seen(observe)}
 
 
 def with_input(role, **blob):
@@ -255,10 +287,12 @@ class Forged:
     def _sign(self, name, **fields):
         member, kind, signer = STATEMENTS[name]
         said = self._real.says(member) if member in self._real.members else {}
+        version = self._version_of(name)
+        if kind is KeyRequest and version > 1 and self._real.desk is None:
+            _observe_as_version_2(said["observed"])
         body = self._hooked(name, said | fields)
         if kind is Terms:
             self._ciphertext = body["ciphertext"]
-        version = self._version_of(name)
         if version > 1:
             body = self._in_version_2(kind, body)
         if kind is Plan:

@@ -12,12 +12,13 @@ from heldout import files
 from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
-from heldout_node.root import deliver, wipe
+from heldout_node.root import deliver, gpu_reset, wipe
 from heldout_node.settings import JobFolder
 
 SPOOL_SECONDS = 60  # some sites end an epilog after 300 s, and the wipe needs time too
 LAST_CHANCE_SECONDS = 300  # where the node's state ends with the job, so nothing can be kept
 UNSENT_RUN = "run.json"  # in node memory, until the job has put it in the spool
+PLAN_VERSION = "plan-version"  # in node memory, once the runner has read the plan
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -48,26 +49,31 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
     uids = set(json.loads(job.notes.read_text())["uids"]) if job.notes.exists() else set()
     found = {"processes_ended": wipe.end_processes(uids)}
     run, messages = _left_by_runner(job)
+    can_record_reset = _read(job.memory / PLAN_VERSION, 9) == b"2"
     found["files_overwritten"] = wipe.overwrite(job.memory)
     # Files that could not be overwritten stay within reach of the next attempt.
     found["unmounted"] = found["files_overwritten"] and wipe.unmount(
         job.memory, f"heldout-{job.id}"
     )
-    delivery = None
+    reset, delivery = gpu_reset.run(config), None
     if job.prolog.exists():
         prolog = sha256(job.prolog.read_bytes())
         facts = {"prolog": prolog, "run": run, "other_jobs": job.other_jobs(), **found}
+        if reset is not None and can_record_reset:
+            facts["gpus_reset"] = reset
+        version = 2 if "gpus_reset" in facts else 1
         node_key = PrivateKey.from_pem((config / "node.key").read_bytes())
-        receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts))
+        receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts, version))
         job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
         delivery = deliver.address(job, messages | {"receipt.json": receipt})
         kept = deliver.keep(job, delivery)
-    if all(found.values()):
+    clean = all(found.values()) and reset is not False
+    if clean:
         shutil.rmtree(job.path)
     if delivery and deliver.send(delivery, spool_seconds):
         with suppress(OSError):
             kept.unlink()
-    return all(found.values())
+    return clean
 
 
 def _left_by_runner(job: JobFolder) -> tuple[str | None, dict[str, bytes]]:

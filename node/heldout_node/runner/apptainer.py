@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from heldout import layout, sif
@@ -12,17 +14,23 @@ from heldout.errors import ReasonError
 from heldout.formats import observed
 from heldout.formats.base import printable
 from heldout.formats.plan import Blob
-from heldout_node import linux
+from heldout_node import linux, procfs
 from heldout_node.runner import seccomp
+from heldout_node.runner.container import Container
 from heldout_node.runner.process_runtime import ProcessRuntime
+from heldout_node.runner.processes import tree
 from heldout_node.runner.sandbox import Sandbox, User
+from heldout_node.sandbox_builder import READ_ONLY
 from heldout_node.settings import BASE_IMAGE
 
 RUNSCRIPT = "/.singularity.d/runscript"
 _INSTALL = Path(__file__).parents[3]
 _PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
-# --nv would bind this daemon's socket into the model's container.
-_NVIDIA_SOCKETS = Path("/run/nvidia-persistenced")
+_HIDDEN_SOCKETS = (
+    Path("/var/run/nvidia-persistenced"),  # which --nv would bind into the model's container
+    Path("/var/run/nscd"),  # which the C library would ask in place of our /etc/passwd
+)
+_GPU_OPTIONS = {"nvidia": "--nv", "amd": "--rocm"}
 
 
 class Apptainer(ProcessRuntime):
@@ -32,7 +40,6 @@ class Apptainer(ProcessRuntime):
 
     def prepare(self, memory: Path, users: Mapping[str, User], *, base: bool) -> observed.Runtime:
         self._memory = memory
-        (memory / "seccomp.json").write_text(json.dumps(seccomp.profile()))
         # Apptainer refuses a uid that has no name, and subordinate uids have none.
         passwd = [f"{r}:x:{u.uid}:{u.gid}::{layout.HOME}:/bin/sh\n" for r, u in users.items()]
         group = [f"heldout:x:{users['harness'].gid}:\n"]
@@ -42,8 +49,8 @@ class Apptainer(ProcessRuntime):
         for name, lines in (("passwd", passwd), ("group", group)):
             (memory / name).write_text("".join(lines))
             linux.mount(memory / name, f"/etc/{name}", flags=linux.BIND)
-        if _NVIDIA_SOCKETS.is_dir():
-            linux.mount("none", _NVIDIA_SOCKETS, "tmpfs", linux.RDONLY)
+        for folder in filter(Path.is_dir, _HIDDEN_SOCKETS):
+            linux.mount("none", folder, "tmpfs", linux.RDONLY)
         version = subprocess.run(
             [self._program, "--version"],
             env={"PATH": _PATH},
@@ -74,6 +81,13 @@ class Apptainer(ProcessRuntime):
         if image.kind != "sif" and self._base is None:
             raise ReasonError("image-unusable", "Apptainer needs a SIF; use heldout build")
 
+    def observe(self, containers: Mapping[str, Container]) -> dict[str, list[observed.Process]]:
+        for container in containers.values():
+            for process in tree(container.process.pid):
+                with suppress(OSError):  # a root that stays writable is observed, and refused
+                    _close_fuse_root(process.pid)
+        return super().observe(containers)
+
     def command(self, sandbox: Sandbox, init: list[str]) -> tuple[list[str], dict[str, str]]:
         scratch = str(sandbox.folder / "runtime")
         env = {"PATH": _PATH, "HOME": scratch}
@@ -82,7 +96,12 @@ class Apptainer(ProcessRuntime):
         user, image, binds = sandbox.user, sandbox.folder / "image", sandbox.binds
         if sandbox.code_target and self._base:
             image, binds = self._base, [(image, sandbox.code_target, False), *binds]
-        become = (f"--reuid={user.uid}", f"--regid={user.gid}", "--clear-groups")
+        # A GPU's device file may be open only to a group, which the runner's account is then in.
+        groups = "--keep-groups" if sandbox.gpus else "--clear-groups"
+        become = (f"--reuid={user.uid}", f"--regid={user.gid}", groups)
+        # Not in the container's own folder, since all of its user's processes could replace it.
+        profile = sandbox.folder.with_name(f"{sandbox.name}.seccomp.json")
+        profile.write_text(json.dumps(seccomp.profile(memory_files=sandbox.memory_files)))
         command = [
             *("prlimit", *(f"--{name}={value}" for name, value in sandbox.limits.items())),
             *("setpriv", *(become if user.uid != os.geteuid() else ())),
@@ -90,12 +109,33 @@ class Apptainer(ProcessRuntime):
             # Apptainer's own PID 1 would be one more program within the model's reach.
             *("--no-init", "--no-eval", "--uts", f"--hostname={sandbox.name}", "--cwd=/"),
             *("--no-mount=sys,hostfs,cwd,bind-paths,tmp,home", f"--home={layout.HOME}"),
-            f"--security=seccomp:{sandbox.folder.parent / 'seccomp.json'}",
+            f"--security=seccomp:{profile}",
             *(f"--bind={s}:{target}:{'rw' if w else 'ro'}" for s, target, w in binds),
-            *(["--nv"] if sandbox.gpus else []),
+            "--bind=/dev/full",  # which Docker gives, and so images expect
+            *{_GPU_OPTIONS[gpu.vendor] for gpu in sandbox.gpus},
+            *(f"--bind={gpu.device}" for gpu in sandbox.gpus if gpu.vendor == "amd"),
             str(image),
             *init,
             *(sandbox.command or [RUNSCRIPT]),
             *sandbox.arguments,
         ]
         return command, env
+
+
+def _close_fuse_root(pid: int) -> None:
+    """Remount a root of fuse-overlayfs read-only.
+
+    Apptainer mounts it as writable even with no layer to write to, and the kernel cannot say which.
+    """
+    roots = [mount for mount in procfs.mounts(pid) if mount.target == "/"]
+    if not any(root.type == "fuse.fuse-overlayfs" and "ro" not in root.options for root in roots):
+        return
+
+    def remount() -> None:
+        with open(f"/proc/{pid}/ns/mnt", "rb") as namespace:
+            linux.unshare(linux.OWN_FOLDERS)
+            linux.setns(namespace.fileno(), linux.NEWNS)
+        linux.mount("none", "/", flags=READ_ONLY)
+
+    with ThreadPoolExecutor(max_workers=1) as thread:  # which ends, still inside the namespace
+        thread.submit(remount).result()

@@ -1,6 +1,8 @@
 """Whether the runner was started by the job that it is asked to sign for."""
 
 import os
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -12,7 +14,8 @@ from heldout_node import procfs
 from heldout_node.settings import JobFolder
 
 
-def check(job: JobFolder) -> None:
+def check(job: JobFolder) -> int:
+    """Return the process id of the job's batch script. Raises InputError for another caller."""
     try:
         prolog = statements.unverified(Prolog, job.prolog.read_bytes())  # root's own file
     except FileNotFoundError:
@@ -21,18 +24,21 @@ def check(job: JobFolder) -> None:
         prolog = None
     if not prolog or os.environ.get("SUDO_UID") != str(prolog.job_uid):
         raise InputError(f"job {job.id} belongs to another account")
-    if not _inside(job.id):
+    if not (script := _batch_script(job.id)):
         raise InputError(
             f"the runner was not started by job {job.id}. If it was, put the runner's account in "
             "the group that /proc is mounted with (gid=)"
         )
+    return script
 
 
-def _inside(job_id: str) -> bool:
-    try:
-        return any(_is_batch_step(parent.pid, job_id) for parent in psutil.Process().parents())
-    except (OSError, psutil.Error):
-        return False
+def _batch_script(job_id: str) -> int | None:
+    """Our ancestor whose parent is the job's batch step."""
+    with suppress(OSError, psutil.Error):
+        for child, parent in pairwise([psutil.Process(), *psutil.Process().parents()]):
+            if _is_batch_step(parent.pid, job_id):
+                return child.pid
+    return None
 
 
 def _is_batch_step(pid: int, job_id: str) -> bool:

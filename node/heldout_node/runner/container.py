@@ -14,7 +14,10 @@ from heldout_node.runner.sandbox import Sandbox
 
 # A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
 _RUN = 'echo >&0; "$@"; exit $?'
-_HOLD = 'echo >&0; read -r go || exit 1; exec </dev/null; "$@"; exit $?'
+_HOLD = (
+    "echo >&0; read -r go || exit 1; exec </dev/null; "
+    '[ -z "$HELDOUT_WORKDIR" ] || cd "$HELDOUT_WORKDIR" || exit 1; "$@"; exit $?'
+)
 _CUT = b"\n[... cut to the plan's limits.log_bytes ...]\n"
 
 

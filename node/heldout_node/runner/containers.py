@@ -15,6 +15,7 @@ from heldout.formats.node import Counts
 from heldout.formats.observed import Probe
 from heldout.formats.plan import Model, Plan, Relay
 from heldout.verdict.conditions import CONTROL_PROBE
+from heldout_node.runner import cgroups, gpus
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.network import Network
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from heldout_node.proxy import Proxy
 
 _OWN_SECONDS = 60  # for a container of ours to start or to answer
+_SLURM_ROUNDING = 1 << 20  # it takes a job's memory in whole MiB
 _PROBE_KINDS = {"address": "tcp", "resolver": "dns", "name": "name", CONTROL_PROBE: "tcp"}
 
 
@@ -43,8 +45,23 @@ def _answers(control: socket.socket) -> bool:
         raise ReasonError("probe-failed", f"is the node's loopback up? {error}") from None
 
 
+def _counts_memory_files(plan: Plan) -> bool:
+    """Whether memfd_create's files could not take the run past its limit on memory.
+
+    The runner sees them in what the node has left, but only a cgroup can charge them to the job.
+    """
+    if not layout.RULES[plan.version].memory_files:
+        return False
+    asked, enforced = plan.resources.memory, cgroups.memory_limit()
+    return asked is None or (enforced is not None and enforced <= asked + _SLURM_ROUNDING)
+
+
 class Parts:
-    def __init__(self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch) -> None:
+    def __init__(
+        self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch, given: list[gpus.Found]
+    ) -> None:
+        """`given` are the GPUs for the container under test."""
+        self._gpus = given
         self._plan, self._memory, self._runtime, self._watch = plan, memory, runtime, watch
         self._specs = layout.containers(plan)
         self.containers: dict[str, Container] = {}
@@ -171,6 +188,10 @@ class Parts:
         part, ours = spec.part, isinstance(spec.part, Relay)
         ambient = {} if ours else self._plan.ambient
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        given = self._gpus if spec.gpus else []
+        env = env | gpus.variables(given)
+        if part.workdir:
+            env["HELDOUT_WORKDIR"] = part.workdir
         sandbox = Sandbox(
             name=name,
             user=memory.user(spec),
@@ -186,8 +207,8 @@ class Parts:
                 "nproc": 1024 if ours else limits.processes,
                 "nofile": min(most_files, 1024 if ours else limits.open_files),
             },
-            node_network=spec.network is None,
-            gpus=spec.gpus > 0,
+            gpus=tuple(found.gpu for found in given),
+            memory_files=not ours and _counts_memory_files(self._plan),
             fixed_addresses=spec.fixed_addresses,
             code_target=spec.code.target if spec.code else None,
         )
@@ -197,7 +218,11 @@ class Parts:
         return started
 
     def _in_place(self, role: str, container: Container) -> None:
-        if not self._watch.until(container.message, _OWN_SECONDS, "image-unusable"):
+        late = (
+            f"the {role}'s image was not mounted and started within {_OWN_SECONDS} seconds. "
+            "Ask the centre whether FUSE mounts hang on this node"
+        )
+        if not self._watch.until(container.message, _OWN_SECONDS, "image-unusable", late):
             raise self._broken(container, "image-unusable", f"the {role}'s: ")
 
     def _exchange(self, container: Container, message: str, code: str) -> Any:

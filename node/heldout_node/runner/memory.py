@@ -13,6 +13,7 @@ from heldout.formats.observed import Copies
 from heldout.formats.plan import DATA, Plan
 from heldout.layout import ContainerSpec
 from heldout_node import linux
+from heldout_node.runner import sysfs
 from heldout_node.runner.sandbox import Runtime, User
 from heldout_node.settings import Accounts
 from heldout_node.spool_pipe import SpoolPipe
@@ -47,7 +48,7 @@ class Memory:
     def copy_part(self, pipe: SpoolPipe, spec: ContainerSpec) -> Copies:
         """Make a container's folders, and copy its image and inputs from the spool."""
         part, own = spec.part, self.path / spec.part.name
-        bound = [self.at(bind.source) for bind in spec.binds]
+        bound = [self.at(b.source) for b in spec.binds if b.target != layout.HOSTS.target]
         # Public data lies deeper, among the inputs.
         for folder in (own, own / "runtime", *(path for path in bound if path.parent == own)):
             self._folder(folder, self.user(spec))
@@ -55,6 +56,14 @@ class Memory:
             _copy(pipe, blob.digest, blob.size, own / path) for path, blob in part.blobs().items()
         )
         return Copies(image=image, inputs=dict(zip(part.inputs, inputs, strict=True)))
+
+    def describe_host(self, spec: ContainerSpec, sys: sysfs.View) -> None:
+        """Write the container's /sys and /etc/hosts, if its plan's version gives it those."""
+        for bind in spec.binds:
+            if bind.target == layout.SYS.target:
+                sys.write(self.at(bind.source))
+            elif bind.target == layout.HOSTS.target:
+                self.at(bind.source).write_text(hosts(spec.part.name))
 
     def load_part(self, runtime: Runtime, spec: ContainerSpec) -> dict[str, str]:
         """Unpack the copies, which must have been checked by now.
@@ -95,6 +104,11 @@ class Memory:
     def _folder(path: Path, user: User) -> None:
         path.mkdir(mode=0o700)
         os.chown(path, user.uid, user.gid)
+
+
+def hosts(name: str) -> str:
+    """The /etc/hosts of a container with this host name."""
+    return f"127.0.0.1 localhost {name}\n"
 
 
 def _copy(pipe: SpoolPipe, digest: str, size: int, path: Path) -> str:

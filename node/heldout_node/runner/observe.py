@@ -11,6 +11,7 @@ from heldout.encoding import sha256
 from heldout.formats.base import printable
 from heldout.formats.observed import NAMESPACES, Cpu, Mount, Process
 from heldout_node import linux, procfs
+from heldout_node.runner import cgroups
 from heldout_node.runner.processes import descendants
 
 _CAPABILITY_SETS = ("CapInh", "CapPrm", "CapEff", "CapAmb")
@@ -97,6 +98,7 @@ class Observer:
                 status = procfs.fields(f"/proc/{pid}/task/{thread}/status")
                 own = namespaces(f"{pid}/task/{thread}")
                 fixed = _fixed_addresses(f"{pid}/task/{thread}")
+                cgroup = cgroups.of(f"{pid}/task/{thread}")
             except OSError:
                 if _alive(f"{pid}/task/{thread}"):
                     raise
@@ -111,6 +113,7 @@ class Observer:
                 core_dumps=not re.search(r"Max core file size +0 +0 ", limits),
                 host_descriptors=from_host,
                 fixed_addresses=fixed,
+                cgroup=cgroup,
                 mounts=seen,
             )
             if view not in views:

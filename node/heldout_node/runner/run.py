@@ -20,14 +20,14 @@ from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Statement, printable
 from heldout.formats.node import Answer, Counts, KeyRequest, Prolog, RunStatement
-from heldout.formats.observed import Observed
+from heldout.formats.observed import Cgroups, Observed
 from heldout.formats.plan import Plan
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.verdict import conditions
-from heldout_node import linux, procfs
-from heldout_node.root.epilog import UNSENT_RUN
-from heldout_node.runner import expectations, observe, outputs, results
+from heldout_node import linux, node_policy, procfs
+from heldout_node.root.epilog import PLAN_VERSION, UNSENT_RUN
+from heldout_node.runner import cgroups, expectations, gpus, observe, outputs, results, sysfs
 from heldout_node.runner.containers import Parts
 from heldout_node.runner.execution import Execution
 from heldout_node.runner.memory import Memory
@@ -47,8 +47,12 @@ def run(
     runtime: Runtime,
     replies: IO[bytes],
     requests: IO[bytes],
+    job_cgroup: str,
 ) -> int:
-    """Returns the job's exit status. The caller has made us uid 0 of a user namespace."""
+    """Returns the job's exit status. The caller has made us uid 0 of a user namespace.
+
+    `job_cgroup` is that of the job's batch script, as `cgroups.of` gives it.
+    """
     gc.freeze()  # or our exit, which the job waits for, would go through every import
     os.environ.clear()
     os.chdir("/")
@@ -61,7 +65,7 @@ def run(
         job, _claim(job), Memory(job.memory, accounts), runtime, SpoolPipe(replies, requests)
     )
     try:
-        return state.finish(state.attempt(policy))
+        return state.finish(state.attempt(policy, config, job_cgroup))
     except Exception:
         # Our standard error is the job's output, and an error's text may quote the data.
         raise InputError("the runner could not send its statement") from None
@@ -91,11 +95,16 @@ class _Run:
         self._seen: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._start_log = b""
+        self._cgroups: Cgroups | None = None
+        self._gpus: list[gpus.Found] = []
         self._execution = Execution()
 
-    def attempt(self, policy: Policy) -> ReasonError | None:
+    def attempt(self, policy: Policy, config: Path, job_cgroup: str) -> ReasonError | None:
         try:
             plan = self._read_plan()
+            node_policy.check_plan(node_policy.read(config), plan)
+            self._cgroups = Cgroups(job=job_cgroup, runner=cgroups.of("self"))
+            conditions.check_cgroups(self._cgroups)
             self._fill_memory(plan)
             parts = self._start(plan, policy)
             self._memory.open_data(self._ask_for_key(plan), plan)
@@ -135,6 +144,7 @@ class _Run:
         if plan.nonce != statements.unverified(Prolog, self._prolog).nonce:
             raise ReasonError("spool-error", "the plan is another job's")
         self._plan, self._digests["plan"] = plan, sha256(data)
+        (self._job.memory / PLAN_VERSION).write_text(str(plan.version))
         self._watch.memory_limit = plan.resources.memory
         return plan
 
@@ -146,11 +156,16 @@ class _Run:
         seen["cpu"] = observe.cpu()
         seen["runner_uid"] = procfs.outer_uid(os.getuid())
         seen["runner_namespaces"] = observe.namespaces("self")
+        if plan.resources.gpus:  # before the weights are copied, which takes long
+            self._gpus = gpus.choose(plan.resources.gpus, users[plan.tested.name])
+            gpus.hide_others(self._gpus, memory.path / "dev")
         seen["ciphertexts"] = memory.copy_ciphertexts(self._pipe, plan)
         copies = {name: memory.copy_part(self._pipe, spec) for name, spec in specs.items()}
         seen["copies"] = copies
         conditions.check_copies(plan, seen["ciphertexts"], copies)
+        plain = sysfs.View()
         for name, spec in specs.items():
+            memory.describe_host(spec, sysfs.View(self._gpus) if spec.gpus else plain)
             if spec.part.image.kind == "sif":
                 self._execution.note_image(name, memory.path / name / "image")
             manifests = memory.load_part(self._runtime, spec)
@@ -160,18 +175,34 @@ class _Run:
 
     def _start(self, plan: Plan, policy: Policy) -> Parts:
         seen = self._seen
-        parts = self._parts = Parts(plan, self._memory, self._runtime, self._watch)
+        parts = self._parts = Parts(plan, self._memory, self._runtime, self._watch, self._gpus)
         self._inspect_networks(parts)  # before any probe is sent
         seen["probes"], seen["control_answered_node"] = parts.probe(
             conditions.probe_targets(policy), lambda: self._inspect_networks(parts)
         )
         parts.start()
-        seen["processes"] = self._runtime.observe(parts.running)
+        self._observe_containers(plan, parts)
         self._inspect_networks(parts)  # again, now that the runtime has been in them
         seen["other_jobs"] = self._job.other_jobs()
         if plan.model:
             self._start_log = parts.containers["model"].log.so_far()
         return parts
+
+    def _observe_containers(self, plan: Plan, parts: Parts) -> None:
+        processes = self._runtime.observe(parts.running)
+        if plan.version > 1:
+            mounted = {m.target for view in processes[plan.tested.name] for m in view.mounts}
+            self._seen["gpus"] = [found.gpu for found in self._gpus if found.gpu.device in mounted]
+            self._seen |= {"processes": processes, "cgroups": self._cgroups}
+            return
+        # Version 1 cannot record a cgroup, so the broker cannot be left to refuse.
+        self._seen["processes"] = {
+            name: [view.model_copy(update={"cgroup": None}) for view in views]
+            for name, views in processes.items()
+        }
+        for name, views in processes.items():
+            if any(view.cgroup != cgroups.of("self") for view in views):
+                raise ReasonError("sandbox-mismatch", f"the {name} has left the job's cgroup")
 
     def _inspect_networks(self, parts: Parts) -> None:
         self._seen["networks"] = {role: network.view() for role, network in parts.closed.items()}

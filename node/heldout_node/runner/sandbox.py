@@ -31,8 +31,8 @@ class Sandbox:
     command: list[str]  # in place of the image's own, if not empty
     arguments: list[str]
     limits: dict[str, int]  # by the names that prlimit(1) uses
-    node_network: bool
-    gpus: bool
+    gpus: tuple[observed.Gpu, ...] = ()
+    memory_files: bool = False  # whether it may call memfd_create
     fixed_addresses: bool = False
     code_target: str | None = None  # where a folder image goes, on the site's base image
 

@@ -21,7 +21,7 @@ _REFUSED = {
 # Apptainer's ERRNO is always EPERM, but TRACE gives ENOSYS where nothing may trace.
 _ABSENT = ["clone3", "socketcall"]
 # Memory that no limit counts. Libraries fall back on files in /dev/shm, which is node memory.
-_ABSENT += ["memfd_create", "memfd_secret"]
+_ABSENT += ["memfd_secret"]
 _NEW_TIME = 0x80
 _NAMESPACES = (
     *(linux.NEWNS, linux.NEWUTS, linux.NEWIPC, linux.NEWUSER),
@@ -48,8 +48,11 @@ def _compared(index: int, operator: str, value: int) -> dict[str, Any]:
     return {"index": index, "op": f"SCMP_CMP_{operator}", "value": value}
 
 
-def profile() -> dict[str, Any]:
-    """In the OCI form. A call in another architecture's convention ends the thread."""
+def profile(*, memory_files: bool = False) -> dict[str, Any]:
+    """In the OCI form. A call in another architecture's convention ends the thread.
+
+    `memory_files` allows memfd_create, for a run whose limit on memory would count such files.
+    """
     sockets, last = ["socket", "socketpair"], int(max(_FAMILIES))
     families = [_compared(0, "EQ", f) for f in range(last) if f not in _FAMILIES]
     families.append(_compared(0, "GT", last))  # which also covers junk in the upper 32 bits
@@ -59,7 +62,7 @@ def profile() -> dict[str, Any]:
         "architectures": [ARCHITECTURES[platform.machine()]],
         "syscalls": [
             _rule(" ".join(_REFUSED.values()).split()),
-            _rule(_ABSENT, action="TRACE"),
+            _rule(_ABSENT if memory_files else [*_ABSENT, "memfd_create"], action="TRACE"),
             *(_rule(["clone", "unshare"], _masked(0, flag, flag)) for flag in _NAMESPACES),
             _rule(["unshare"], _masked(0, _NEW_TIME, _NEW_TIME)),
             *(_rule(sockets, family) for family in families),

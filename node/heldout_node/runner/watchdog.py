@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
+from heldout.encoding import size_in_words
 from heldout.errors import ReasonError
 from heldout_node import procfs
 from heldout_node.runner.processes import tree
@@ -72,8 +73,9 @@ class Watch:
         if self._signalled:
             raise ReasonError("cancelled")
         if time.monotonic() >= self._next_look:
-            if self._over_limit() or psutil.virtual_memory().available < _NODE_RESERVE:
-                raise ReasonError("out-of-memory")
+            if fault := self._over_limit() or self._node_full():
+                files = f"of which {size_in_words(self._files())} is images, inputs and other files"
+                raise ReasonError("out-of-memory", fault.format(files=files))
             self._next_look = time.monotonic() + _MEMORY_EVERY
 
     def blame(self, error: ReasonError) -> ReasonError:
@@ -85,20 +87,32 @@ class Watch:
             return ReasonError("node-memory-full", error.detail)
         return error
 
-    def _over_limit(self) -> bool:
-        if self.memory_limit is None:
-            return False
+    def _files(self) -> int:
         space = os.statvfs(self._memory)
-        files = (space.f_blocks - space.f_bfree) * space.f_frsize
-        quick = {}
+        return (space.f_blocks - space.f_bfree) * space.f_frsize
+
+    def _node_full(self) -> str | None:
+        node = psutil.virtual_memory()
+        if node.available >= _NODE_RESERVE:
+            return None
+        used, total = size_in_words(node.total - node.available), size_in_words(node.total)
+        return f"{used} of the node's {total} was in use, {{files}}. Use a larger node"
+
+    def _over_limit(self) -> str | None:
+        if self.memory_limit is None:
+            return None
+        files, quick = self._files(), {}
         for process in tree(os.getpid()):
             with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
                 used = process.memory_info()
                 quick[process.pid] = _Use(used.rss - used.shared, used.shared)
         if _total(quick.values(), files) <= self.memory_limit:
-            return False
+            return None
         # That sum counts libraries too, and a forked server's pages once for each worker.
-        return _total([_exact_use(pid) for pid in quick], files) > self.memory_limit
+        if (exact := _total([_exact_use(pid) for pid in quick], files)) <= self.memory_limit:
+            return None
+        limit = size_in_words(self.memory_limit)
+        return f"it used {size_in_words(exact)}, {{files}}. Raise resources.memory from {limit}"
 
 
 class _Use(NamedTuple):

@@ -12,10 +12,12 @@ from heldout.config import config_files, pinned_env, protocols
 from heldout.config.builtin_harness import Builtin
 from heldout.formats.base import Format, Label, Version, Word
 from heldout.formats.plan import (
+    MOST_INPUTS,
     PUBLIC_INPUT,
     Argument,
     Claim,
     Destination,
+    Folder,
     HarnessNetwork,
     Limits,
     Metric,
@@ -73,6 +75,12 @@ def _pointer(value: Any) -> Any:
     return value
 
 
+def _absolute(value: Any) -> Any:
+    if isinstance(value, str) and not value.startswith("/"):
+        raise ValueError('write the folder as it is in the container, from the top, like "/app"')
+    return value
+
+
 def _in_out(name: Any) -> Any:
     if isinstance(name, str) and {"", ".", ".."} & set(name.split("/")):
         raise ValueError('name a file by its path within /out, like "curves/loss.json"')
@@ -104,6 +112,7 @@ class Dataset(Format):
 class Part(Format):
     label: Label | None = None  # its name in verdicts
     command: list[Argument] = []
+    workdir: Annotated[Folder, BeforeValidator(_absolute)] | None = None
     env: dict[Variable, Argument] = {}
     inputs: dict[Word, FilePath] = {}
 
@@ -153,6 +162,8 @@ class Harness(Part):
             raise ValueError("give either an image or a [harness.builtin] table")
         if self.builtin and (self.command or self.inputs or self.allow or self.network != "none"):
             raise ValueError("the built-in harness takes no command, inputs or network")
+        if self.builtin and self.workdir:
+            raise ValueError("the built-in harness takes no workdir; remove it")
         if self.allow and self.network == "node":
             raise ValueError('network = "node" would bypass the allow-list; remove one of them')
         return self
@@ -216,6 +227,8 @@ class PlanFile(Format):
             raise ValueError('a run without a model cannot have network = "node"; use allow')
         if PUBLIC_INPUT in self.harness.inputs and not self.sealed:
             raise ValueError(f"give harness.inputs.{PUBLIC_INPUT} as [dataset] public = ...")
+        if sum(len(part.inputs) for part in (self.model, self.harness) if part) >= MOST_INPUTS:
+            raise ValueError(f"it has {MOST_INPUTS:,} inputs or more; put some into one folder")
         check_evaluation(self.metrics, self.claims, self.validation.relations)
         self.builtin_settings()
         return self

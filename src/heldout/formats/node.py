@@ -138,6 +138,7 @@ class RunStatement(Statement):
 
 class Receipt(Statement):
     KIND = "receipt"
+    VERSIONS = PLAN_VERSIONS  # version 1 serves any plan, unless there is a reset to record
     SUBJECT = "prolog"
 
     prolog: Digest
@@ -146,7 +147,12 @@ class Receipt(Statement):
     processes_ended: bool
     files_overwritten: bool
     unmounted: bool
+    gpus_reset: bool | None = None  # whether the site's command succeeded, if it has one
+
+    @property
+    def wiped(self) -> bool:
+        return self.processes_ended and self.files_overwritten and self.unmounted
 
     @property
     def clean(self) -> bool:
-        return self.processes_ended and self.files_overwritten and self.unmounted
+        return self.wiped and self.gpus_reset is not False

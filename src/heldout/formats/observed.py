@@ -18,6 +18,22 @@ class Cpu(Format):
     features: Digest  # of the kernel's sorted flags, which decide what code a library chooses
 
 
+class Gpu(Format):
+    """A GPU that the container's user could open, as the node's driver describes it."""
+
+    vendor: Literal["nvidia", "amd"]
+    model: Text
+    driver: Text  # its version
+    device: Text  # its file in the container
+
+
+class Cgroups(Format):
+    """Digests of /proc/PID/cgroup, which names a process's group in each hierarchy."""
+
+    job: Digest  # of the batch script
+    runner: Digest
+
+
 class Interface(Format):
     name: Text
     up: bool
@@ -59,6 +75,7 @@ class Process(Format):
     core_dumps: bool
     host_descriptors: Count
     fixed_addresses: bool = False
+    cgroup: Digest | None = None
     mounts: list[Mount]
 
 
@@ -73,6 +90,8 @@ class Copies(Format):
 class Observed(Format):
     runtime: Runtime
     cpu: Cpu | None = None
+    gpus: list[Gpu] = []
+    cgroups: Cgroups | None = None
     runner_uid: Count
     runner_namespaces: dict[Word, Count]
     ciphertexts: dict[Word, Digest] = {}  # this and those below are by the names in the plan

@@ -36,6 +36,7 @@ ReadyPath = Annotated[str, Field(pattern=r"^\??/[!-~]*$", max_length=1000)]
 Port = Annotated[int, Field(ge=1024, le=65535)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32768)]
+Folder = Annotated[str, Field(pattern=r"^/[^\p{Cc}]*$", max_length=1000)]
 MetricName = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=64)]
 Bound = Annotated[float, Field(ge=-1e15, le=1e15)]
 Tolerance = Annotated[float, Field(ge=0, le=1e15)]
@@ -46,6 +47,7 @@ Relation = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)]
 Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # RFC 6901, and *
 
 DATA = "data"  # the name of the sealed input that the harness sees at /data
+MOST_INPUTS = 1000  # so that the key request, which gives two digests of each, can be signed
 PUBLIC_INPUT = "data"  # the harness's input that a run without sealed data sees at /data
 
 
@@ -110,6 +112,7 @@ class Part(Format):
     label: Label | None = None  # the evaluator's name for it, which proves nothing
     image: Blob
     command: list[Argument] = []
+    workdir: Folder | None = None  # in place of the image's own
     env: dict[Variable, Argument] = {}
     inputs: dict[Word, Blob] = {}
 
@@ -250,6 +253,8 @@ class Plan(Statement):
         for blob in self.blobs():
             if (blob.manifest is not None) != (self.version > 1 and blob.kind == "folder"):
                 raise ValueError("from version 2, each folder has a manifest, and nothing else has")
+        if self.version > 1 and sum(len(part.inputs) for part in self.containers) > MOST_INPUTS:
+            raise ValueError(f"it has more than {MOST_INPUTS:,} inputs; put some into one folder")
         check_evaluation(self.metrics, self.claims, self.validation.relations)
         if self.harness.network == "node" and (self.harness.allow or not self.model):
             raise ValueError("harness network 'node' needs a model, and no allow-list")

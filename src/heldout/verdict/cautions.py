@@ -128,6 +128,13 @@ def _programs(plan: Plan) -> Iterator[Caution]:
                 f"the plan replaced the {role}'s command, so its image's own program may not "
                 f"have run. The command was: {_quoted(' '.join(part.command))}",
             )
+        if part.workdir:
+            yield Caution(
+                f"{role}-workdir",
+                f"{role}'s working folder changed",
+                f"the plan changed the {role}'s working folder, which can change the code and "
+                f"files that its image loads. It was: {_quoted(part.workdir)}",
+            )
         if env := {name: value for name, value in part.env.items() if name != BUILTIN_SETTINGS}:
             yield Caution(
                 f"{role}-env",

@@ -256,10 +256,12 @@ def _receipt(e: Evidence, data: bytes) -> str:
     require(receipt.body.prolog == prolog.digest, "it is another job's receipt")
     if e.run:
         require(receipt.body.run == e.run.digest, "it names another run statement, or none")
+    if receipt.body.version > 1:
+        check_version(e, receipt.body)
     e.receipt = receipt
-    if receipt.body.clean:
-        return "the node signed that it wiped node memory"
-    return "the node signed that it could NOT wipe node memory"
+    wipe = "wiped" if receipt.body.wiped else "could NOT wipe"
+    reset = {None: "", True: ", and reset the GPUs", False: ", and could NOT reset the GPUs"}
+    return f"the node signed that it {wipe} node memory{reset[receipt.body.gpus_reset]}"
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from heldout import layout
 from heldout.errors import ReasonError
 from heldout.formats.base import LEVELS, Level, SiteKind
 from heldout.formats.node import Prolog
-from heldout.formats.observed import Copies, Network, Observed
+from heldout.formats.observed import Cgroups, Copies, Network, Observed
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job
-from heldout.verdict import containment, plan_rules
+from heldout.verdict import containment, gpus, plan_rules
 from heldout.verdict.chain import Evidence, need
 
 CONTROL_PROBE = "control"
@@ -116,6 +116,16 @@ def check_manifests(plan: Plan, copies: dict[str, Copies]) -> None:
         _unless(copies[name].manifests == pinned, "image-mismatch", f"the {name}'s files")
 
 
+def check_cgroups(cgroups: Cgroups | None) -> None:
+    """Raises ReasonError unless the runner is where Slurm's limits and signals reach it."""
+    _unless(cgroups, "sandbox-mismatch", "the runner's cgroup was not observed")
+    _unless(
+        cgroups and cgroups.runner == cgroups.job,
+        "sandbox-mismatch",
+        "the runner has left the job's cgroup; the centre's sudoers line needs !pam_session",
+    )
+
+
 def probe_targets(policy: Policy) -> dict[str, str]:
     return policy.probes.model_dump()
 
@@ -207,6 +217,8 @@ def _probes(c: Case) -> str:
 
 
 def _containers(c: Case) -> str:
+    if c.plan.version > 1:  # version 1 cannot record it, so there the runner alone checks
+        check_cgroups(c.observed.cgroups)
     for name in c.plan.running:
         fault = next(containment.faults(name, c.plan, c.observed, c.level), None)
         _unless(fault is None, "sandbox-mismatch", f"the {name} {fault}")
@@ -217,6 +229,13 @@ def _containers(c: Case) -> str:
     apart = c.prolog.job_uid not in {c.observed.runner_uid, *uids}
     _unless(apart or c.level != "centre", "sandbox-mismatch", "the run has the submitter's uid")
     return "users, namespaces, mounts and privileges are as the plan says"
+
+
+def _gpus(c: Case) -> str:
+    fault = next(gpus.faults(c.plan, c.observed), "")
+    _unless(not fault, "sandbox-mismatch", fault)
+    seen = gpus.in_words(c.plan, c.observed)
+    return f"the {c.plan.tested.name} had its GPUs: {seen}" if seen else "the plan asks for no GPU"
 
 
 CONDITIONS: dict[str, Callable[[Case], str]] = {
@@ -231,4 +250,5 @@ CONDITIONS: dict[str, Callable[[Case], str]] = {
     "network": _network,
     "probes": _probes,
     "containers": _containers,
+    "gpus": _gpus,
 }

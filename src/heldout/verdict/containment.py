@@ -31,6 +31,8 @@ def faults(name: str, plan: Plan, observed: Observed, level: Level) -> Iterator[
         yield from _namespace_faults(spec, process, observed)
         if spec.fixed_addresses and not process.fixed_addresses:
             yield "has its addresses randomised"
+        if observed.cgroups and process.cgroup != observed.cgroups.job:
+            yield "has left the job's cgroup"
         yield from _privilege_faults(process)
         yield from _mount_faults(spec, process.mounts, layout.RULES[plan.version], observed)
 
@@ -102,10 +104,13 @@ def _allowed(mount: Mount, rules: SandboxRules, gpus: bool, simulated: bool) -> 
     if mount.origin == "host":
         devices = [rules.devices, rules.gpu_devices] if gpus else [rules.devices]
         if any(re.fullmatch(pattern, mount.target) for pattern in devices):
-            return mount.target.removeprefix("/dev") == mount.source.removeprefix("/dev")
+            on_node = mount.target.replace(layout.AMD_DEVICES, "/dev/dri")
+            return on_node.removeprefix("/dev") == mount.source.removeprefix("/dev")
         return simulated and not mount.writable  # the simulator lends the host's system files
     if mount.target == "/":
         return mount.type in rules.root_types
+    if mount.type in rules.underlay_types and mount.source == mount.target:
+        return not mount.writable
     private = rules.private_mounts.get(mount.target) == mount.type
     return private or (simulated and not mount.writable)
 
@@ -116,4 +121,5 @@ def _is_driver_file(mount: Mount, rules: SandboxRules) -> bool:
     if folder == rules.gpu_libraries and name:
         return bool(_LIBRARY_SOURCE.fullmatch(mount.source))
     program = folder == "/usr/bin" and re.fullmatch(rules.gpu_programs, name)
-    return bool(program) and mount.source.endswith(f"/{name}")
+    other = rules.gpu_files and re.fullmatch(rules.gpu_files, mount.target)
+    return bool(program or other) and mount.source.endswith(f"/{name}")

@@ -123,6 +123,7 @@ def _ways_out(e: Evidence) -> Iterator[str]:
     )
     if plan.resources.gpus:
         yield f"That the GPU's driver kept the {tested} in: it could open its device files."
+        yield f"That the {tested} computed on a GPU: it had one, and may have used the CPU."
     yield "That freed RAM or GPU memory was cleared: the receipt covers files and processes."
     yield "That the harness scores correctly, or that the model never saw the data elsewhere."
     if plan.harness.network == "node":

@@ -19,7 +19,7 @@ def is_reserved(variable: str) -> bool:
 
 def faults(plan: Plan) -> Iterator[str]:
     """Each rule that the plan breaks, in words."""
-    for field in ("command", "env", "inputs"):
+    for field in ("command", "workdir", "env", "inputs"):
         if getattr(plan.relay, field):
             yield f"no plan may set the relay's {field}"
     for name, value in plan.ambient.items():

@@ -20,7 +20,7 @@ OUR_CODE: dict[str, dict[str, str]] = {
 @dataclass(frozen=True)
 class Program:
     label: str | None  # the evaluator's word
-    digest: str  # of its image, command, environment and inputs together
+    digest: str  # of its image, command, working folder, environment and inputs together
     builtin: bool  # heldout's own code, on a base that the evaluator did not choose
 
 
@@ -44,6 +44,7 @@ def whole_digest(plan: Plan, part: Part) -> str:
     fields = {
         "image": _content(part.image),
         "command": part.command,
+        "workdir": part.workdir,
         "env": part.env,
         "inputs": {name: _content(blob) for name, blob in _own_inputs(plan, part).items()},
     }
@@ -55,7 +56,8 @@ def is_builtin(plan: Plan, part: Part) -> bool:
     """Whether it is our relay or built-in harness, with nothing that could change what it runs."""
     ours = part.image.manifest in OUR_CODE.get(part.name, ())
     settings = {BUILTIN_SETTINGS} if isinstance(part, Harness) else set()
-    return ours and not (part.command or part.env.keys() - settings or _own_inputs(plan, part))
+    changed = part.command or part.workdir or part.env.keys() - settings
+    return ours and not (changed or _own_inputs(plan, part))
 
 
 def _content(blob: Blob) -> str:

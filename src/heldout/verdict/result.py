@@ -8,7 +8,7 @@ from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
 from heldout.reasons import explain
-from heldout.verdict import cautions, layers, limitations, plan_settings, programs
+from heldout.verdict import cautions, gpus, layers, limitations, plan_settings, programs
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding, judge
 from heldout.verdict.layers import Layer
@@ -46,6 +46,7 @@ class Verdict:
     digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
     manifests: dict[str, str] = field(default_factory=dict)  # of the folders among those
     programs: dict[str, Program] = field(default_factory=dict)  # by container
+    gpus: list[dict[str, str]] = field(default_factory=list)  # vendor, model, driver and device
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
@@ -111,6 +112,10 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     pinned |= {name: blob.digest for name, blob in blobs.items()}
     if summary.runtime and summary.runtime.base_image:
         pinned["base image"] = summary.runtime.base_image
+    settings = plan_settings.of(plan) if plan else {}
+    observed = e.observed if e.release else None  # only then has the broker's check passed
+    if plan and observed and (seen := gpus.in_words(plan, observed)):
+        settings["GPUs observed"] = seen
     on_word = list(limitations.operators_word(e, record, e.log))
     return Verdict(
         verified=True,
@@ -129,11 +134,12 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         digests=pinned,
         manifests={name: blob.manifest for name, blob in blobs.items() if blob.manifest},
         programs=programs.of(plan) if plan else {},
+        gpus=[gpu.model_dump() for gpu in observed.gpus] if observed else [],
         witnesses=e.log.witnesses,
         metrics=summary.metrics,
         unconfirmed_metrics=cautions.unconfirmed_metrics(e, summary),
         cautions=cautions.of(e, summary, e.log),
-        settings=plan_settings.of(plan) if plan else {},
+        settings=settings,
         claims=judge(plan.claims, summary.metrics) if plan else [],
         layers=layers.of(plan) if plan and e.release else [],
         calls=summary.counts.model_dump() if summary.counts else None,

@@ -43,7 +43,8 @@ def _ending(e: Evidence, job: Job | None, stop: Stop | None) -> Stop | None:
     """The gravest reason why the run did not succeed, or None if it did."""
     by_scheduler = _ENDED_BY_SCHEDULER.get(job.state) if job else None
     if e.receipt and not e.receipt.body.clean:
-        return Stop(reason="wipe-failed")
+        reset = "the site's command did not reset the GPUs"
+        return Stop(reason="wipe-failed", detail=reset if e.receipt.body.wiped else "")
     if e.release and not e.receipt:
         state = f"the job's state is {job.state}" if job else ""
         return Stop(reason="no-receipt", detail=printable(state))

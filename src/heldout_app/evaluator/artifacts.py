@@ -44,6 +44,13 @@ class Source:
         )
 
 
+def size(path: Path) -> int:
+    """About what a file or folder takes in node memory, found without reading it."""
+    if path.is_dir():
+        return sum(entry.size for entry in archive.scan_image(path))
+    return path.stat().st_size if path.is_file() else 0
+
+
 def file(path: Path, what: str, report: Reporter) -> Source:
     if not path.is_file():
         raise InputError(f"{what} {path} is not a file, or does not exist. Check the plan's path.")

@@ -10,6 +10,7 @@ import heldout_node
 from heldout import archive, validation
 from heldout.config import config_files, pinned_env, planfile
 from heldout.crypto import age
+from heldout.encoding import size_in_words
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.formats.base import printable
@@ -50,6 +51,11 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     if public:
         _check_public(folder / public)
         harness = harness.model_copy(update={"inputs": harness.inputs | {PUBLIC_INPUT: public}})
+    # Before anything is hashed, which for real weights takes minutes.
+    parts = [part for part in (typed.model, harness) if part]
+    given = [name for part in parts for name in (part.image, *part.inputs.values())]
+    least = sum(artifacts.size(folder / name) for name in (*given, typed.sealed) if name)
+    _check_fit(home, typed.resources, least)
     model = pins.model(typed.model) if typed.model else None
     harness_part = pins.harness(harness)
     relay = pins.relay()
@@ -94,7 +100,8 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     )
     plan_version.check_readable(home, plan)
     outbox.check_signable(plan)
-    _check_fit(home, plan, sum(source.memory for source in pins.sources))
+    pages = plan.data.files * os.sysconf("SC_PAGE_SIZE")
+    _check_fit(home, plan.resources, pages + sum(source.memory for source in pins.sources))
     return Resolved(plan, terms.body, pins.sources, items, releases)
 
 
@@ -197,6 +204,7 @@ class _Pins:
             "label": typed.label or (_label([image, *own]) if named else None),
             "image": image.blob(),
             "command": typed.command,
+            "workdir": typed.workdir,
             "env": typed.env,
             "inputs": {name: source.blob() for name, source in inputs.items()},
         }
@@ -229,15 +237,15 @@ def _label(sources: list[artifacts.Source]) -> str | None:
     return printable(" + ".join(names), 200) or None
 
 
-def _check_fit(home: Home, plan: formats.Plan, needed: int) -> None:
+def _check_fit(home: Home, resources: formats.Resources, needed: int) -> None:
     if home.joined and not home.site.node_memory:
         return  # this machine's memory says nothing of a node's
-    needed += plan.data.files * os.sysconf("SC_PAGE_SIZE")
     node = home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    asked = plan.resources.memory
+    asked = resources.memory
     if asked and asked > node:
         raise InputError(
-            f"resources.memory is {_size(asked)}, and a node has {_size(node)}. Ask for less."
+            f"resources.memory is {size_in_words(asked)}, and a node has {size_in_words(node)}. "
+            "Ask for less."
         )
     room = node * home.policy.memory_percent // 100
     limit, what = (
@@ -245,10 +253,6 @@ def _check_fit(home: Home, plan: formats.Plan, needed: int) -> None:
     )
     if needed > limit:
         raise InputError(
-            f"the images, inputs and data need {_size(needed)} of node memory, and {what} "
-            f"{_size(limit)}. Make them smaller, or ask for more."
+            f"the images, inputs and data need {size_in_words(needed)} of node memory, and {what} "
+            f"{size_in_words(limit)}. Make them smaller, or ask for more."
         )
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"

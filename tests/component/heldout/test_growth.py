@@ -15,11 +15,8 @@ GROWTH = {
     "formats/record.py": ("    sharing: Text\n", "    nodes: list[Word] = []\n"),
     "formats/ledger.py": ("    run: Positive | None\n", "    provider: Word | None = None\n"),
     "formats/plan.py": ("    resources: Resources\n", "    judge: Model | None = None\n"),
-    "formats/observed.py": ("    runner_uid: Count\n", "    gpus: list[Text] = []\n"),
-    "layout.py": (
-        '    2: replace(v1.RULES, code_target="/app"',
-        ', folders=(*v1.RULES.folders, type(v1.RULES.data)("cache", "/var/cache", True))',
-    ),
+    "formats/observed.py": ("    runner_uid: Count\n", "    disks: list[Text] = []\n"),
+    "layout.py": ("folders=(*v1.RULES.folders, ", 'Folder("cache", "/var/cache", True), '),
 }
 SCRIPT = """
 import json, sys, tomllib, zipfile

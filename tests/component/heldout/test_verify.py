@@ -18,6 +18,7 @@ from forge import (
     lacking,
     real_run,
     seen,
+    with_gpus,
     with_input,
 )
 from heldout.crypto import signed_note
@@ -370,6 +371,10 @@ BAD = {
         (f"at {LIBS})", GPU | mount(LIBS, source="/scratch")),
         (f"at {LIBS}/libcuda.so", GPU | mount(f"{LIBS}/libcuda.so", source="/run/daemon.sock")),
     ],
+    "gpus": [
+        ("the plan asks for 1 GPU", GPU),
+        ("the plan asks for 2 GPUs", with_gpus() | {"plan": {"resources.gpus": 2}}),
+    ],
     "scheduler": [
         ("digest differs", {"job": {"config": OTHER}}),
         ("is missing", {"job": {"config": None}, **lacking(M.SCHEDULER_CONFIG)}),
@@ -478,10 +483,11 @@ def allowed(allowance, **prolog):
         ("the node's network", NODE_NETWORK | ALLOWS_NETWORK),
         ("forgotten the job", {"job": {"state": "UNKNOWN", "exit_code": None}}),
         ("Root on the node", interface("sit0")),
-        ("GPU memory", GPU | mount("/dev/nvidia0", source="/nvidia0", writable=True)),
-        ("GPU's driver", GPU | mount(SMI, source=SMI)),
-        ("GPU's driver", GPU | mount(LIBS, "private", type="tmpfs")),
-        ("GPU's driver", GPU | mount(f"{LIBS}/libcuda.so", source="/lib/libcuda.so.550.54")),
+        ("GPU memory", with_gpus()),
+        ("may have used the CPU", with_gpus()),
+        ("GPU's driver", with_gpus(mount(SMI, source=SMI))),
+        ("GPU's driver", with_gpus(mount(LIBS, "private", type="tmpfs"))),
+        ("GPU's driver", with_gpus(mount(f"{LIBS}/libcuda.so", source="/lib/libcuda.so.550.54"))),
         ("file locks", {}),
         ("Root on", {"certificate": {"expires": 2**40}, "policy": {"reservations": ["a"]}}),
         ("Root on", {"policy": {"operators": [KEYS["operator"].public.id]}}),

@@ -14,7 +14,7 @@ from heldout.errors import InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.node import KeyRequest
 from heldout.formats.observed import Copies, Observed, Runtime
-from heldout.formats.plan import Expected, Validation
+from heldout.formats.plan import MOST_INPUTS, Expected, Validation
 from heldout_app.evaluator import dataset_checks, outbox, pin_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.progress import silent
@@ -98,20 +98,40 @@ def test_no_plan_is_signed_that_could_not_be_read(user, home, plan, spoil, fault
     assert nothing_was_spent(user)
 
 
-def test_the_largest_plan_leaves_room_in_the_key_request_and_gives_a_readable_record(
-    user, home, plan
-):
-    """Of all that the node signs, only the list of inputs grows with the plan."""
+def test_the_most_inputs_of_version_2_leave_room_in_the_key_request(user, home, plan):
+    inputs = {f"{n:064}": plan.model.image for n in range(MOST_INPUTS)}
+    more = changed(plan, model=changed(plan.model, inputs=inputs | {"more": plan.model.image}))
+    with pytest.raises(InputError, match="more than 1,000 inputs"):
+        outbox.admit(home, more)
+    assert outbox.admit(home, changed(plan, model=changed(plan.model, inputs=inputs)))
+    digests = dict.fromkeys(inputs, plan.terms)
+    manifests = {f"inputs/{name}": plan.terms for name in inputs}
+    copies = Copies(image=plan.terms, inputs=digests, manifests=manifests)
+    assert request_size(home, plan, copies) < 0.8 * bundle.MAX_MEMBER_BYTES
+    typed = user.plan(model={"inputs": dict.fromkeys(inputs, "absent")})
+    assert "put some into one folder" in user.says(2, "check", typed)
+
+
+def request_size(home, plan, copies):
+    runtime = Runtime(name="apptainer", version="")
+    seen = Observed(runtime=runtime, runner_uid=0, runner_namespaces={}, copies={"model": copies})
+    links = {"plan": plan.terms, "prolog": plan.terms, "nonce": plan.nonce}
+    request = KeyRequest(version=plan.version, recipient=plan.recipient, observed=seen, **links)
+    return len(statements.sign(home.key("evaluator"), request))
+
+
+def test_the_largest_plan_leaves_room_in_the_key_request_and_gives_a_readable_record(user):
+    """Of all that the node signs, only the list of inputs grows with a plan of version 1."""
+    site = user.home / "site.toml"
+    site.write_text("plan_versions = [1]\n" + site.read_text())
+    home = Home(user.home)
+    plan = pin_plan.resolve(home, planfile.read(user.plan()), user.folder, silent).plan
     inputs = {f"{n:064}": plan.model.image for n in range(4250)}
     largest = changed(plan, model=changed(plan.model, inputs=inputs))
     number = outbox.admit(home, largest)
     assert len(home.plane.plan(number)) > 0.98 * dsse.MAX_ENVELOPE_BYTES
     copies = Copies(image=plan.terms, inputs=dict.fromkeys(inputs, plan.terms))
-    runtime = Runtime(name="apptainer", version="")
-    seen = Observed(runtime=runtime, runner_uid=0, runner_namespaces={}, copies={"model": copies})
-    links = {"plan": plan.terms, "prolog": plan.terms, "nonce": plan.nonce}
-    request = KeyRequest(recipient=plan.recipient, observed=seen, **links)
-    assert len(statements.sign(home.key("evaluator"), request)) < 0.8 * bundle.MAX_MEMBER_BYTES
+    assert request_size(home, plan, copies) < 0.8 * bundle.MAX_MEMBER_BYTES
     assert user.json("cancel", number)["reason"] == "cancelled"
     assert audited(user) == [(1, "test", "failed")]
 

@@ -88,6 +88,7 @@ def test_a_bad_table_is_found_before_a_run_is_numbered(simulated, command):
         ({"model": {"inputs": {"weights": "absent"}}}, "input 'weights'"),
         ({"resources": {"memory": "900T"}}, "Ask for less"),
         ({"resources": {"gpus": 1}}, "max_gpus"),
+        ({"model": {"workdir": "app"}}, 'from the top, like "/app"'),
     ],
 )
 def test_check_names_the_mistake(simulated, tables, words):
@@ -103,6 +104,13 @@ def test_weights_that_cannot_fit_are_refused_before_submission(simulated):
     done = simulated.heldout("run", plan)
     assert (done.returncode, "need 80 MiB of node memory" in done.stderr) == (2, True)
     assert ledger_size(simulated) == 1
+
+
+def test_weights_that_cannot_fit_are_not_hashed(simulated):
+    with (simulated.folder / "weights").open("wb") as file:
+        file.truncate(1 << 40)  # with no content, but hashing it would take hours
+    done = simulated.heldout("check", simulated.plan(model={"inputs": {"w": "weights"}}))
+    assert (done.returncode, "need 1024.0 GiB of node memory" in done.stderr) == (2, True)
 
 
 def test_a_rehearsal_shows_the_logs_and_spends_nothing(simulated):

@@ -16,14 +16,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from heldout import archive, sealing
+from forge import frozen_run
+from heldout import archive, sealing, statements
 from heldout.crypto import age
 from heldout.errors import ReasonError
-from heldout.formats.plan import Extent, Limits
+from heldout.formats.plan import Extent, Limits, Plan
 from heldout_node.runner import outputs, results
 from heldout_node.runner.memory import Memory
 from heldout_node.settings import Accounts
 from heldout_node.spool_pipe import SpoolPipe
+from office import changed
 from rig import ANY_HOST, CLIENT
 
 NAME = "patient-7c1f09e2b6a4"
@@ -140,9 +142,10 @@ def open_data(folder, tar):
     """Open `tar` as the runner does, under terms that state three files."""
     (folder / "harness/data").mkdir(parents=True)
     key = age.generate_identity()
-    size = (folder / "ciphertext").write_bytes(age.encrypt(age.recipient_of(key), tar))
+    size = (folder / "data.sealed").write_bytes(age.encrypt(age.recipient_of(key), tar))
     memory = Memory(folder, Accounts(os.getuid(), os.getgid(), None, None))
-    memory.open_data(key, SimpleNamespace(data=Extent(size=size, files=3)))
+    plan = statements.unverified(Plan, frozen_run().members["plan.json"])
+    memory.open_data(key, changed(plan, data=Extent(size=size, files=3)))
 
 
 def test_a_set_within_its_terms_opens(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import secrets
 import shlex
 import subprocess
@@ -153,7 +154,8 @@ def confined(desk):
         patch.setenv("SECRET", targets["token"])
         sealed = desk.seal(text=json.dumps(targets))
         limits = {"processes": PROCESSES, "open_files": OPEN_FILES}
-        plan = desk.plan(model + SERVE, harness + "score(1)", sealed, limits=limits)
+        tables = {"limits": limits, "resources": {"memory": 1 << 30}}
+        plan = desk.plan(model + SERVE, harness + "score(1)", sealed, **tables)
         patch.setattr("rig.HELDOUT", str(heldout_at_a_terminal(desk.folder)))
         ran = desk.run(plan)
         outlived = is_running(targets["token"] + "-left")
@@ -237,6 +239,9 @@ def test_memory_past_the_plans_limit_ends_the_run(desk, how):
     assert ran.ending == (3, "failed", "out-of-memory")
     assert ran.record["summary"]["counts"]["sent"] == 1
     assert ran.record["summary"]["wipe"]["clean"]
+    assert "inputs and data lie in memory, and count" in ran.stderr
+    figures = r"it used \d+ MiB, of which \d+ MiB is images, inputs.* from 300 MiB"
+    assert re.search(figures, (desk.open(ran.bundle) / "logs/runner.log").read_text())
 
 
 def test_its_log_and_exit_status_change_nothing_in_the_clear(desk):

@@ -21,6 +21,7 @@ from forge import (
     lacking,
     on_base,
     seen,
+    with_gpus,
     with_input,
 )
 from heldout.crypto import age
@@ -174,7 +175,7 @@ PLAN = {
     },
     "resources.cpus": Shown("cpus 3", plan("resources.cpus", 3)),
     "resources.memory": Shown("memory 12345", plan("resources.memory", 12345)),
-    "resources.gpus": Shown("gpus 1", plan("resources.gpus", 1) | {"policy": {"max_gpus": 1}}),
+    "resources.gpus": [Shown("gpus 1", with_gpus()), Refused("gpus", plan("resources.gpus", 1))],
     "ambient": [
         Refused("plan-rules", plan("ambient.LD_PRELOAD", "/inputs/w/x.so")),
         Shown("It set: LC_ALL=tr_TR", plan("ambient.LC_ALL", "tr_TR")),
@@ -309,6 +310,11 @@ VERSION_2 = {
         f"plan.{role}.image.manifest": Refused("plan", plan(f"{role}.image.manifest", OTHER))
         for role in ("model", "harness")
     },
+    **{
+        f"plan.{role}.workdir": Shown("It was: /inputs/w", plan(f"{role}.workdir", "/inputs/w"))
+        for role in ("model", "harness")
+    },
+    "plan.relay.workdir": Refused("plan-rules", plan("relay.workdir", "/tmp")),
     "plan.relay.image.manifest": Refused("images", ours(manifest=OTHER)),
     **{
         f"plan.{role}.inputs.*.manifest": [

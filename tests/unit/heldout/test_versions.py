@@ -196,6 +196,7 @@ def test_our_code_counts_only_on_a_base_that_the_node_saw():
         ({"env": {"HELDOUT_BUILTIN": "{}"}}, True),
         ({"env": {"HELDOUT_BUILTIN": "{}", "LD_PRELOAD": "/data/x.so"}}, False),
         ({"command": ["sh", "/data/x"]}, False),
+        ({"workdir": "/data"}, False),
     ],
 )
 def test_the_built_in_harness_is_ours_only_unchanged(fields, builtin):
@@ -217,9 +218,10 @@ def test_the_whole_digest_covers_all_that_makes_a_model_and_not_its_label():
         return programs.whole_digest(plan, plan.model)
 
     changes = [{"model.image.digest": OTHER}, {"model.command": ["x"]}, {"model.env": {"A": "b"}}]
+    changes.append({"model.workdir": "/x"})
     others = [whole(plan=change) for change in changes]
     others += [whole(**with_input("model")), whole(**with_input("model", manifest=OTHER))]
-    assert len({whole(), *others}) == 6
+    assert len({whole(), *others}) == 7
     assert whole(plan={"model.label": "x", "name": "y", "harness.command": ["z"]}) == whole()
     pinned = Demands(model=whole())
     assert Forged(frozen_run(2)).verdict(pinned).verified
