@@ -110,8 +110,9 @@ def test_a_missing_tag_is_named(served, tmp_path):
 def test_another_architecture_is_refused_before_its_layers_are_pulled(served, tmp_path):
     served.push("foreign", "1", Image(architecture=OTHER))
     refused(served, "foreign:1", tmp_path, f"is for linux/{OTHER} .*machine is linux/{OURS}")
-    asked = set(re.findall(r"GET /v2/foreign/blobs/(\S+)", (served.folder / "log").read_text()))
-    assert asked <= {Image(architecture=OTHER).id}
+    log = served.folder / "log"
+    asked = until(lambda: re.findall(r"GET /v2/foreign/blobs/(\S+)", log.read_text()))
+    assert set(asked) == {Image(architecture=OTHER).id}
 
 
 def test_a_layer_is_not_fetched_from_another_address(served, tmp_path):

@@ -50,9 +50,11 @@ def test_what_cannot_be_read_is_left_to_the_node(tmp_path):
 def test_damage_raises_nothing(tmp_path):
     image = packed(tmp_path, {"bin": "usr", "usr/sh": 0o755}, "zstd")
     whole, start, chance = image.read_bytes(), sif.root_offset(image), random.Random(0)
+    answers = set()
     for position in range(start, start + 400):
         image.write_bytes(whole[:position] + chance.randbytes(2) + whole[position + 2 :])
-        assert squashfs.lacks_program(image, "/bin/sh") in (True, False)
+        answers.add(squashfs.lacks_program(image, "/bin/sh"))
+    assert answers == {True, False}  # some damage changes a name or a mode
 
 
 def test_check_and_run_refuse_before_anything_is_queued(simulated, tmp_path):
