@@ -3,6 +3,9 @@
 import json
 import re
 import subprocess
+import tomllib
+
+import tomli_w
 
 from centre_rig import DESK, ROOT, SHARED, as_admin, look, prepare, step
 from heldout import statements
@@ -28,6 +31,9 @@ def play(lab, *options):
 def test_the_role_installs_enrols_repeats_and_uninstalls(tmp_path):
     with Lab(tmp_path, "--bare") as lab:
         prepare(lab)
+        site = tomllib.loads(lab.path(f"{DESK}/centre.toml").read_text()) | {"allow_lists": False}
+        site["node"]["gpu_groups"] = ["video"]
+        lab.path(f"{DESK}/centre.toml").write_text(tomli_w.dumps(site))
         hosts = {}
         for node in layout.NODES:
             python = f"{DESK}/python-{node}"
@@ -61,6 +67,8 @@ def test_the_role_installs_enrols_repeats_and_uninstalls(tmp_path):
             key = PrivateKey.from_pem(lab.sh("cat /etc/heldout/node.key", node).encode())
             assert (certificate.node, certificate.key) == (node, key.public.text)
             assert lab.attempt("test -e /proc/1", node, "other").returncode == 1
+            assert "\nallow_lists = false" in lab.sh("cat /etc/heldout/node-policy.toml", node)
+            assert lab.sh("id -Gn", node, "heldout-run") == "heldout-run video"
         assert play(lab) == 0
 
         assert play(lab, "--limit=n1", "-e", "heldout_state=absent") == 1

@@ -11,6 +11,12 @@ from rig import Lab
 from scheduler_rig import SchedulerTests, connect
 
 
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("pyslurm")) as running:
+        yield running
+
+
 class TestPyslurm(SchedulerTests):
     driver = Pyslurm
 

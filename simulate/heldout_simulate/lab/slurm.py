@@ -29,7 +29,7 @@ TaskPlugin=task/{task}
 JobAcctGatherType=jobacct_gather/none
 
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters={counted}
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 KillWait=5
@@ -54,6 +54,7 @@ def start_controller(bare: bool, more_settings: str, cgroups: Cgroups | None) ->
         hardware=hardware,
         proctrack="cgroup" if cgroups else "linuxproc",
         task="cgroup" if cgroups else "none",
+        counted="CR_CPU_Memory" if cgroups else "CR_CPU",  # 24.11 limits only what it counts
         more_settings=more_settings,
         include="" if bare else "Include heldout.conf",
     )

@@ -1,9 +1,11 @@
 """Whom a rendered partition admits and which nodes a site lists, as real Slurm has it."""
 
+import re
+
 import pytest
 
 from heldout_app.centre import host_list
-from rig import Desk, Lab
+from rig import Desk, Lab, until
 
 SITE = """version = 1
 site = "lab"
@@ -15,6 +17,17 @@ slurm.nodes = "n[1-2]"
 ACCOUNTS = """printf '%s:x:%s:%s::/:/bin/sh\\n' ann 64001 64000 bob 64002 64000 >>/etc/passwd
 printf '%s:*:::::::\\n' ann bob >>/etc/shadow
 printf '%s\\n' physics:x:64000: evals:x:64003:heldout-job,ann >>/etc/group"""
+USERS = ("heldout-job", "ann", "bob", "other")
+
+
+def runs_a_job(lab, user):
+    """Slurm 22.05 refuses a stranger's job. Slurm 24.11 queues it, and never starts it."""
+    tried = lab.attempt("cd /; sbatch --parsable -o /dev/null -p heldout --wrap=true", user=user)
+    if tried.returncode:
+        assert "group not permitted" in tried.stderr
+        return False
+    ask = f"squeue --noheader --all --states=all --job={tried.stdout.strip()} --format='%T %r'"
+    return until(lambda: re.search("COMPLETED|not in group", lab.sh(ask)))[0] == "COMPLETED"
 
 
 def test_the_partition_admits_the_users_groups_and_render_says_who_else_is_in_them(tmp_path):
@@ -26,12 +39,7 @@ def test_the_partition_admits_the_users_groups_and_render_says_who_else_is_in_th
             done = Desk(tmp_path, lab).heldout("site", "render", "centre.toml", "-o", "out")
             assert done.returncode == 0, done.stderr
             lab.restart_slurm(f"cp {tmp_path}/out/slurm.conf heldout.conf")
-            admitted = set()
-            for user in ("heldout-job", "ann", "bob", "other"):
-                tried = lab.attempt("cd /; sbatch -H -p heldout --wrap=true", user=user)
-                assert not tried.returncode or "group not permitted" in tried.stderr
-                admitted |= set() if tried.returncode else {user}
-            return admitted, done.stderr
+            return {user for user in USERS if runs_a_job(lab, user)}, done.stderr
 
         assert rendered('slurm.groups = ["evals"]') == ({"heldout-job", "ann"}, "")
         admitted, said = rendered('slurm.groups = ["heldout-job"]')
