@@ -1,11 +1,11 @@
 """From Slurm 24.05, PrologFlags=RunInJob makes a job's own mounts before the prolog runs."""
 
-from rig import Desk, Lab
-from site_check_rig import check, contain_jobs
+from rig import Desk
+from site_check_rig import check, contain_jobs, lab_on_one_cpu
 
 
 def test_run_in_job_needs_shared_mounts(tmp_path):
-    with Lab(tmp_path / "home") as lab:
+    with lab_on_one_cpu(tmp_path / "home") as lab:
         desk = Desk(tmp_path, lab)
         contain_jobs(lab, "RunInJob")
         result, found = check(desk, "--job")

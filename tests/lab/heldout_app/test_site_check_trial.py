@@ -5,14 +5,19 @@ import re
 import signal
 import tomllib
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+from heldout import shipped
 from heldout.crypto.keys import PrivateKey
+from heldout_images import images
+from heldout_node import relay
 from heldout_simulate.lab import layout
 from rig import Desk, Lab, until
-from site_check_rig import by_id, check, contain_jobs, nothing_left
+from site_check_rig import by_id, check, contain_jobs, lab_on_one_cpu, nothing_left
 
+DIGITS = shipped.EXAMPLES / "digits"
 ETC = layout.APPTAINER_PREFIX / "etc/apptainer"
 BASE = layout.PREFIX / "base.sif"
 POLICY = "/etc/heldout/policy.toml"
@@ -60,6 +65,13 @@ def test_a_condition_of_the_broker_that_fails_is_named(desk):
     assert re.search("site-policy: .*account .* is not listed", found["centre-run"]["detail"])
 
 
+def test_a_home_whose_spool_is_not_the_nodes(desk):
+    with changed(desk.lab, POLICY, "sed -i 's|^spool = .*|spool = \"/run/lab/other\"|' $copy"):
+        result, found = check(desk, *ON_N1)
+    assert only_the_run_blocks(result, found)
+    assert "the node uses /run/lab/other" in found["centre-run"]["detail"]
+
+
 def test_a_run_whose_epilog_signs_nothing_proves_nothing(desk):
     epilog = layout.PREFIX / "bin/epilog"
     forgetful = "sed -i '1a /bin/rm -f /run/heldout/runs/*/prolog.json' $copy"
@@ -83,9 +95,11 @@ def test_a_certificate_from_another_key_than_the_homes_is_refused(desk):
 
 def test_it_needs_no_home_no_listed_operator_and_no_base_image(desk):
     lab, operator = desk.lab, PrivateKey.generate().public.id
+    for folder in (DIGITS / "model", DIGITS / "harness", Path(relay.__file__).parent):
+        images.cached_build(folder)  # here, where the cache outlasts the lab
     lab.sh(f"/run/lab/bin/parties; mv {BASE} {BASE}.away")
     command = f"heldout site check --json --partition heldout {' '.join(ON_N1)}"
-    listed = f"sed -i 's/^operators = .*/operators = [\"{operator}\"]/' $copy"
+    listed = f"sed -i 's|^operators = .*|operators = [\"{operator}\"]|' $copy"
     try:
         with changed(lab, POLICY, listed):
             said = lab.sh(f"/run/lab/bin/as heldout-job {command}")
@@ -112,7 +126,7 @@ def test_ctrl_c_ends_the_trial_run(desk):
 
 def test_under_the_ecl_signing_what_the_guide_names_is_enough(desk):
     lab, plan = desk.lab, desk.plan()
-    images = " ".join(re.findall(r'image = "(.*)"', plan.read_text()))
+    sifs = " ".join(re.findall(r'image = "(.*)"', plan.read_text()))
     apptainer = "HOME=/run/lab/signer APPTAINER_CONFIGDIR=/run/lab/signer apptainer"
     person = "--name signer --email signer@example.org --comment lab --password ''"
     lab.sh(f"mkdir /run/lab/signer; {apptainer} key newpair {person} --push=false")
@@ -134,19 +148,18 @@ def test_under_the_ecl_signing_what_the_guide_names_is_enough(desk):
             assert unsigned.result["reason"] == "image-unusable"
             assert "ECL" in unsigned.result["message"]
             assert "release.json" not in unsigned.members
-            lab.sh(f"for image in {images}; do {apptainer} sign $image; done")
+            lab.sh(f"for image in {sifs}; do {apptainer} sign $image; done")
             signed = desk.run(plan)
     lab.sh("scontrol update NodeName=n2 State=RESUME")
     assert (signed.ending, desk.verify(signed.bundle)[0]) == ((0, "succeeded", None), 0)
 
 
-def test_runs_work_where_each_job_has_mounts_of_its_own(desk):
-    """Last, since it leaves the lab reconfigured."""
-    lab = desk.lab
-    contain_jobs(lab)
-    private = "srun --chdir=/ -w n1 grep ' /tmp ' /proc/self/mountinfo"
-    assert "/containers/" in lab.sh(private, user="other")
-    until(lambda: lab.sh("squeue --noheader") == "")
-    result, found = check(desk, *ON_N1)
+def test_runs_work_where_each_job_has_mounts_of_its_own(tmp_path):
+    with lab_on_one_cpu(tmp_path / "home") as lab:
+        contain_jobs(lab)
+        lab.sh("install -m 666 /dev/null /run/lab/mounts")
+        lab.sh("sbatch -D / -o /run/lab/mounts --wrap='cat /proc/self/mountinfo'", user="other")
+        result, found = check(Desk(tmp_path, lab), "--job")
+        assert "/containers/" in lab.sh("grep ' /tmp ' /run/lab/mounts")
     assert (result["level"], result["proven"]) == ("centre", True), found
     assert "job_container/tmpfs" in found["job-container"]["detail"]

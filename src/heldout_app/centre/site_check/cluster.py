@@ -16,7 +16,7 @@ from heldout_node.install import PREFIX
 _NETWORKED = re.compile(r"nfs|lustre|gpfs|beegfs|fhgfs|ceph|panfs|wekafs")
 _OLDEST_SLURM = (22, 5)
 _NO_TIME_LIMIT = 65534  # as Slurm prints an unset one
-_WIPE_BYTES_A_SECOND = 1 << 30  # an assumption
+_WIPE_BYTES_A_SECOND = 1 << 30  # assumed; two slow cores reach somewhat more
 _HOOK_SECONDS = 90  # for all but the wipe, when the spool is slow
 
 SLURM = Condition(

@@ -1,5 +1,6 @@
 """Decides which trial run the facts of a compute node call for, and makes it."""
 
+import os
 from dataclasses import dataclass
 from typing import get_args
 
@@ -22,7 +23,7 @@ from heldout_control.transport.base import Transport
 class Caller:
     """What the caller's home says of this cluster, if they have a home."""
 
-    site: Site | None = None
+    site: Site | None = None  # with an absolute spool
     account_policy: Policy | None = None  # if that site is a plain account
     trust: Trust | None = None
 
@@ -69,6 +70,9 @@ class Prover:
                 policy="",
                 plan_versions=versions,
             )
+        elif os.path.realpath(site.spool) != os.path.realpath(policy.spool):
+            detail = f"site.toml names the spool {site.spool}, and the node uses {policy.spool}"
+            return Outcome("centre", "failed", detail)
         return self._run(site, policy, expected, node)
 
     def _run(self, site: Site, policy: Policy, expected: Report, node: str | None) -> Outcome:

@@ -46,7 +46,7 @@ def check_command(
     site = caller.site
     settings = site.slurm if site else None
     apptainer = caller.account_policy.apptainer if caller.account_policy else None
-    folder = spool or (home / site.spool if site else Path.home())
+    folder = spool or (Path(site.spool) if site else Path.home())
     transport = Local(settings.submit_as if settings else None)
     gatherer = Gatherer(transport, PurePosixPath(folder.resolve()), apptainer)
     here = gatherer.here()
@@ -89,7 +89,7 @@ def _caller(home: Path) -> Caller:
         policy = config_files.load(Policy, home / site.policy, "site policy")
     if (home / "trust.toml").exists():
         trust = config_files.load(Trust, home / "trust.toml", "trust file")
-    return Caller(site, policy, trust)
+    return Caller(site.model_copy(update={"spool": str(home / site.spool)}), policy, trust)
 
 
 def _site_here(home: Path) -> Site | None:
