@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+import gpu_rig
 from heldout import shipped
 from heldout.crypto.keys import PrivateKey
 from heldout_images import images
@@ -152,6 +153,21 @@ def test_under_the_ecl_signing_what_the_guide_names_is_enough(desk):
             signed = desk.run(plan)
     lab.sh("scontrol update NodeName=n2 State=RESUME")
     assert (signed.ending, desk.verify(signed.bundle)[0]) == ((0, "succeeded", None), 0)
+
+
+def test_a_gpu_is_proven_only_where_the_container_gets_one(desk):
+    """The last to use this lab, since the imitated GPUs stay."""
+    result, found = check(desk, "--job", "--gpus=1")
+    assert (result["level"], found["compute-node"]["status"]) == ("simulated", "unknown")
+    assert "gres" in found["compute-node"]["detail"]
+    gpu_rig.tell_slurm(desk.lab)
+    result, found = check(desk, "--job", "--gpus=1")
+    assert only_the_run_blocks(result, found)
+    assert re.search("sandbox-mismatch: .*GPU", found["centre-run"]["detail"])
+    gpu_rig.imitate(desk.lab, "nvidia")
+    result, found = check(desk, "--job", "--gpus=1")
+    assert (result["level"], result["proven"]) == ("centre", True), found
+    assert f"1 x {gpu_rig.NVIDIA_MODEL}, driver {gpu_rig.DRIVER}" in found["centre-run"]["detail"]
 
 
 def test_runs_work_where_each_job_has_mounts_of_its_own(tmp_path):

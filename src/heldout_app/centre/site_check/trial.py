@@ -26,7 +26,7 @@ from heldout.formats.record import Job, Member
 from heldout.formats.trust import Trust, TrustedSite
 from heldout.reasons import explain
 from heldout.statements import S, Signed
-from heldout.verdict import chain
+from heldout.verdict import chain, gpus
 from heldout.verdict.conditions import CONDITIONS, Case
 from heldout.verdict.summary import summarise
 from heldout_app import demo
@@ -229,9 +229,10 @@ class _Run:
         if reasons:
             said = "; ".join(f"{code}: {explain(code, detail)}" for code, detail in reasons)
             return Outcome(self._level, "failed", f"{where}: {said}", bool(evidence.run))
-        gpus = f", with {self._trial.gpus} GPU(s)" if self._trial.gpus else ""
+        seen = evidence.observed and gpus.in_words(self._plan, evidence.observed)
+        had = f", with {seen}" if seen else ""
         unchecked = "" if self._trial.site_keys else "; the site's signature was not checked"
-        return Outcome(self._level, "passed", f"{where} got its key and succeeded{gpus}{unchecked}")
+        return Outcome(self._level, "passed", f"{where} got its key and succeeded{had}{unchecked}")
 
     def _job_log(self, evidence: chain.Evidence) -> str:
         """The last words of a job or a model that ended early. The data is public."""
