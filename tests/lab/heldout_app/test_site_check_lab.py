@@ -20,6 +20,7 @@ from rig import HELDOUT, Desk, Lab, until
 from site_check_rig import check, nothing_left
 
 FACTS = "/run/lab/facts.sh"
+OWN_CONFIG = "cp -a /etc/heldout /mnt; mount --bind /mnt/heldout /etc/heldout"
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +204,10 @@ def test_an_old_slurm_and_a_short_epilog_are_named(desk):
         assert (
             judged(terabyte, configured(real, **{setting: 900}))["epilog-time"].status == "passed"
         )
+    reset = f"{OWN_CONFIG}; echo 'gpu_reset = [\"/bin/true\"]' >/etc/heldout/node-policy.toml"
+    resetting = on_node(desk.lab, f"umask 022; put /proc/meminfo 'MemTotal: 1024 kB'; {reset}")
+    found = judged(resetting, configured(real, PrologEpilogTimeout=200))["epilog-time"]
+    assert (found.status, "to 211 or more" in found.fix) == ("failed", True)
 
 
 SYSTEMD = """put /etc/pam.d/common-session-noninteractive \
@@ -237,7 +242,7 @@ def test_pam_systemd_is_named_unless_sudo_opens_no_session(desk, setup, status, 
 )
 def test_a_site_that_has_not_chosen_about_its_network(desk, text, status, blocks, words):
     file = "/etc/heldout/node-policy.toml"
-    setup = f"cp -a /etc/heldout /mnt; mount --bind /mnt/heldout /etc/heldout; rm -f {file}"
+    setup = f"{OWN_CONFIG}; rm -f {file}"
     setup += f"; printf '{text}' >{file}; chmod 644 {file}" if text else ""
     found = judged(on_node(desk.lab, setup), cluster(desk.lab))["network-switches"]
     assert (found.status, found.blocks, words in found.detail) == (status, blocks, True)

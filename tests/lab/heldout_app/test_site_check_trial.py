@@ -116,6 +116,18 @@ def test_it_needs_no_home_no_listed_operator_and_no_base_image(desk):
     assert "root is not heldout-job" in found["centre-run"]["detail"]
 
 
+def test_a_plain_accounts_home_does_not_prove_level_centre(desk):
+    site = desk.lab.path(layout.SHARED / "site.toml")
+    text = site.read_text()
+    site.write_text(text.replace('kind = "lab"', 'kind = "account"'))
+    try:
+        result, found = check(desk, *ON_N1)
+    finally:
+        site.write_text(text)
+    assert (result["level"] == "centre", found["centre-run"]["status"]) == (False, "unknown")
+    assert "plain account" in found["centre-run"]["detail"]
+
+
 def test_ctrl_c_ends_the_trial_run(desk):
     process = desk.start("site", "check", *ON_N1)
     until(lambda: list(desk.lab.path(layout.SPOOL).glob("runs/*/prolog.json")))

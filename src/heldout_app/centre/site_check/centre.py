@@ -39,6 +39,14 @@ def policy_of(facts: Facts) -> Policy | None:
         return None
 
 
+def resets_gpus(facts: Facts) -> bool:
+    """Whether the node's epilog runs a command that resets the GPUs."""
+    try:
+        return bool(bounded_toml.loads(facts.get("node-policy") or "").get("gpu_reset"))
+    except ValueError:
+        return False
+
+
 def _installed(facts: Facts, partition: str | None) -> Finding:
     if facts.get("closed"):
         return _INSTALLED.unknown(f"cannot look into {CONFIG}")
