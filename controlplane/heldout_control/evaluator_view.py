@@ -1,9 +1,11 @@
-"""The control plane as one evaluator sees it. Somebody else's dataset or run does not exist."""
+"""The control plane as one evaluator or provider sees it. Somebody else's run does not exist."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 from heldout import bundle, files, statements
+from heldout.errors import InputError
+from heldout.formats.exchange import MODEL_KEY
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member, Stop
 from heldout_control.interface import DatasetView, NotFound, Receiver, RunStatus, SiteView
@@ -14,7 +16,7 @@ from heldout_control.plane import ControlPlane
 
 
 class EvaluatorView(ReleaseLog):
-    """An `EvaluatorPlane`. `owner` is the evaluator's key id, or None to see everything."""
+    """An `EvaluatorPlane`. `owner` is the party's key id, or None to see everything."""
 
     def __init__(
         self, plane: ControlPlane, owner: str | None, blobs: Receiver | None = None
@@ -26,7 +28,7 @@ class EvaluatorView(ReleaseLog):
     def site_view(self) -> SiteView:
         plane, trust = self._plane, self._trust()
         ours = plane.broker.answers_for
-        theirs = {k.public.id for k in trust.keys if k.role in ("evaluator", "broker")}
+        theirs = {k.public.id for k in trust.keys if k.role in ("evaluator", "broker", "provider")}
         hidden = {key for key in theirs if not ours(key)}
         shown = {
             "keys": [k for k in trust.keys if k.public.id not in hidden],
@@ -48,6 +50,26 @@ class EvaluatorView(ReleaseLog):
 
     def datasets(self) -> list[DatasetView]:
         return self._datasets.all(self._owner)
+
+    def offer_named(self, terms: str) -> DatasetView:
+        return self._datasets.offer(terms)
+
+    def plan(self, number: int) -> bytes:
+        self._runs.get(number, self._owner)
+        return self._plane.plan(number)
+
+    def approve(self, number: int, approved: bool) -> RunStatus:
+        """This only lets the job start. The provider's own broker decides about the key."""
+        run = self._runs.get(number, self._owner)
+        if not (run.offer and self._is_owner(run, MODEL_KEY)):
+            raise InputError(f"run {number} is not of a model that you offer. See `heldout list`.")
+        if approved:
+            self._db.rows("UPDATE offered_runs SET approved = 1 WHERE run = ?", number)
+        elif "model-released" in run:  # or a provider could end a run that is going badly
+            raise InputError(f"run {number} has the model's key already, and cannot be declined.")
+        else:
+            self._runs.note(number, "stopping", stop=Stop(reason="offer-not-approved"))
+        return self.status(number)
 
     def revoke(self, ciphertext: str) -> DatasetView:
         terms = self.dataset(ciphertext).terms

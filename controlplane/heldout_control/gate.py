@@ -6,12 +6,14 @@ from heldout import network_switches
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL
+from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.statements import Signed, unverified, verified
 from heldout.verdict import conditions
+from heldout_control.interface import DatasetView, NotFound
 from heldout_control.ledger.datasets import Datasets, check_standing
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.runs import stop_for
@@ -46,16 +48,26 @@ class Gate:
             row = (sha256(envelope), claimed.name, self.site.name, self.site.kind, claimed.terms)
             number = int(db.one(insert, *row))
             try:
-                self._check(number, envelope, unverified(Terms, terms))
+                offer = self._check(number, envelope, unverified(Terms, terms))
             except ReasonError as error:
                 stop = stop_for(error)
                 self.ledger.append("refused", claimed.terms, number, documents, stop=stop)
                 self.recorder.close(number, {}, None)
             else:
                 self.ledger.append("admitted", claimed.terms, number, documents)
+                if offer:
+                    self._file_under(offer, number, envelope)
         return number
 
-    def _check(self, number: int, envelope: bytes, terms: Terms) -> None:
+    def _file_under(self, offer: DatasetView, number: int, plan: bytes) -> None:
+        """Let the provider see the run, and put it into their offer's history."""
+        query = "INSERT INTO offered_runs (offer, provider, run) VALUES (?, ?, ?)"
+        self.ledger.db.rows(query, offer.terms, self.datasets.owner(offer.terms), number)
+        documents = {Member.PLAN: plan, Member.OFFER: offer.envelope}
+        self.ledger.append("model-admitted", offer.terms, number, documents)
+
+    def _check(self, number: int, envelope: bytes, terms: Terms) -> DatasetView | None:
+        """Raises ReasonError. Returns the plan's offer, if it names one."""
         signed, db = signed_plan(envelope, terms, self.trust()), self.ledger.db
         plan = signed.body
         once = (plan.nonce, f"{plan.terms} {signed.signer.id} {plan.sequence}")
@@ -65,6 +77,14 @@ class Gate:
         dataset = self.datasets.by_terms(plan.terms)
         check_standing(dataset)
         check(plan, terms, self.trust(), self.site, self.policy, dataset.releases)
+        if plan.offer is None:
+            return None
+        try:
+            offer = self.datasets.offer(plan.offer.terms)
+        except NotFound:
+            raise ReasonError("offer-unknown") from None
+        check_offer(plan, signed.signer.id, offer, self.trust())
+        return offer
 
 
 def signed_plan(envelope: bytes, terms: Terms, trust: Trust) -> Signed[Plan]:
@@ -101,3 +121,18 @@ def check(
     partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION
     operators = [key.id for key in trust.live().keys_of("operator")]
     conditions.check_policy(policy, plan, partition, operators)
+
+
+def check_offer(plan: Plan, evaluator: str, registered: DatasetView, trust: Trust) -> None:
+    """Raises ReasonError unless the offer allows a plan that has passed `check`."""
+    try:
+        offer = verified(Offer, registered.envelope, trust.live().keys_of("provider")).body
+    except EvidenceError as error:
+        raise ReasonError("offer-unknown", f"its provider is not trusted: {error}") from None
+    if plan.offer and (plan.offer.ciphertext, plan.offer.extent) != (offer.ciphertext, offer.data):
+        raise ReasonError("offer-terms", "the plan names another ciphertext")
+    check_standing(registered)
+    site = trust.live().site(plan.site)
+    assert site
+    number = registered.releases + 1
+    conditions.check_offer(offer, plan, evaluator, site.kind, HIGHEST_LEVEL[site.kind], number)

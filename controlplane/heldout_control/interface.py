@@ -26,7 +26,7 @@ from heldout.formats.base import (
     Word,
 )
 from heldout.formats.node import Answer, Traffic
-from heldout.formats.plan import KeyHolder
+from heldout.formats.plan import DATA, MODEL, KeyHolder
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Stop, Summary
 from heldout.formats.trust import Trust
@@ -37,6 +37,9 @@ REPORT_SECONDS = 15  # the longest that a working courier says nothing of a run
 SILENT_SECONDS = 4 * REPORT_SECONDS
 # In a report, these words say that the job still waits. Couriers of every release use them.
 AWAITS_BROKER = "waiting for the evaluator's key broker"
+AWAITS_PROVIDER = "waiting for the provider's key broker"
+AWAITS_APPROVAL = "the provider approves each plan by hand"
+AWAITS = {DATA: AWAITS_BROKER, MODEL: AWAITS_PROVIDER}
 
 Bytes = Annotated[
     bytes,
@@ -68,11 +71,13 @@ class SiteView(Format):
 
 
 class DatasetView(Format):
+    """A dataset or, if its key's holder is a provider, an offer."""
+
     terms: Digest
     envelope: Bytes
     name: Label
     ciphertext: Digest
-    key_holder: KeyHolder
+    key_holder: KeyHolder | Literal["provider"]
     max_runs: Positive | None
     releases: Count
     sequence: Count  # of its latest plan
@@ -171,7 +176,7 @@ class BrokerPlane(Protocol):
 
 
 class EvaluatorPlane(BrokerPlane, Protocol):
-    """Shows one evaluator's own datasets and runs."""
+    """Shows one evaluator's own datasets and runs, or one provider's offers and their runs."""
 
     @property
     def blobs(self) -> Receiver: ...
@@ -184,6 +189,15 @@ class EvaluatorPlane(BrokerPlane, Protocol):
     def dataset(self, ciphertext: str) -> DatasetView: ...
 
     def datasets(self) -> list[DatasetView]: ...
+
+    def offer_named(self, terms: str) -> DatasetView:
+        """Anybody's offer, for a caller who knows the digest of its terms. Raises NotFound."""
+
+    def plan(self, number: int) -> bytes:
+        """A run's signed plan."""
+
+    def approve(self, number: int, approved: bool) -> RunStatus:
+        """The provider's word that the run may be submitted, or must be stopped."""
 
     def revoke(self, ciphertext: str) -> DatasetView: ...
 

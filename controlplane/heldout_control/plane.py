@@ -2,15 +2,27 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 
 from heldout import statements
 from heldout.errors import InputError
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY
 from heldout.formats.node import Answer
+from heldout.formats.offer import PROVIDER, Offer
 from heldout.formats.plan import Plan
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job, Member, Stop, Summary
 from heldout_control.gate import Gate
-from heldout_control.interface import CourierEvent, Deferred, Report, Work, waiting_its_turn
+from heldout_control.interface import (
+    AWAITS_APPROVAL,
+    CourierEvent,
+    DatasetView,
+    Deferred,
+    NotFound,
+    Report,
+    Work,
+    waiting_its_turn,
+)
 from heldout_control.keys.broker import Broker, LedgerRewound
 from heldout_control.keys.release_log import LATELY_SECONDS, ReleaseLog
 from heldout_control.ledger.cosignatures import Cosignatures
@@ -52,12 +64,21 @@ class ControlPlane:
 
     def admit(self, envelope: bytes, owner: str | None = None) -> int:
         """Number the run, and log that it was admitted or refused. A refusal ends it at once."""
-        dataset = self.datasets.by_terms(statements.unverified(Plan, envelope).terms, owner)
+        plan = statements.unverified(Plan, envelope)
+        dataset = self.datasets.by_terms(plan.terms, owner)
+        if dataset.key_holder == PROVIDER:
+            raise NotFound("the plan names an offer as its dataset. Name it as the model's offer.")
         if dataset.key_holder == "evaluator":
             self.status_cache.expect_broker(self.datasets.owner(dataset.terms))
+        with suppress(NotFound):  # the gate refuses it then
+            if plan.offer and self._held_apart(self.datasets.offer(plan.offer.terms)):
+                self.status_cache.expect_broker(self.datasets.owner(plan.offer.terms))
         self.notice_rewind()
         gate = Gate(self.ledger, self.datasets, self.recorder, self.trust, self.site, self.policy)
         return gate.admit(envelope, dataset.envelope)
+
+    def _held_apart(self, offer: DatasetView) -> bool:
+        return not self.broker.answers_for(statements.terms_in(offer.envelope).broker)
 
     def notice_rewind(self) -> bool:
         """Treat the ledger as restored if it has lost events that the broker has seen."""
@@ -119,8 +140,24 @@ class ControlPlane:
                 "not submitted: the evaluator's key broker has not been seen lately. The run goes "
                 f"on once `heldout broker` or `heldout wait {run.number}` runs in their home"
             )
+        if run.offer:
+            self._check_provider(run, self.datasets.offer(run.offer))
         if len(self.runs.claimed()) >= self.site.max_jobs:
             raise Deferred(waiting_its_turn(self.site))
+
+    def _check_provider(self, run: Run, offer: DatasetView) -> None:
+        approved = self.ledger.db.one("SELECT approved FROM offered_runs WHERE run = ?", run.number)
+        if statements.unverified(Offer, offer.envelope).approve and not approved:
+            raise Deferred(
+                f"not submitted: {AWAITS_APPROVAL}. The run goes on once "
+                f"they have run `heldout approve {run.number}`"
+            )
+        provider = self.datasets.owner(offer.terms)
+        if self._held_apart(offer) and self.status_cache.broker_is_away(provider):
+            raise Deferred(
+                "not submitted: the provider's key broker has not been seen lately. The run goes "
+                "on once `heldout broker` runs in their home"
+            )
 
     def note(
         self,
@@ -146,10 +183,11 @@ class ControlPlane:
         run = self.runs.get(number)
         if not (run.stop or "requested" in run):
             self.recorder.reserve_room(number)
-        case = self.keys.case(self.keys.log_request(number, members))
+        exchange = MODEL_KEY if MODEL_KEY.request in members else DATA_KEY
+        case = self.keys.case(self.keys.log_request(number, members, exchange), exchange)
         if self.broker.answers_for(case.broker):
             self.broker.deliver(self.keys, self.broker.decide(case))
-        return self.keys.answer(number)
+        return self.keys.answer(number, exchange)
 
     def close(
         self,

@@ -8,6 +8,8 @@ from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import printable
+from heldout.formats.exchange import MODEL_KEY
+from heldout.formats.ledger import EventKind
 from heldout.formats.plan import Plan
 from heldout.formats.record import Job, Member, Record, Stop, Summary
 from heldout.verdict import chain
@@ -18,6 +20,11 @@ from heldout_control.ledger.runs import Runs
 from heldout_control.site import CurrentKey, CurrentTrust
 from heldout_control.storage.disk_room import Room
 from heldout_control.storage.file_store import FileStore
+
+_PROVEN: tuple[EventKind, ...] = (
+    *("admitted", "refused", "released", "recorded"),
+    *("model-admitted", "model-released", "model-recorded"),
+)
 
 
 class Recorder:
@@ -102,7 +109,12 @@ class Recorder:
             self._ledger.append(
                 "recorded", run.terms, number, kept, job=job, minutes_after=released
             )
-            query = "UPDATE runs SET outcome = ?, wrapped_key = NULL WHERE run = ?"
+            if run.offer:
+                self._ledger.append(
+                    "model-recorded", run.offer, number, kept, job=job, minutes_after=released
+                )
+            self._runs.drop_keys(number)
+            query = "UPDATE runs SET outcome = ? WHERE run = ?"
             self._ledger.db.rows(query, record.summary.outcome, number)
             self._note_wipe(number, e)
         return record.summary
@@ -124,11 +136,12 @@ class Recorder:
         if results := self._runs.record(run).members.get(Member.RESULTS):
             members[Member.RESULTS] = self._results.path(results)
         size, checkpoint = self._cosignatures.best(ledger.entries(number)[-1].index + 1)
-        _, proof = ledger.prove(number, ("admitted", "refused", "released", "recorded"), size)
+        _, proof = ledger.prove(number, _PROVEN, size)
         return members | {Member.CHECKPOINT: checkpoint, Member.PROOF: proof}
 
 
 def _revoked_by_now(e: chain.Evidence) -> list[str]:
     """The node's statements that take their place from the record, and are too late there."""
     unplaced = set(Member.FROM_NODE) - set(Member.FOR_KEY if e.release else ())
+    unplaced -= set(MODEL_KEY.for_key if e.model_release else ())
     return [name for name, key in e.signers.items() if name in unplaced and not e.trust.counts(key)]

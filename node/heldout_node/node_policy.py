@@ -33,7 +33,7 @@ class NodePolicy(Format):
     version: Version = 1
     node_network: bool | None = None  # may a harness use the node's own network?
     allow_lists: bool | None = None  # may it reach listed hosts through the runner's proxy?
-    gpu_reset: Command = []  # what root runs after each run
+    gpu_reset: Command = []  # what root runs after a run that had GPUs
 
 
 def read(config: Path) -> NodePolicy:

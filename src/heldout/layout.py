@@ -68,7 +68,7 @@ def gpus_in_words(count: int) -> str:
 
 def _container(part: Model | Relay | Harness, plan: Plan, rules: SandboxRules) -> ContainerSpec:
     folders = [*rules.folders, *rules.files]
-    if part.inputs:
+    if part.inputs or part.sealed:
         folders.append(rules.inputs)
     # The relay and the probe stand in the namespace of the container under test.
     network: str | None = plan.tested.name

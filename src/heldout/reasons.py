@@ -24,6 +24,12 @@ REFUSALS = {
     "network-not-isolated": "a network namespace could not be made, or holds more than loopback",
     "probe-not-refused": "a way out of the model's namespace was not shown to be closed",
     "sandbox-mismatch": "what the kernel says of a container differs from the plan",
+    "offer-unknown": "the plan's offer is not registered here; it may have been changed",
+    "offer-terms": "the plan is outside the offer's terms",
+    "offer-spent": "the offer has used all the key releases that its terms allow",
+    "offer-revoked": "the offer was revoked, and its key destroyed",
+    "offer-frozen": "a backup was restored, so the offer waits for its provider's `heldout resume`",
+    "offer-not-approved": "the provider has not approved this plan",
     "key-refused": "the key broker refused the key",
 }
 
@@ -45,6 +51,7 @@ FAILURES = {
     "node-memory-full": "node memory is full",
     "spool-error": "the job could not read or write the spool",
     "image-unusable": "an image or input cannot be unpacked or started",
+    "model-unreadable": "the offered model could not be opened within its limits",
     "probe-failed": "the probe did not run",
     "relay-failed": "the relay ended early",
     "model-exited": "the model exited before it listened",
@@ -62,7 +69,7 @@ FAILURES = {
     "metrics-out-of-range": "a metric lies outside its declared range",
     "validation-failed": "the outputs fail a check that the plan declares",
     "no-receipt": "the epilog sent no wipe receipt, so node memory may not be wiped",
-    "wipe-failed": "the epilog could not wipe node memory",
+    "wipe-failed": "the epilog could not wipe node memory, or could not reset the GPUs",
 }
 
 REASONS = REFUSALS | FAILURES

@@ -4,13 +4,13 @@ import json
 import sys
 from pathlib import Path
 
-from heldout.formats import node, plan, policy, record, trust
+from heldout.formats import node, offer, plan, policy, record, trust
 from heldout.formats.base import Format
 from heldout.formats.v1 import convert, ledger
 
 _CURRENT = (
     *(plan.Plan, node.KeyRequest, node.Release, node.Denial),
-    *(node.RunStatement, node.Receipt, record.Record),
+    *(node.RunStatement, node.Receipt, offer.Offer, record.Record),
 )
 # By file name. Those of version 1 were written when it was released, and never change.
 RELEASED: dict[str, type[Format]] = {

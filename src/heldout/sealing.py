@@ -42,7 +42,11 @@ def _entries(path: Path) -> list[archive.Entry]:
 
 def seal(path: Path | None, output: IO[bytes], progress: Progress = lambda *_: None) -> Sealed:
     """Without a path, the archive is empty."""
-    entries = _entries(path) if path else []
+    return seal_entries(_entries(path) if path else [], output, progress)
+
+
+def seal_entries(entries: list[archive.Entry], output: IO[bytes], progress: Progress) -> Sealed:
+    """Encrypt an archive of these entries under a fresh key."""
     key, digest = age.generate_identity(), hashlib.sha256()
     size, done, flushed = age.encrypted_size(archive.packed_size(entries)), 0, 0
 

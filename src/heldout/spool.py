@@ -9,7 +9,6 @@ from typing import TypeVar
 
 P = TypeVar("P", bound=PurePath)
 
-ANSWER = "answer.json"
 TRAFFIC = "traffic.json"
 COMMENT_PREFIX = "heldout:"  # and the nonce: how the prolog knows one of our jobs
 

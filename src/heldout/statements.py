@@ -10,6 +10,9 @@ from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.base import Statement
 from heldout.formats.node import Certificate
+from heldout.formats.offer import Offer
+from heldout.formats.plan import Terms
+from heldout.formats.trust import KeyRole
 from heldout.formats.v1 import convert
 
 S = TypeVar("S", bound=Statement)
@@ -54,6 +57,20 @@ def certify_node(
     site_key: PrivateKey, *, site: str, node: str, key: PublicKey, expires: int | None = None
 ) -> bytes:
     return sign(site_key, Certificate(site=site, node=node, key=key.text, expires=expires))
+
+
+def kind_of_terms(envelope: bytes) -> type[Terms]:
+    """Whether an envelope claims to be a provider's offer, or else a dataset's terms."""
+    return Offer if is_of_kind(Offer, envelope) else Terms
+
+
+def terms_in(envelope: bytes) -> Terms:
+    """What a dataset's terms or an offer say, whoever signed them."""
+    return unverified(kind_of_terms(envelope), envelope)
+
+
+def owners_role(kind: type[Terms]) -> KeyRole:
+    return "provider" if kind is Offer else "evaluator"
 
 
 def is_of_kind(kind: type[Statement], envelope: bytes) -> bool:

@@ -48,6 +48,10 @@ _SECTIONS = {
         "replay": "evaluator.replay",
         "sweep": "evaluator.sweep",
     },
+    "Provider": {
+        "offer": "provider.offers",
+        "approve": "provider.offers",
+    },
     "Operator": {
         "serve": "operator.service",
         "courier": "operator.courier",

@@ -253,7 +253,7 @@ class Forged:
         self.trust = self._trust()
         self._sign_statements()
         for name in (*without, *Member.UNLISTED):
-            del self.members[name]
+            self.members.pop(name, None)
         self.members = self._hooked("before", self.members)
         self._sign_record()
         self._log()

@@ -117,6 +117,16 @@ class RemoteView:
     def datasets(self) -> list[DatasetView]:
         return self._to.ask(list[DatasetView], "GET", "/datasets")
 
+    def offer_named(self, terms: str) -> DatasetView:
+        return self._to.ask(DatasetView, "GET", f"/offers/{_segment(terms)}")
+
+    def plan(self, number: int) -> bytes:
+        return self._to.ask(wire.Envelope, "GET", f"/runs/{number}/plan").envelope
+
+    def approve(self, number: int, approved: bool) -> RunStatus:
+        body = wire.Approval(approved=approved)
+        return self._to.ask(RunStatus, "POST", f"/runs/{number}/approval", body)
+
     def revoke(self, ciphertext: str) -> DatasetView:
         return self._to.ask(DatasetView, "POST", f"/datasets/{_segment(ciphertext)}/revoke")
 

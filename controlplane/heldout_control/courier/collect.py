@@ -33,7 +33,7 @@ def close(
     try:
         messages = context.run_folder.read(_SMALL)
         waits = expect_evidence and not context.waited("evidence", shared.site.receipt_seconds)
-        if expect_evidence and "released" in context.run and not has_receipt(messages):
+        if expect_evidence and context.run.got_a_key and not has_receipt(messages):
             if _awaits_late_receipt(context, job, messages):
                 context.stop_waiting("evidence")  # what comes with the receipt gets its own time
                 return False

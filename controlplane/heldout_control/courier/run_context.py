@@ -26,7 +26,7 @@ _SLOWEST_COPY = 20 << 20  # bytes a second
 def job_seconds(plan: Plan) -> int:
     """Return the job's time limit. It is only a backstop: the runner keeps the plan's limits."""
     copied = plan.data.size + sum(blob.size for blob in plan.blobs())
-    return plan.seconds + _OVERHEAD_SECONDS + math.ceil(copied / _SLOWEST_COPY)
+    return plan.seconds + _OVERHEAD_SECONDS * len(plan.sealed) + math.ceil(copied / _SLOWEST_COPY)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import assert_never
 from heldout import slurm, spool
 from heldout.encoding import sha256
 from heldout.formats.base import printable
+from heldout.formats.exchange import EXCHANGES
 from heldout.formats.record import Job, Member
 from heldout_control.courier import decisions
 from heldout_control.courier.collect import close
@@ -17,7 +18,7 @@ from heldout_control.courier.retry import Backoff, SiteUnavailable
 from heldout_control.courier.run_context import RunContext, job_seconds
 from heldout_control.courier.staging import Missing
 from heldout_control.courier.submission import Submission
-from heldout_control.interface import AWAITS_BROKER, Deferred, Report
+from heldout_control.interface import AWAITS, Deferred, Report
 from heldout_control.scheduler.base import Ending, Rejected
 
 _CANCEL_AGAIN_SECONDS = 30
@@ -29,7 +30,9 @@ class RunDriver:
     def __init__(self, context: RunContext, backoff: Backoff) -> None:
         self.context, self._backoff = context, backoff
         self._plane, self._poll = context.shared.plane, context.shared.watch
-        self._submission, self._key_exchange = Submission(context), KeyExchange(context)
+        self._submission = Submission(context)
+        # In the order in which the job asks.
+        self._keys = [KeyExchange(context, EXCHANGES[s.name]) for s in context.plan.sealed[::-1]]
         site = context.shared.site
         limits = TimeLimits(site.queue_seconds, site.submit_seconds, job_seconds(context.plan))
         self._seen = Seen(limits=limits)
@@ -122,7 +125,7 @@ class RunDriver:
         return replace(self._seen, asked=self._poll.asked, fresh=self._poll.fresh)
 
     def _site_failed(self, error: SiteUnavailable) -> None:
-        also = f"{AWAITS_BROKER}, and " if self._stage == AWAITS_BROKER else ""
+        also = f"{self._stage}, and " if self._stage in AWAITS.values() else ""
         self.context.say(f"{also}waiting for the site: {error}")
         if str(error) != self._poll.trouble:  # the poll has a pause of its own
             self._backoff.failed()
@@ -219,7 +222,7 @@ class RunDriver:
         elif run.stop:
             stage = "stopping"
         else:
-            stage = self._key_exchange.step(present) or stage
+            stage = next(filter(None, (key.step(present) for key in self._keys)), stage)
         self._stage = stage
         assert run.job
         traffic = self.context.run_folder.traffic() if spool.TRAFFIC in present else None

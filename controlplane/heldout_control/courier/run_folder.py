@@ -88,10 +88,10 @@ class RunFolder:
             return self._transport.read(self.path / name, offset, size)
 
 
-def lacking_for_key(messages: Mapping[str, bytes]) -> str | None:
+def lacking_for_key(messages: Mapping[str, bytes], name: str = Member.REQUEST) -> str | None:
     """Name the first message of a key request that is missing or not whole, if any."""
-    if not (request := _parsed(KeyRequest, messages, Member.REQUEST)):
-        return Member.REQUEST
+    if not (request := _parsed(KeyRequest, messages, name)):
+        return name
     return _lacking_from_prolog(messages, request.prolog)
 
 
@@ -105,6 +105,7 @@ def lacking_for_record(messages: Mapping[str, bytes]) -> str | None:
     named = {Member.RUN: receipt.run}
     if run := _parsed(RunStatement, messages, Member.RUN):
         named |= {Member.REQUEST: run.request, Member.START_LOG: run.start_log}
+        named[Member.MODEL_REQUEST] = run.model_request
     return _lacking_from_prolog(messages, receipt.prolog) or _differing(messages, named)
 
 

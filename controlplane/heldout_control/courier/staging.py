@@ -10,6 +10,8 @@ from heldout_control.courier.transfers import Worker, copy
 from heldout_control.interface import CourierPlane, NotFound
 from heldout_control.transport.base import SpoolBlobs
 
+_OFFERED = "the offered model"
+
 
 class Missing(Exception):
     """A file is neither in the spool nor at the control plane. Its owner may yet send it."""
@@ -54,7 +56,7 @@ class Staging:
             return False  # the node will refuse it
         raise Missing(
             f"waiting for {what} ({digest}), which is neither in the spool nor at the "
-            "control plane: the evaluator must send it"
+            f"control plane: the {'provider' if what == _OFFERED else 'evaluator'} must send it"
         )
 
     def _fetch(self, digest: str, size: int) -> None:
@@ -71,6 +73,7 @@ class Staging:
 def _files(plan: Plan) -> dict[str, tuple[str, int]]:
     files = {plan.ciphertext: ("the sealed data", plan.data.size)}
     for role, part in plan.parts().items():
-        files[part.image.digest] = (f"the {role}'s image", part.image.size)
+        what = _OFFERED if part.sealed else f"the {role}'s image"
+        files[part.image.digest] = (what, part.image.size)
         files |= {b.digest: (f"the {role}'s input {n}", b.size) for n, b in part.inputs.items()}
     return files

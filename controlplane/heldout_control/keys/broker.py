@@ -1,4 +1,4 @@
-"""The key broker: holds the data keys, and releases each against evidence. Any doubt, no key.
+"""The key broker: releases the keys of datasets and offers against evidence. Any doubt, no key.
 
 It trusts no control plane. It keeps its own count of releases, and the last checkpoint that it saw.
 """
@@ -15,12 +15,14 @@ from heldout.crypto import age, merkle
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import printable
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange
 from heldout.formats.node import Denial, Release
-from heldout.formats.plan import Plan, Terms
+from heldout.formats.offer import Offer
+from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import chain
-from heldout.verdict.conditions import CONDITIONS, Case
+from heldout.verdict.conditions import Case, check_all
 from heldout.verdict.ledger_proof import proven, trusted_checkpoint
 from heldout_control.database import Database, Schema
 from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, NotFound
@@ -41,6 +43,8 @@ CREATE INDEX IF NOT EXISTS undelivered ON answers (delivered) WHERE NOT delivere
 CREATE TABLE IF NOT EXISTS seen (one INTEGER PRIMARY KEY, size INTEGER, root BLOB, checkpoint BLOB);
 """
 _SCHEMA = Schema("key broker", _TABLES, migrations=[])
+# Made on first use, because older databases of the same version lack it.
+_APPROVED = "CREATE TABLE IF NOT EXISTS approved (plan TEXT PRIMARY KEY)"
 
 
 class LedgerRewound(EvidenceError):
@@ -50,6 +54,7 @@ class LedgerRewound(EvidenceError):
 class Broker:
     def __init__(self, path: Path, key: CurrentKey, trust: CurrentTrust, storage_key: str) -> None:
         self._db = Database(path, _SCHEMA)
+        self._db.rows(_APPROVED)
         self._key, self._current_trust, self._storage_key = key, trust, storage_key
         self.recipient = age.recipient_of(storage_key)
 
@@ -73,7 +78,9 @@ class Broker:
 
     def hold(self, envelope: bytes, data_key: bytes) -> None:
         """Keep a data key as it came: encrypted to `recipient`."""
-        terms = statements.verified(Terms, envelope, self._trust().keys_of("evaluator"))
+        kind = statements.kind_of_terms(envelope)
+        owners = self._trust().keys_of(statements.owners_role(kind))
+        terms = statements.verified(kind, envelope, owners)
         self._opened(data_key)
         row = (terms.digest, envelope, data_key)
         self._db.rows(
@@ -132,6 +139,10 @@ class Broker:
         """A signed plan stays valid, so the broker itself must know that it was cancelled."""
         self._db.rows("INSERT OR IGNORE INTO withdrawn VALUES (?)", plan)
 
+    def approve(self, plan: str) -> None:
+        """Note that the provider has read and accepted the plan with this digest."""
+        self._db.rows("INSERT OR IGNORE INTO approved VALUES (?)", plan)
+
     def follow(self, plane: BrokerPlane) -> None:
         """Move on to the ledger's latest checkpoint. Raises LedgerRewound."""
         self._ask(plane.consistency)
@@ -176,15 +187,19 @@ class Broker:
         """A signed release or denial. A run gets one answer, ever."""
         terms = case.terms
         envelope = self._db.one("SELECT envelope FROM datasets WHERE terms = ?", terms)
-        if envelope is None or not self.answers_for(statements.unverified(Terms, envelope).broker):
+        if envelope is None or not self.answers_for(statements.terms_in(envelope).broker):
             raise ReasonError("key-refused", "the broker holds no key for this dataset")
-        content = {n: case.members[n] for n in (Member.PLAN, *Member.FOR_KEY) if n in case.members}
-        content[Member.TERMS] = envelope
+        exchange = _exchange_for(envelope)
+        wanted = (Member.TERMS, Member.PLAN, *exchange.for_key)
+        content = {n: case.members[n] for n in wanted if n in case.members}
+        content[exchange.terms] = envelope  # our own copy, whatever the case holds
         e = chain.Evidence(self._trust(), content, {n: sha256(data) for n, data in content.items()})
         faults = chain.follow_all(e)
         if e.plan is None:
             raise ReasonError("unknown-signer", next(iter(faults.values()), "there is no plan"))
-        request, nonce = sha256(content.get(Member.REQUEST, b"")), e.plan.body.nonce
+        if exchange is MODEL_KEY and e.offer is None:  # no record could hold an answer
+            raise ReasonError("offer-terms", faults[Member.OFFER])
+        request, nonce = sha256(content.get(exchange.request, b"")), e.plan.body.nonce
         with self._db.transaction():
             query = "SELECT request, statement FROM answers WHERE terms = ? AND nonce = ?"
             if earlier := self._db.rows(query, terms, nonce):
@@ -193,7 +208,7 @@ class Broker:
                 return bytes(earlier[0][1])
             if not self._trust().counts((key := self._key()).public.id):
                 raise ReasonError("key-refused", "the broker's own key was revoked")
-            answer, wrapped = self._answer(e, faults, case, request, e.plan)
+            answer, wrapped = self._answer(e, faults, case, request, e.plan, exchange)
             statement = statements.sign(key, answer)
             number = answer.number if isinstance(answer, Release) else None
             row = (terms, nonce, request, statement, number, wrapped)
@@ -207,29 +222,33 @@ class Broker:
         case: KeyCase,
         request: str,
         plan: statements.Signed[Plan],
+        exchange: Exchange,
     ) -> tuple[Release | Denial, str | None]:
         about: dict[str, Any] = {
             "version": plan.body.version,
+            "input": exchange.input,
             "request": request,
             "plan": plan.digest,
         }
         # Either count may have come back from a backup, so the higher one holds.
         number = 1 + max(self.releases(case.terms), min(case.releases, 2**52))
+        what = "offer" if e.offer else "dataset"
         try:
             if (key := self.data_key(case.terms)) is None:
-                raise ReasonError("dataset-revoked")
+                raise ReasonError(f"{what}-revoked")
             if self.is_frozen(case.terms):
-                raise ReasonError("dataset-frozen", "the broker's own home was restored")
+                raise ReasonError(f"{what}-frozen", "the broker's own home was restored")
             if self._db.one("SELECT 1 FROM withdrawn WHERE plan = ?", plan.digest):
                 raise ReasonError("cancelled")
+            approved = self._db.one("SELECT 1 FROM approved WHERE plan = ?", plan.digest)
+            if e.offer and e.offer.body.approve and not approved:
+                raise ReasonError("offer-not-approved")
             if faults:
                 raise EvidenceError(next(iter(faults.values())))
             chain.check_unrevoked(e)
-            checked = Case.of(e, case.job, number, int(time.time()))
-            for condition in CONDITIONS.values():
-                condition(checked)
-            recipient = chain.need(e.request, "the key request").body.recipient
-            wrapped = age.encrypt(recipient, key.encode())
+            checked = Case.of(e, case.job, number, int(time.time()), exchange)
+            check_all(checked)
+            wrapped = age.encrypt(e.asked(exchange).body.recipient, key.encode())
         except (EvidenceError, ValueError) as error:
             reason, detail = "bad-key-request", str(error)
         except ReasonError as error:
@@ -262,11 +281,17 @@ class Broker:
         if logged and wrapped:
             log = proven(logged.checkpoint, logged.proof, self._trust())
             events = [entry.event for entry in log.entries]
+            exchange = _exchange_for(envelope)
             held = {
-                (e.kind, e.terms, e.ciphertext, e.documents.get(Member.RELEASE)) for e in events
+                (e.kind, e.terms, e.ciphertext, e.documents.get(exchange.release)) for e in events
             }
-            dataset = sha256(envelope), statements.unverified(Terms, envelope).ciphertext
-            if ("released", *dataset, sha256(statement)) not in held:
+            dataset = sha256(envelope), statements.terms_in(envelope).ciphertext
+            if (exchange.event("released"), *dataset, sha256(statement)) not in held:
                 raise EvidenceError("the ledger does not hold this release")
             plane.give_key(statement, wrapped)
         self._db.rows("UPDATE answers SET delivered = 1 WHERE statement = ?", statement)
+
+
+def _exchange_for(terms: bytes) -> Exchange:
+    """The kind of the terms decides, so that no case can have an offer judged as a dataset."""
+    return MODEL_KEY if statements.kind_of_terms(terms) is Offer else DATA_KEY

@@ -1,9 +1,11 @@
-"""The registered datasets: whose each is, how often its key went out, and whether it may again."""
+"""The registered datasets and offers: whose each is, and whether its key may go out again."""
 
 from heldout import statements
+from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import InputError, ReasonError
 from heldout.formats.ledger import RESUMPTION
+from heldout.formats.offer import PROVIDER, Offer
 from heldout.formats.plan import Resumption, Terms
 from heldout.formats.record import Member, Stop
 from heldout_control.interface import DatasetView, NotFound
@@ -14,15 +16,16 @@ from heldout_control.site import CurrentTrust
 
 
 class Datasets:
-    """An `owner` is an evaluator's key id. None stands for somebody who may see them all."""
+    """An `owner` is an evaluator's or a provider's key id. None may see them all."""
 
     def __init__(self, ledger: Ledger, broker: Broker, trust: CurrentTrust) -> None:
         self._ledger, self._db, self._broker, self._trust = ledger, ledger.db, broker, trust
 
     def register(self, envelope: bytes, data_key: bytes | None, owner: str | None) -> DatasetView:
-        keys = [key for key in self._trust().live().keys_of("evaluator") if owner in (key.id, None)]
-        terms = statements.verified(Terms, envelope, keys)
-        ours = self._broker.answers_for(terms.body.broker)
+        kind = statements.kind_of_terms(envelope)
+        terms = statements.verified(kind, envelope, self._keys(kind, owner))
+        # In an embedded home the one broker is the provider's too, and holds the key already.
+        ours = self._broker.answers_for(terms.body.broker) and not (kind is Offer and owner is None)
         if not ours == (terms.body.key_holder == "operator") == (data_key is not None):
             raise InputError("the terms' broker and key holder do not match where the key goes.")
         if not self._trust().live().brokers(terms.body.broker):
@@ -40,13 +43,17 @@ class Datasets:
                 raise InputError("this ciphertext has other terms already. Seal the data again.")
         return self.by_terms(terms.digest)
 
+    def _keys(self, kind: type[Terms], owner: str | None) -> list[PublicKey]:
+        listed = self._trust().live().keys_of(statements.owners_role(kind))
+        return [key for key in listed if owner in (key.id, None)]
+
     def _select(self, where: str, owner: str | None, *values: object) -> list[DatasetView]:
         query = f"""SELECT terms, releases, standing FROM datasets
             WHERE {where} AND owner = coalesce(?, owner) ORDER BY rowid"""
         views = []
         for digest, releases, standing in self._db.rows(query, *values, owner):
             envelope = self._ledger.document(digest)
-            said = statements.unverified(Terms, envelope).model_dump(
+            said = statements.terms_in(envelope).model_dump(
                 include={"name", "ciphertext", "key_holder", "max_runs"}
             )
             latest = "SELECT sequence FROM runs WHERE terms = ? AND nonce > '' ORDER BY run DESC"
@@ -63,6 +70,16 @@ class Datasets:
 
     def by_ciphertext(self, ciphertext: str, owner: str | None = None) -> DatasetView:
         return self._only(self._select("ciphertext = ?", owner, ciphertext))
+
+    def offer(self, terms: str) -> DatasetView:
+        """Whoever holds an offer's file may ask about it."""
+        found = [view for view in self._select("terms = ?", None, terms) if _noun(view) == "offer"]
+        if not found:
+            raise NotFound(
+                "that offer is not registered here. It was changed, or made for another control "
+                "plane. Ask its provider for the file again."
+            )
+        return found[0]
 
     @staticmethod
     def _only(found: list[DatasetView]) -> DatasetView:
@@ -87,10 +104,12 @@ class Datasets:
             if self.by_terms(terms).standing != "revoked":
                 self._stand(terms, "revoked")
                 self._ledger.append("revoked", terms, None)
-            query = """UPDATE runs SET wrapped_key = NULL
-                WHERE terms = ? AND outcome IS NULL RETURNING run"""
+            query = """SELECT run FROM runs LEFT JOIN offered_runs USING (run)
+                WHERE outcome IS NULL AND ? IN (terms, offer)"""
+            stop = Stop(reason=f"{_noun(self.by_terms(terms))}-revoked")
             for (number,) in sorted(self._db.rows(query, terms)):
-                Runs(self._ledger).note(number, "stopping", stop=Stop(reason="dataset-revoked"))
+                Runs(self._ledger).drop_keys(number)
+                Runs(self._ledger).note(number, "stopping", stop=stop)
 
     def freeze_all(self) -> None:
         with self._db.transaction():
@@ -101,8 +120,7 @@ class Datasets:
 
     def resume(self, terms: str, envelope: bytes) -> None:
         """The owner says how many releases there truly were. That can only raise the count."""
-        owner = self.owner(terms)
-        keys = [key for key in self._trust().live().keys_of("evaluator") if key.id == owner]
+        keys = self._keys(statements.kind_of_terms(self._ledger.document(terms)), self.owner(terms))
         said = statements.verified(Resumption, envelope, keys).body
         if said.terms != terms:
             raise InputError("the resumption is of another dataset.")
@@ -125,4 +143,8 @@ class Datasets:
 
 def check_standing(dataset: DatasetView) -> None:
     if dataset.standing != "open":
-        raise ReasonError(f"dataset-{dataset.standing}")
+        raise ReasonError(f"{_noun(dataset)}-{dataset.standing}")
+
+
+def _noun(dataset: DatasetView) -> str:
+    return "offer" if dataset.key_holder == PROVIDER else "dataset"

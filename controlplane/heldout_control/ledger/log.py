@@ -54,11 +54,17 @@ CREATE INDEX IF NOT EXISTS runs_by_dataset_outcome ON runs (terms, outcome);
 CREATE INDEX IF NOT EXISTS runs_by_dataset_name_outcome ON runs (terms, name, outcome);
 """
 _SCHEMA = Schema("ledger", _TABLES, migrations=[])
+# Made on first use, so that the first release's courier can go on sharing a home with no offer.
+# `provider` is a key id, and `approved` the provider's word that the job may be submitted.
+_OFFERED_RUNS = """CREATE TABLE IF NOT EXISTS offered_runs (
+    run INTEGER PRIMARY KEY, offer TEXT NOT NULL, provider TEXT NOT NULL,
+    wrapped_key TEXT, approved INTEGER NOT NULL DEFAULT 0, UNIQUE (provider, run))"""
 
 
 class Ledger:
     def __init__(self, path: Path, origin: str, key: PrivateKey) -> None:
         self.db = Database(path, _SCHEMA)
+        self.db.rows(_OFFERED_RUNS)
         self._origin, self._key = origin, key
 
     def append(

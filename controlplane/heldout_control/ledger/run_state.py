@@ -2,7 +2,9 @@
 
 from typing import Literal
 
+from heldout.errors import InputError
 from heldout.formats.base import Format, Positive
+from heldout.formats.exchange import DATA_KEY, Exchange
 from heldout.formats.ledger import Event, EventKind
 from heldout.formats.record import Job, Stop
 
@@ -13,8 +15,11 @@ _STATES: dict[EventKind, State] = {
     "recorded": "recorded",
     "stopping": "stopping",
     "denied": "stopping",
+    "model-denied": "stopping",
     "released": "running",
     "requested": "awaiting-key",
+    "model-released": "starting",
+    "model-requested": "awaiting-key",
     "started": "starting",
     "submitted": "queued",
 }
@@ -39,6 +44,24 @@ class Run(Format):
     @property
     def terms(self) -> str:
         return self.first.terms
+
+    @property
+    def offer(self) -> str | None:
+        """The digest of the offer under which it was admitted, if its model is a provider's."""
+        return self.events["model-admitted"].terms if "model-admitted" in self else None
+
+    @property
+    def got_a_key(self) -> bool:
+        """Whether a secret may be on the node: the data, or an offered model."""
+        return "released" in self or "model-released" in self
+
+    def filed_under(self, exchange: Exchange) -> str:
+        """The digest of the terms that guard one of its keys. Raises InputError."""
+        if exchange is DATA_KEY:
+            return self.terms
+        if self.offer is None:
+            raise InputError(f"run {self.number} has no offered model.")
+        return self.offer
 
     @property
     def documents(self) -> dict[str, str]:

@@ -5,11 +5,17 @@ from collections.abc import Mapping
 from heldout import statements
 from heldout.errors import ReasonError
 from heldout.formats.base import printable
-from heldout.formats.ledger import EventKind
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY
+from heldout.formats.ledger import OF_OFFER, EventKind
+from heldout.formats.plan import DATA, MODEL
 from heldout.formats.record import Job, Member, Record, Stop
 from heldout_control.interface import NotFound
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.run_state import Run
+
+KEY_TABLES = {DATA: "runs", MODEL: "offered_runs"}  # where each wrapped key waits for its job
+_OF_OWNER = """coalesce(?, owner) IN
+    (owner, (SELECT provider FROM offered_runs WHERE offered_runs.run = runs.run))"""
 
 
 def stop_for(error: ReasonError) -> Stop:
@@ -17,13 +23,13 @@ def stop_for(error: ReasonError) -> Stop:
 
 
 class Runs:
-    """An `owner` is an evaluator's key id. None stands for somebody who may see them all."""
+    """An `owner` is the key id of a run's evaluator or provider. None may see them all."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._db = ledger, ledger.db
 
     def get(self, number: int, owner: str | None = None) -> Run:
-        query = "SELECT 1 FROM runs WHERE run = ? AND owner = coalesce(?, owner)"
+        query = f"SELECT 1 FROM runs WHERE run = ? AND {_OF_OWNER}"
         if not (0 < number < 2**53 and self._db.one(query, number, owner)):
             raise NotFound(f"there is no run {number}. See `heldout list`.")
         events = {entry.event.kind: entry.event for entry in self._ledger.entries(number)}
@@ -33,8 +39,8 @@ class Runs:
         return self.get(self._db.one("SELECT run FROM runs WHERE plan = ?", digest) or 0, owner)
 
     def open(self, owner: str | None = None) -> list[Run]:
-        query = """SELECT run FROM runs INDEXED BY runs_by_outcome
-            WHERE outcome IS NULL AND owner = coalesce(?, owner) ORDER BY run"""
+        query = f"""SELECT run FROM runs INDEXED BY runs_by_outcome
+            WHERE outcome IS NULL AND {_OF_OWNER} ORDER BY run"""
         return [self.get(number) for (number,) in self._db.rows(query, owner)]
 
     def claimed(self) -> list[int]:
@@ -44,8 +50,10 @@ class Runs:
         return [number for (number,) in self._db.rows(query)]
 
     def newest(self, owner: str | None, before: int | None, limit: int) -> list[Run]:
-        whose = "owner = ?" if owner else "? IS NULL"
-        query = f"SELECT run FROM runs WHERE {whose} AND run < ? ORDER BY run DESC LIMIT ?"
+        whose = "runs WHERE owner = ?" if owner else "runs WHERE ? IS NULL"
+        if self._db.one("SELECT 1 FROM offered_runs WHERE provider = ? LIMIT 1", owner):
+            whose = "offered_runs WHERE provider = ?"
+        query = f"SELECT run FROM {whose} AND run < ? ORDER BY run DESC LIMIT ?"
         return [self.get(n) for (n,) in self._db.rows(query, owner, before or 2**53, limit)]
 
     def documents(self, run: Run) -> dict[str, bytes]:
@@ -53,6 +61,11 @@ class Runs:
 
     def record(self, run: Run) -> Record:
         return statements.unverified(Record, self._ledger.document(run.documents[Member.RECORD]))
+
+    def drop_keys(self, number: int) -> None:
+        """Forget the wrapped keys that a run's job has not collected."""
+        for table in KEY_TABLES.values():
+            self._db.rows(f"UPDATE {table} SET wrapped_key = NULL WHERE run = ?", number)
 
     def note(
         self,
@@ -68,4 +81,5 @@ class Runs:
             run = self.get(number)
             if "recorded" in run:
                 return False
-            return self._ledger.append(kind, run.terms, number, documents, job=job, stop=stop)
+            terms = run.filed_under(MODEL_KEY if kind.startswith(OF_OFFER) else DATA_KEY)
+            return self._ledger.append(kind, terms, number, documents, job=job, stop=stop)

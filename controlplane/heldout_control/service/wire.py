@@ -196,3 +196,7 @@ class Closing(Body):
     job: Job | None
     stop: Stop | None = None
     results: Digest | None = None
+
+
+class Approval(Format):
+    approved: bool

@@ -110,6 +110,8 @@ class Call:
         content = self._read_reply_start(reply, body, model)
         while True:
             self._check_size("model", entry.reply.size + len(content))
+            if not self._tally.spend_reply_bytes(len(head) + len(content)):
+                raise Fault("model", "budget")
             entry.reply.add(content)
             if body.done:
                 # Before the last byte leaves: a harness that has its reply has been counted.

@@ -17,6 +17,7 @@ _ANSWERS: dict[tuple[Side, Cause], tuple[int, Refusal | None, str]] = {
     ("model", "closed"): (502, None, "the model closed the connection or is not listening"),
     ("model", "malformed"): (502, None, "the model's reply is not acceptable"),
     ("model", "too_large"): (502, "too_large", "the model's reply is over the plan's body limit"),
+    ("model", "budget"): (502, "over_budget", "the plan's limit on reply bytes is spent"),
     ("model", "timeout"): (504, None, "the model took longer than the plan allows"),
 }
 _NEXT_STEPS: dict[Cause, str] = {
@@ -40,7 +41,9 @@ def explain(fault: Fault) -> tuple[int, str] | None:
     status, _, message = _ANSWERS[fault.side, fault.cause]
     if fault.detail:
         message += f": {fault.detail}"
-    if step := _NEXT_STEPS.get(fault.cause):
+    if (fault.side, fault.cause) == ("model", "budget"):
+        message += ". Raise limits.reply_bytes."
+    elif step := _NEXT_STEPS.get(fault.cause):
         message += f". {step}."
     return status, message
 

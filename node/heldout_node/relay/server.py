@@ -1,7 +1,7 @@
 """The relay process: a thread for each harness connection, and the exchange with the runner.
 
-runner: {"port", "routes", "ready", "calls", "body_bytes", "call_seconds"}, with the
-        descriptors of the call log and of one or more listening sockets
+runner: {"port", "routes", "ready", "calls", "body_bytes", "call_seconds"} and any
+        "reply_bytes", with the descriptors of the call log and of one or more listening sockets
 relay:  {"event": "ready"}
 runner: stop
 relay:  {"event": "counts", "sent", "answered", "refused", "too_large", "over_budget", "failed"}
@@ -80,7 +80,7 @@ def main(control: Control) -> None:
     threading.stack_size(_STACK_BYTES)
     _in_background(hash_long_bodies)
     with open(descriptors[0], "wb") as log:
-        tally = Tally(settings.calls, log)
+        tally = Tally(settings.calls, log, settings.reply_bytes)
         server = Server(settings, tally)
         for listener in listeners:
             _in_background(server.accept_from, listener)

@@ -14,11 +14,14 @@ class Settings(NamedTuple):
     calls: int
     body_bytes: int
     call_seconds: float
+    reply_bytes: int | None = None  # of all replies together, with their heads
 
 
 def parse_settings(orders: dict[str, Any]) -> Settings:
-    if set(orders) != set(Settings._fields):
-        raise ControlError(f"the settings must be exactly: {', '.join(Settings._fields)}")
+    needed = [name for name in Settings._fields if name != "reply_bytes"]
+    if set(orders) - {"reply_bytes"} != set(needed):
+        raise ControlError(f"the settings must be exactly: {', '.join(needed)}")
+    limited = "reply_bytes" in orders
     return Settings(
         port=int(_number(orders, "port", 1, 65535)),
         routes=frozenset(_texts(orders, "routes", TOKEN + b" " + TARGET)),
@@ -26,6 +29,7 @@ def parse_settings(orders: dict[str, Any]) -> Settings:
         calls=int(_number(orders, "calls", 0, 2**53)),
         body_bytes=int(_number(orders, "body_bytes", 0, 2**53)),
         call_seconds=_number(orders, "call_seconds", 0.001, 2**31),
+        reply_bytes=int(_number(orders, "reply_bytes", 0, 2**53)) if limited else None,
     )
 
 

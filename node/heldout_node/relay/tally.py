@@ -38,8 +38,8 @@ class Entry:
 class Tally:
     """Shared by all threads. Once stopped, sent = answered + failed = the lines in the log."""
 
-    def __init__(self, budget: int, log: BinaryIO) -> None:
-        self._budget = budget
+    def __init__(self, budget: int, log: BinaryIO, reply_bytes: int | None = None) -> None:
+        self._budget, self._reply_bytes = budget, reply_bytes
         self._log = log
         self._lock, self._log_lock = threading.Lock(), threading.Lock()
         self._open: set[Entry] = set()
@@ -61,6 +61,16 @@ class Tally:
             entry.number, entry.started = self._counts["sent"], monotonic()
             self._open.add(entry)
             return True
+
+    def spend_reply_bytes(self, size: int) -> bool:
+        """False if too few are left. The harness then gets no further byte, and makes no call."""
+        if self._reply_bytes is None:
+            return True
+        with self._lock:
+            self._reply_bytes -= size
+            if self._reply_bytes < 0:
+                self._budget = 0
+            return self._reply_bytes >= 0
 
     def end(self, entry: Entry, status: int = 0) -> None:
         """Record the reply's status, or without one a failure. Only the first ending counts."""

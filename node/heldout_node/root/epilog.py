@@ -18,7 +18,7 @@ from heldout_node.settings import JobFolder
 SPOOL_SECONDS = 60  # some sites end an epilog after 300 s, and the wipe needs time too
 LAST_CHANCE_SECONDS = 300  # where the node's state ends with the job, so nothing can be kept
 UNSENT_RUN = "run.json"  # in node memory, until the job has put it in the spool
-PLAN_VERSION = "plan-version"  # in node memory, once the runner has read the plan
+USED_GPUS = "used-gpus"  # in node memory, with the plan's version, if the run took any
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -49,17 +49,19 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
     uids = set(json.loads(job.notes.read_text())["uids"]) if job.notes.exists() else set()
     found = {"processes_ended": wipe.end_processes(uids)}
     run, messages = _left_by_runner(job)
-    can_record_reset = _read(job.memory / PLAN_VERSION, 9) == b"2"
+    if planned := _read(job.memory / USED_GPUS, 9):
+        (job.path / USED_GPUS).touch()  # for a later attempt, when node memory has gone
     found["files_overwritten"] = wipe.overwrite(job.memory)
     # Files that could not be overwritten stay within reach of the next attempt.
     found["unmounted"] = found["files_overwritten"] and wipe.unmount(
         job.memory, f"heldout-{job.id}"
     )
-    reset, delivery = gpu_reset.run(config), None
+    reset = gpu_reset.run(config) if (job.path / USED_GPUS).exists() else None
+    delivery = None
     if job.prolog.exists():
         prolog = sha256(job.prolog.read_bytes())
         facts = {"prolog": prolog, "run": run, "other_jobs": job.other_jobs(), **found}
-        if reset is not None and can_record_reset:
+        if reset is not None and planned == b"2":
             facts["gpus_reset"] = reset
         version = 2 if "gpus_reset" in facts else 1
         node_key = PrivateKey.from_pem((config / "node.key").read_bytes())

@@ -15,6 +15,8 @@ from heldout_node.runner.sandbox import Sandbox
 # A shell stays as PID 1, to reap orphans. When it ends, the kernel ends the whole container.
 _RUN = 'echo >&0; "$@"; exit $?'
 _HOLD = (
+    # A missing working folder must show before the key is spent, unless it comes with the data.
+    'case "$HELDOUT_WORKDIR" in ""|/data/*) ;; *) cd "$HELDOUT_WORKDIR" || exit 1;; esac; '
     "echo >&0; read -r go || exit 1; exec </dev/null; "
     '[ -z "$HELDOUT_WORKDIR" ] || cd "$HELDOUT_WORKDIR" || exit 1; "$@"; exit $?'
 )
@@ -41,6 +43,12 @@ class Log:
     def so_far(self) -> bytes:
         with self._lock:
             return bytes(self._kept)
+
+    def take(self) -> bytes:
+        """What has been written so far, which is then no longer kept."""
+        with self._lock:
+            taken, self._kept = bytes(self._kept), bytearray()
+        return taken
 
     def whole(self) -> bytes:
         self._reader.join(timeout=5)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from heldout import layout
 from heldout.errors import ReasonError
 from heldout.formats.node import Counts
 from heldout.formats.observed import Probe
+from heldout.formats.offer import Start
 from heldout.formats.plan import Model, Plan, Relay
 from heldout.verdict.conditions import CONTROL_PROBE
 from heldout_node.runner import cgroups, gpus
@@ -79,6 +81,11 @@ class Parts:
         """
         return {role: self.containers[role] for role in self._plan.running}
 
+    @property
+    def in_the_open(self) -> dict[str, Container]:
+        """Those of them whose processes the evaluator may learn of."""
+        return {n: c for n, c in self.running.items() if not self._specs[n].part.sealed}
+
     def probe(
         self, targets: dict[str, str], inspect: Callable[[], None]
     ) -> tuple[list[Probe], bool]:
@@ -98,6 +105,12 @@ class Parts:
             ]
         self._watch.until(probe.process.poll, _OWN_SECONDS, "probe-failed")
         return [Probe(target=targets[result["id"]], **result) for result in results], answered
+
+    def unseal(self, start: Start) -> None:
+        """Give the offered model the command, working folder and variables that were sealed."""
+        spec = self._specs[self._plan.tested.name]
+        part = spec.part.model_copy(update=dict(start))
+        self._specs[part.name] = replace(spec, part=part)
 
     def start(self) -> None:
         """Returns once the model is ready and the harness stands at its gate."""
@@ -130,6 +143,8 @@ class Parts:
         harness = self._start("harness", env)
         settings = served.model_dump(include={"port", "routes", "ready"})
         settings |= plan.limits.model_dump(include={"calls", "body_bytes", "call_seconds"})
+        if plan.limits.reply_bytes:  # an earlier relay refuses a setting that it does not know
+            settings["reply_bytes"] = plan.limits.reply_bytes
         with self.calls_log.open("xb") as log:
             descriptors = [log.fileno(), *(listener.fileno() for listener in listeners)]
             socket.send_fds(relay.control, [json.dumps(settings).encode()], descriptors)

@@ -153,3 +153,10 @@ def hide_others(given: Sequence[Found], scratch: Path) -> None:
     linux.mount(scratch, "/dev", flags=linux.BIND | linux.RECURSIVE)
     linux.unmount(scratch, linux.DETACH)
     scratch.rmdir()
+
+
+def hide_data_files() -> None:
+    """Keep --nv from binding the driver's files for graphics, which version 1 does not admit."""
+    for name in ("glvnd", "vulkan", "egl", "nvidia"):
+        if os.path.isdir(folder := f"/usr/share/{name}"):
+            linux.mount("none", folder, "tmpfs", linux.RDONLY)

@@ -8,10 +8,13 @@ from pathlib import Path
 
 from heldout import archive, layout, manifest, streams
 from heldout.crypto import age
+from heldout.encoding import read_json
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.observed import Copies
+from heldout.formats.offer import IMAGE, INPUTS, START, Start
 from heldout.formats.plan import DATA, Plan
 from heldout.layout import ContainerSpec
+from heldout.verdict.plan_rules import is_reserved
 from heldout_node import linux
 from heldout_node.runner import sysfs
 from heldout_node.runner.sandbox import Runtime, User
@@ -19,6 +22,7 @@ from heldout_node.settings import Accounts
 from heldout_node.spool_pipe import SpoolPipe
 
 _RETURN_EVERY = 16 << 20
+_START_BYTES = 1 << 20
 
 
 class Memory:
@@ -43,6 +47,7 @@ class Memory:
         return {
             s.name: _copy(pipe, s.ciphertext, s.extent.size, self._sealed(s.name))
             for s in plan.sealed
+            if s.name == DATA  # an offered model is copied as its container's image
         }
 
     def copy_part(self, pipe: SpoolPipe, spec: ContainerSpec) -> Copies:
@@ -96,6 +101,27 @@ class Memory:
                 archive.unpack(opened, data, limits, owner=(user.uid, user.gid), private=True)
         except (EvidenceError, ValueError) as error:
             raise ReasonError("data-unreadable", str(error)) from None
+
+    def open_model(self, key: str, spec: ContainerSpec) -> Start:
+        """Decrypt an offered model into its image and inputs, and return how it starts."""
+        own, blob = self.path / spec.part.name, spec.part.image
+        opened = own / "opened"
+        opened.mkdir()
+        try:
+            with _consumed(own / IMAGE) as read:
+                limits = archive.Limits(blob.size, blob.files)
+                archive.unpack(age.Decryptor(key, read).read, opened, limits)
+            with (opened / START).open("rb") as file:
+                start = Start.parse(read_json(file.read(_START_BYTES)))
+            if (opened / IMAGE).is_dir() != (blob.kind == "folder"):
+                raise ValueError(f"its image is no {blob.kind}")
+            if reserved := [name for name in start.env if is_reserved(name)]:
+                raise ValueError(f"it sets {reserved[0]}")
+            for name in (IMAGE, INPUTS):
+                (opened / name).rename(own / name)
+        except (EvidenceError, ValueError, FileNotFoundError, NotADirectoryError) as error:
+            raise ReasonError("model-unreadable", str(error)) from None
+        return start
 
     def _sealed(self, name: str) -> Path:
         return self.path / f"{name}.sealed"

@@ -17,11 +17,13 @@ _SMALLEST_RESULTS = 256 << 10
 _ZEROS = bytes(1 << 16)
 
 
-def send(pipe: SpoolPipe, plan: Plan, out: list[archive.Entry], notes: Notes, calls: Path) -> str:
+def send(
+    pipe: SpoolPipe, plan: Plan, out: list[archive.Entry], notes: Notes, calls: Path | None
+) -> str:
     """Seal to the evaluator, padded to a power of two. Returns the ciphertext's digest."""
     entries = [archive.Entry("out", is_dir=True), *(replace(e, name=f"out/{e.name}") for e in out)]
     entries.append(archive.Entry("logs", is_dir=True))
-    if calls.exists():
+    if calls and calls.exists():
         entries.append(archive.Entry("logs/calls.log", calls, calls.stat().st_size))
     # The padded size counts each note at its limit, so what a note holds cannot move it.
     at_limit = [archive.Entry(name, size=limit) for name, (_, limit) in notes.items()]

@@ -1,6 +1,5 @@
 """One run on the node, from the plan to the signed run statement."""
 
-import base64
 import errno
 import gc
 import json
@@ -13,23 +12,33 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from heldout import archive, layout, spool, statements
-from heldout.crypto import age
+from heldout import archive, layout, statements
 from heldout.crypto.keys import PrivateKey
-from heldout.encoding import read_json, sha256
+from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Statement, printable
-from heldout.formats.node import Answer, Counts, KeyRequest, Prolog, RunStatement
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY
+from heldout.formats.node import Counts, KeyRequest, Prolog, RunStatement
 from heldout.formats.observed import Cgroups, Observed
 from heldout.formats.plan import Plan
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.verdict import conditions
 from heldout_node import linux, node_policy, procfs
-from heldout_node.root.epilog import PLAN_VERSION, UNSENT_RUN
-from heldout_node.runner import cgroups, expectations, gpus, observe, outputs, results, sysfs
+from heldout_node.root.epilog import UNSENT_RUN, USED_GPUS
+from heldout_node.runner import (
+    cgroups,
+    expectations,
+    gpus,
+    observe,
+    offered,
+    outputs,
+    results,
+    sysfs,
+)
 from heldout_node.runner.containers import Parts
 from heldout_node.runner.execution import Execution
+from heldout_node.runner.key_request import Asking
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.sandbox import Runtime
 from heldout_node.runner.traffic import Ticker
@@ -37,7 +46,8 @@ from heldout_node.runner.watchdog import Watch
 from heldout_node.settings import Accounts, JobFolder, read_policy
 from heldout_node.spool_pipe import NotStored, SpoolPipe
 
-KEY_SECONDS = 600
+# These details come from what the runner saw of the containers, which a key request shows anyway.
+_OBSERVED = ("sandbox-mismatch", "network-not-isolated")
 
 
 def run(
@@ -94,6 +104,7 @@ class _Run:
         self._parts: Parts | None = None
         self._seen: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
+        self._model, self._data = Asking(MODEL_KEY), Asking(DATA_KEY)
         self._start_log = b""
         self._cgroups: Cgroups | None = None
         self._gpus: list[gpus.Found] = []
@@ -107,7 +118,7 @@ class _Run:
             conditions.check_cgroups(self._cgroups)
             self._fill_memory(plan)
             parts = self._start(plan, policy)
-            self._memory.open_data(self._ask_for_key(plan), plan)
+            self._memory.open_data(self._ask_for(self._data, plan), plan)
             self._evaluate(parts)
         except Exception as error:
             return self._as_reason(error)
@@ -118,14 +129,14 @@ class _Run:
 
         def meanwhile() -> None:
             ticker.tick()
-            self._execution.look(parts.running)
+            self._execution.look(parts.in_the_open)
 
         self._execution.begin()
         try:
             with self._execution.checking("harness"):
                 parts.run_harness(meanwhile)
         finally:
-            self._execution.end(parts.running, self._memory.path)
+            self._execution.end(parts.in_the_open, self._memory.path)
 
     def _as_reason(self, error: Exception) -> ReasonError:
         if not isinstance(error, ReasonError):
@@ -144,7 +155,6 @@ class _Run:
         if plan.nonce != statements.unverified(Prolog, self._prolog).nonce:
             raise ReasonError("spool-error", "the plan is another job's")
         self._plan, self._digests["plan"] = plan, sha256(data)
-        (self._job.memory / PLAN_VERSION).write_text(str(plan.version))
         self._watch.memory_limit = plan.resources.memory
         return plan
 
@@ -158,14 +168,21 @@ class _Run:
         seen["runner_namespaces"] = observe.namespaces("self")
         if plan.resources.gpus:  # before the weights are copied, which takes long
             self._gpus = gpus.choose(plan.resources.gpus, users[plan.tested.name])
+            (memory.path / USED_GPUS).write_text(str(plan.version))
             gpus.hide_others(self._gpus, memory.path / "dev")
+            if not layout.RULES[plan.version].gpu_files:
+                gpus.hide_data_files()
         seen["ciphertexts"] = memory.copy_ciphertexts(self._pipe, plan)
         copies = {name: memory.copy_part(self._pipe, spec) for name, spec in specs.items()}
         seen["copies"] = copies
+        if plan.offer:
+            seen["ciphertexts"][plan.offer.name] = copies[plan.tested.name].image
         conditions.check_copies(plan, seen["ciphertexts"], copies)
         plain = sysfs.View()
         for name, spec in specs.items():
             memory.describe_host(spec, sysfs.View(self._gpus) if spec.gpus else plain)
+            if spec.part.sealed:
+                continue
             if spec.part.image.kind == "sif":
                 self._execution.note_image(name, memory.path / name / "image")
             manifests = memory.load_part(self._runtime, spec)
@@ -177,16 +194,35 @@ class _Run:
         seen = self._seen
         parts = self._parts = Parts(plan, self._memory, self._runtime, self._watch, self._gpus)
         self._inspect_networks(parts)  # before any probe is sent
+
+        def inspect_probe() -> None:
+            self._inspect_networks(parts)
+            if plan.offer:  # it shows the provider how this node confines a container
+                seen["processes"] = self._runtime.observe(parts.containers)
+
         seen["probes"], seen["control_answered_node"] = parts.probe(
-            conditions.probe_targets(policy), lambda: self._inspect_networks(parts)
+            conditions.probe_targets(policy), inspect_probe
         )
+        if plan.offer:
+            self._open_model(plan, parts)
         parts.start()
         self._observe_containers(plan, parts)
         self._inspect_networks(parts)  # again, now that the runtime has been in them
         seen["other_jobs"] = self._job.other_jobs()
-        if plan.model:
+        if plan.offer:
+            level = statements.unverified(Prolog, self._prolog).level
+            offered.check_confinement(plan, Observed(**seen), level)
+            self._start_log = parts.containers["model"].log.take()
+        elif plan.model:
             self._start_log = parts.containers["model"].log.so_far()
         return parts
+
+    def _open_model(self, plan: Plan, parts: Parts) -> None:
+        self._seen |= {"cgroups": self._cgroups, "other_jobs": self._job.other_jobs()}
+        spec = layout.containers(plan)[plan.tested.name]
+        parts.unseal(self._memory.open_model(self._ask_for(self._model, plan), spec))
+        image = self._memory.path / spec.part.name / "image"
+        self._runtime.load(spec.part.image, image, self._memory.user(spec))
 
     def _observe_containers(self, plan: Plan, parts: Parts) -> None:
         processes = self._runtime.observe(parts.running)
@@ -209,37 +245,21 @@ class _Run:
         for view in self._seen["networks"].values():
             conditions.check_network(view)
 
-    def _ask_for_key(self, plan: Plan) -> str:
-        identity = age.generate_identity()
-        request = self._sign(
-            KeyRequest(
-                version=plan.version,
-                plan=self._digests["plan"],
-                prolog=sha256(self._prolog),
-                nonce=plan.nonce,
-                recipient=age.recipient_of(identity),
-                observed=Observed(**self._seen),
+    def _ask_for(self, asking: Asking, plan: Plan) -> str:
+        def request(recipient: str) -> bytes:
+            return self._sign(
+                KeyRequest(
+                    version=plan.version,
+                    input=asking.exchange.input,
+                    plan=self._digests["plan"],
+                    prolog=sha256(self._prolog),
+                    nonce=plan.nonce,
+                    recipient=recipient,
+                    observed=Observed(**self._seen),
+                )
             )
-        )
-        self._digests["request"] = sha256(request)
-        self._put(Member.REQUEST, request)
-        self._watch.renew_spool_time()
 
-        def answered() -> Answer | None:
-            try:
-                return Answer.parse(read_json(self._pipe.message(spool.ANSWER) or b""))
-            except EvidenceError:
-                return None
-
-        answer = self._watch.until(answered, KEY_SECONDS, "key-timeout")
-        if answer.wrapped_key is None:
-            raise ReasonError("key-refused")
-        try:
-            key = age.decrypt(identity, base64.b64decode(answer.wrapped_key)).decode()
-        except (EvidenceError, ValueError):
-            raise ReasonError("spool-error", "the broker's answer was changed") from None
-        self._digests["release"] = sha256(answer.statement.encode())
-        return key
+        return asking.key(request, self._pipe, self._watch)
 
     def finish(self, error: ReasonError | None) -> int:
         counts, metrics = None, dict[str, float]()
@@ -278,7 +298,7 @@ class _Run:
     ) -> tuple[dict[str, float], ReasonError | None]:
         out, metrics = [], {}
         try:
-            if "release" in self._digests:
+            if self._data.release:
                 with self._execution.checking("out"):
                     folder = self._runtime.collect(self._memory.path / plan.harness.name)
                     out = outputs.collect(folder, plan.limits)
@@ -289,16 +309,27 @@ class _Run:
         started = self._parts.containers.items() if self._parts else ()
         logs: dict[str, bytes] = {role: part.log.whole() for role, part in started}
         logs["runner"] = f"{error or 'succeeded'}\n".encode(errors="replace")
-        if "request" not in self._digests:
-            self._start_log = logs.get("model", b"")
-        if start_log := self._start_log[-(1 << 19) :]:
+        if not self._data.request:
+            self._start_log += logs.get("model", b"")
+        start_log = self._start_log[-(1 << 19) :]
+        if plan.offered:
+            start_log, logs = offered.shared_out(
+                plan.offered,
+                start_log,
+                logs,
+                opened=self._model.release is not None,
+                asked_for_data=self._data.request is not None,
+            )
+        if start_log:
             self._put(Member.START_LOG, start_log)
             self._digests["start_log"] = sha256(start_log)
         notes = results.logs(plan.limits, logs) | self._execution.notes(plan, out)
         if self._parts and (proxy := self._parts.proxy):
             record = json.dumps(proxy.close(), separators=(",", ":")).encode()
             notes["network.json"] = record, proxy.RECORD_BYTES
-        calls = self._memory.path / "calls.log"
+        calls: Path | None = self._memory.path / "calls.log"
+        if plan.offered and plan.offered.results == "metrics":
+            out, notes, calls = [], {}, None
         send = partial(results.send, self._pipe, plan, out, notes, calls)
         self._digests["results"] = self._watch.stored(send)
         return metrics, error
@@ -315,18 +346,21 @@ class _Run:
     def _statement(
         self, error: ReasonError | None, metrics: dict[str, float], counts: Counts | None
     ) -> RunStatement:
-        digests = self._digests
-        asked = "request" in digests
+        digests, model, data = self._digests, self._model, self._data
+        # Until a key is asked for or given, nothing on the node has seen a secret.
+        quiet = data.request or (model.release and error and error.code not in _OBSERVED)
+        carried = data.request or model.request
         return RunStatement(
             version=self._plan.version if self._plan else 1,  # which every reader knows
             prolog=sha256(self._prolog),
             plan=digests.get("plan"),
-            request=digests.get("request"),
-            release=digests.get("release"),
-            observed=Observed(**self._seen) if self._seen and not asked else None,
+            request=data.request,
+            release=data.release,
+            model_request=model.request,
+            model_release=model.release,
+            observed=Observed(**self._seen) if self._seen and not carried else None,
             reason=error.code if error else None,
-            # Until the key is asked for, nothing on the node has seen the data.
-            detail=printable(error.detail) if error and not asked else "",
+            detail=printable(error.detail) if error and not quiet else "",
             metrics=metrics,
             counts=counts,
             minutes=int(time.monotonic() - self._started) // 60,

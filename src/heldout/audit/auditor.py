@@ -122,10 +122,14 @@ def _places(
     for name, verdict in bundles.items():
         if failed := first_failed(verdict.checks):
             tally.fail("bundles", f"{name} does not verify: {failed.id}: {failed.detail}")
-        elif found := runs.get((verdict.digests["terms"], verdict.run or 0)):
-            dataset, run = found
-            where = {"position": run.position, "of": len(dataset.runs)}
-            yield Place(bundle=name, terms=dataset.terms, run=run.run, **where)
+        elif found := [
+            runs[key]
+            for guard in ("terms", "offer")
+            if (key := (verdict.digests.get(guard, ""), verdict.run or 0)) in runs
+        ]:
+            for dataset, run in found:
+                where = {"position": run.position, "of": len(dataset.runs)}
+                yield Place(bundle=name, terms=dataset.terms, run=run.run, **where)
         else:
             fault = f"{name} is run {verdict.run} on {verdict.dataset}, which this audit lacks"
             tally.fail("bundles", fault)
@@ -160,6 +164,8 @@ def _not_established(
         yield "That the operator, who held a data key, did not use it outside the ledger."
     if any(d.key_holder == "evaluator" for d in datasets):
         yield "That the evaluator, who held a data key, used it only as the ledger shows."
+    if any(d.offer for d in datasets):
+        yield "That a provider, who holds an offer's key, used it only as the ledger shows."
     if not log.witnesses:
         also = "" if held else ", and you gave no checkpoint or bundle to compare"
         yield f"That everybody is shown this same ledger: no trusted witness cosigned it{also}."

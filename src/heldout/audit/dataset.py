@@ -1,17 +1,20 @@
-"""Follows one dataset's events, in the ledger's order."""
+"""Follows the events of one dataset or offer, in the ledger's order."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from heldout import statements
 from heldout.audit.checks import Tally
 from heldout.audit.history import AuditedRun, DatasetHistory, Standing
 from heldout.audit.numbering import Releases, Sequences
 from heldout.audit.run import FIRST, Run
 from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY, exchange_of, plain_kind
 from heldout.formats.ledger import RESUMPTION, Entry
 from heldout.formats.node import Release
-from heldout.formats.plan import Plan, Resumption, Terms
+from heldout.formats.offer import Offer
+from heldout.formats.plan import Plan, Resumption
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.statements import S, Signed, Verifier
@@ -33,7 +36,9 @@ class Dataset:
         """Raises EvidenceError unless `first` registers trusted terms."""
         self._trust, self._log, self._tally, self._verified = trust, log, tally, verified
         require((first.event.kind, first.event.run) == ("registered", None), "it is not registered")
-        signed = self._signed(Terms, terms, trust.keys_of("evaluator"), first)
+        kind = statements.kind_of_terms(terms)
+        self._exchange = MODEL_KEY if kind is Offer else DATA_KEY
+        signed = self._signed(kind, terms, trust.keys_of(statements.owners_role(kind)), first)
         require(signed.digest == first.event.terms, "it is registered with other terms")
         self._terms, self._digest, self._owner = signed.body, signed.digest, signed.signer
         self._signers = [k for k in trust.keys_of("evaluator") if k.id in signed.body.signers]
@@ -48,7 +53,9 @@ class Dataset:
         self._names: dict[_Names, _Names] = {}  # one copy for all the runs that share them
 
     def _signed(self, kind: type[S], data: bytes, keys: list[PublicKey], at: Entry) -> Signed[S]:
-        role = "broker" if kind is Release else "evaluator"
+        role = (
+            "broker" if kind is Release else "evaluator" if kind is Plan else self._exchange.owner
+        )
         among = self._terms.signers if kind is Plan else None
         signed = signed_by(role, kind, data, keys, self._trust, self._verified, among)
         unrevoked = self._trust.counts(signed.signer.id, self._log.tree.origin, at.index)
@@ -56,7 +63,7 @@ class Dataset:
         return signed
 
     def add(self, entry: Entry, documents: Mapping[str, bytes]) -> None:
-        kind, number = entry.event.kind, entry.event.run
+        kind, number = plain_kind(entry.event), entry.event.run
         what = f"event {entry.index} ({kind}, of {f'run {number}' if number else self._terms.name})"
         if kind in ("admitted", "released", "lapsed", "resumed"):
             awaited = kind in ("released", "lapsed") and number in self._in_flight
@@ -67,6 +74,8 @@ class Dataset:
             self._tally.require("restores", not frozen, f"{what} follows a restore, unresumed")
         try:
             require((number is None) == (kind in _OF_NO_RUN), "has the wrong run for its kind")
+            ours = number is None or exchange_of(entry.event) is self._exchange
+            require(ours, "is of a kind that is filed elsewhere")
             if number is None:
                 self._stand(entry, documents)
             else:
@@ -106,23 +115,25 @@ class Dataset:
 
     def _run(self, number: int, entry: Entry) -> Run:
         if number not in self._runs:
-            require(entry.event.kind in FIRST, "comes before the gate's decision")
+            require(plain_kind(entry.event) in FIRST, "comes before the gate's decision")
             shown = AuditedRun(run=number, position=len(self._runs) + 1, time=entry.event.time)
-            self._runs[number] = Run(shown, entry.event.documents.get(Member.PLAN))
+            self._runs[number] = Run(
+                shown, entry.event.documents.get(Member.PLAN), exchange=self._exchange
+            )
         self._runs[number].add(entry)
         return self._runs[number]
 
     def _step(self, run: Run, entry: Entry, documents: Mapping[str, bytes]) -> None:
-        kind, named = entry.event.kind, entry.event.documents
+        kind, named, exchange = plain_kind(entry.event), entry.event.documents, self._exchange
         try:
             if kind in FIRST:
                 self._plan(run, entry, documents.get(Member.PLAN, b""))
             elif kind == "requested":
-                run.request, run.spent = named.get(Member.REQUEST), self._releases.resumed
+                run.request, run.spent = named.get(exchange.request), self._releases.resumed
             elif kind == "denied":
-                run.denial = named.get(Member.DENIAL)
+                run.denial = named.get(exchange.denial)
             elif kind in ("released", "lapsed"):
-                self._release(run, entry, documents.get(Member.RELEASE, b""))
+                self._release(run, entry, documents.get(exchange.release, b""))
             elif kind == "recorded":
                 run.judge(documents, self._trust, self._log, self._verified)
                 too_late = run.used_key and run.shown.run in self._in_flight
@@ -136,8 +147,10 @@ class Dataset:
     def _plan(self, run: Run, entry: Entry, data: bytes) -> None:
         signed = self._signed(Plan, data, self._signers, entry)
         plan, admitted = signed.body, entry.event.kind == "admitted"
-        require(plan.terms == self._digest, "the plan names other terms")
-        self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
+        named = {sealed.name: sealed.terms for sealed in plan.sealed}
+        require(named.get(self._exchange.input) == self._digest, "the plan names other terms")
+        if self._exchange is DATA_KEY:  # an evaluator numbers their plans for each dataset
+            self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
         model = plan.model.image.digest if plan.model else None
         said = plan.name, model, plan.harness.image.digest, plan.relay.image.digest
         name, model, harness, relay = self._names.setdefault(said, said)
@@ -159,7 +172,7 @@ class Dataset:
         run.shown = replace(run.shown, release=release.number)
         if run.shown.run in self._in_flight:
             self._note_release_in_flight(run, entry, release)
-        if entry.event.kind == "lapsed":
+        if plain_kind(entry.event) == "lapsed":
             run.shown = replace(run.shown, cautions=[*run.shown.cautions, LATE_RELEASE])
             self._notes.append(
                 f"Release {release.number} was logged after run {run.shown.run} had ended. It "
@@ -199,6 +212,7 @@ class Dataset:
             terms=self._digest,
             ciphertext=terms.ciphertext,
             public=not terms.data.files,
+            offer=isinstance(terms, Offer),
             key_holder=terms.key_holder,
             max_runs=terms.max_runs,
             releases=count,

@@ -47,6 +47,7 @@ class DatasetHistory:
     standing: Standing
     notes: list[str]
     runs: list[AuditedRun]
+    offer: bool = False  # it is a provider's model, and no dataset
     namesakes: int = 0  # the export's other datasets of this name
 
     def cautions(self) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from heldout.audit.history import AuditedRun
 from heldout.errors import EvidenceError
+from heldout.formats.exchange import DATA_KEY, Exchange, plain_kind
 from heldout.formats.ledger import Entry, EventKind
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust
@@ -30,6 +31,7 @@ class Run:
     spent: int = 0  # the releases that had been declared spent when it asked for the key
     used_key: bool = False  # by the job's own statement
     kinds: list[EventKind] = field(default_factory=list)
+    exchange: Exchange = DATA_KEY  # the key whose history is being audited
     _proven: list[Entry] = field(default_factory=list)
 
     @property
@@ -39,7 +41,7 @@ class Run:
 
     def add(self, entry: Entry) -> None:
         """Raises EvidenceError for an event that is out of order."""
-        kind, had = entry.event.kind, self.kinds
+        kind, had = plain_kind(entry.event), self.kinds
         require(kind not in had, "is repeated")
         require(not (had and kind in FIRST), "follows the gate's decision")
         require(("recorded" in had) == (kind == "lapsed"), "is on the wrong side of the record")
@@ -62,14 +64,17 @@ class Run:
             record = verified(Record, documents[Member.RECORD], trust.keys_of("operator")).body
             digests.setdefault(Member.RESULTS, record.members[Member.RESULTS])
         log = replace(log, entries=entries)
-        e = Findings(trust, documents, digests, verified=verified, log=log)
+        e = Findings(trust, documents, digests, verified=verified, log=log, audited=self.exchange)
         if failed := first_failed(examine(e, Demands())):
             raise EvidenceError(f"{failed.id}: {failed.detail}")
-        require(digests.get(Member.DENIAL) == self.denial, "it differs from the ledger on a denial")
+        same = digests.get(self.exchange.denial) == self.denial
+        require(same, "it differs from the ledger on a denial")
         if "released" in self.kinds:  # no other answer can follow, which alone would need them
             self.plan = self.request = None
         found = need(e.record, "the record").body.summary
-        self.used_key = bool(e.run and e.run.body.release)
+        if e.run:
+            used = e.run.body.release if self.exchange is DATA_KEY else e.run.body.model_release
+            self.used_key = used is not None
         self.shown = replace(
             self.shown,
             outcome=found.outcome,

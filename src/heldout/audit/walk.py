@@ -15,7 +15,6 @@ from heldout.audit.run import FIRST
 from heldout.audit.signatures import Remembering
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry, dataset_tag
-from heldout.formats.plan import Terms
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict.ledger_proof import Log
@@ -63,7 +62,7 @@ class Walk:
     def _begin(self, entry: Entry, envelope: bytes) -> Dataset | None:
         terms = entry.event.terms
         with suppress(EvidenceError):  # `Dataset` says what is wrong with them
-            said = statements.unverified(Terms, envelope)
+            said = statements.terms_in(envelope)
             ciphertext = said.ciphertext
             if said.data.files:  # each home has an empty dataset named `public`
                 self._by_name[_as_read(said.name)].add(ciphertext)

@@ -10,7 +10,8 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from heldout.config import config_files, pinned_env, protocols
 from heldout.config.builtin_harness import Builtin
-from heldout.formats.base import Format, Label, Version, Word
+from heldout.formats.base import Format, Label, Positive, Version, Word
+from heldout.formats.offer import Offer
 from heldout.formats.plan import (
     MOST_INPUTS,
     PUBLIC_INPUT,
@@ -36,7 +37,7 @@ from heldout.formats.plan import (
 from heldout.verdict.plan_rules import is_reserved
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
-_SIZES = ("memory", "body_bytes", "out_bytes", "log_bytes")
+_SIZES = ("memory", "body_bytes", "out_bytes", "log_bytes", "reply_bytes")
 
 
 def _size(value: Any) -> Any:
@@ -94,6 +95,7 @@ def _of_own_name(claims: Any) -> Any:
     return {n: {"metric": n} | c if isinstance(c, dict) else c for n, c in claims.items()}
 
 
+Size = Annotated[Positive, BeforeValidator(_size)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]  # the range of PYTHONHASHSEED
 FilePath = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
@@ -150,6 +152,19 @@ class Model(Part):
         return protocols.ready(self.protocol, self.name) if self.protocol else None
 
 
+class OfferedModel(Format):
+    """A provider's model. Its offer says all the rest."""
+
+    offer: FilePath
+
+    @model_validator(mode="before")
+    @classmethod
+    def _alone(cls, table: Any) -> Any:
+        if isinstance(table, dict) and (others := sorted(table.keys() - {"offer"})):
+            raise ValueError(f"an offer fixes the whole model; remove {', '.join(others)}")
+        return table
+
+
 class Harness(Part):
     image: FilePath | None = None
     builtin: Builtin | None = None
@@ -179,13 +194,21 @@ class Validation(Format):
     relations: list[Relation] = Field(default=[], max_length=100)
 
 
+def _either_model(table: Any) -> Any:
+    """Chosen here, so that a mistake is reported once, and under its own key."""
+    if table is None or isinstance(table, Model | OfferedModel):
+        return table
+    offered = isinstance(table, dict) and "offer" in table
+    return (OfferedModel if offered else Model).model_validate(table)
+
+
 class PlanFile(Format):
     version: Version = 1
     name: Label
     seed: Seed = 0
     address_randomisation: bool = True
     dataset: Dataset | None = None
-    model: Model | None = None
+    model: Annotated[Model | OfferedModel | None, BeforeValidator(_either_model)] = None
     harness: Harness
     metrics: dict[MetricName, Metric] = Field(default={}, max_length=100, validate_default=True)
     limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Field(default_factory=Limits)
@@ -227,18 +250,24 @@ class PlanFile(Format):
             raise ValueError('a run without a model cannot have network = "node"; use allow')
         if PUBLIC_INPUT in self.harness.inputs and not self.sealed:
             raise ValueError(f"give harness.inputs.{PUBLIC_INPUT} as [dataset] public = ...")
-        if sum(len(part.inputs) for part in (self.model, self.harness) if part) >= MOST_INPUTS:
+        if sum(len(part.inputs) for part in self.parts()) >= MOST_INPUTS:
             raise ValueError(f"it has {MOST_INPUTS:,} inputs or more; put some into one folder")
         check_evaluation(self.metrics, self.claims, self.validation.relations)
         self.builtin_settings()
         return self
 
-    def builtin_settings(self) -> dict[str, Any] | None:
-        model, builtin = self.model, self.harness.builtin
-        if builtin is None or model is None:
-            return None
-        chosen = self._chosen_metrics()
-        return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
+    def builtin_settings(self, offer: Offer | None = None) -> dict[str, Any] | None:
+        """None without the built-in harness, or if its settings need the offer and lack it."""
+        model, builtin, chosen = self.model, self.harness.builtin, self._chosen_metrics()
+        if builtin and offer:
+            return builtin.settings(offer.model.routes, offer.protocol, offer.served_name, chosen)
+        if builtin and isinstance(model, Model):
+            return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
+        return None
+
+    def parts(self) -> list[Model | Harness]:
+        """The containers that the plan itself describes."""
+        return [part for part in (self.model, self.harness) if isinstance(part, Model | Harness)]
 
     @model_validator(mode="after")
     def _enough_memory(self) -> Self:
@@ -260,7 +289,7 @@ class PlanFile(Format):
         plan = self.as_typed()
         parts = [plan[role] for role in ("model", "harness") if role in plan]
         places = [(plan["dataset"], kind) for kind in plan.get("dataset", ())]
-        places += [(part, "image") for part in parts]
+        places += [(part, key) for part in parts for key in ("image", "offer")]
         places += [(part["inputs"], name) for part in parts for name in part.get("inputs", ())]
         expected = plan.get("validation", {}).get("files", {}).values()
         for table, key in (*places, *((file, "json_schema") for file in expected)):

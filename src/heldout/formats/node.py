@@ -19,7 +19,7 @@ from heldout.formats.base import (
     Word,
 )
 from heldout.formats.observed import Observed
-from heldout.formats.plan import MetricName
+from heldout.formats.plan import DATA, MetricName, SealedName
 
 
 class Certificate(Statement):
@@ -62,6 +62,7 @@ class KeyRequest(Statement):
     VERSIONS = PLAN_VERSIONS
     SUBJECT = "plan"
 
+    input: SealedName = DATA  # whose key it asks for. An answer says the same
     plan: Digest
     prolog: Digest
     nonce: Nonce
@@ -74,6 +75,7 @@ class Release(Statement):
     VERSIONS = PLAN_VERSIONS
     SUBJECT = "request"
 
+    input: SealedName = DATA
     request: Digest
     plan: Digest
     terms: Digest
@@ -86,6 +88,7 @@ class Denial(Statement):
     VERSIONS = PLAN_VERSIONS
     SUBJECT = "request"
 
+    input: SealedName = DATA
     request: Digest
     plan: Digest
     reason: Reason
@@ -126,6 +129,8 @@ class RunStatement(Statement):
     plan: Digest | None
     request: Digest | None
     release: Digest | None
+    model_request: Digest | None = None  # this and the next are for an offered model's key
+    model_release: Digest | None = None
     observed: Observed | None  # only where no request carries it
     reason: Reason | None
     detail: Text  # empty once the key has been asked for
@@ -133,7 +138,7 @@ class RunStatement(Statement):
     counts: Counts | None
     minutes: Count
     results: Digest | None
-    start_log: Digest | None
+    start_log: Digest | None  # of an offered model, it is sealed to the provider
 
 
 class Receipt(Statement):

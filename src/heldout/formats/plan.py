@@ -26,6 +26,7 @@ from heldout.formats.base import (
 
 Allowance = Literal["node-network", "allow-list", "swap", "core-dumps", "visible-processes"]
 KeyHolder = Literal["operator", "evaluator"]
+SealedName = Literal["data", "model"]
 HarnessNetwork = Literal["none", "node"]
 Route = Annotated[
     str, Field(pattern=r"^(GET|HEAD|POST|PUT|PATCH|DELETE|OPTIONS) /[!-~]*$", max_length=1000)
@@ -46,7 +47,8 @@ Destination = Annotated[str, Field(pattern=rf"^[a-z0-9.-]{{1,253}}:({_TCP_PORT})
 Relation = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)]
 Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # RFC 6901, and *
 
-DATA = "data"  # the name of the sealed input that the harness sees at /data
+DATA: SealedName = "data"  # the name of the sealed input that the harness sees at /data
+MODEL: SealedName = "model"  # and of an offered model
 MOST_INPUTS = 1000  # so that the key request, which gives two digests of each, can be signed
 PUBLIC_INPUT = "data"  # the harness's input that a run without sealed data sees at /data
 
@@ -89,7 +91,7 @@ class Resumption(Statement):
 class SealedInput(Format):
     """A ciphertext that the run opens. Its terms name its owner, and the broker of its key."""
 
-    name: Word
+    name: SealedName
     terms: Digest
     ciphertext: Digest
     extent: Extent
@@ -116,6 +118,11 @@ class Part(Format):
     env: dict[Variable, Argument] = {}
     inputs: dict[Word, Blob] = {}
 
+    @property
+    def sealed(self) -> bool:
+        """Whether `image` is an offer's ciphertext, which holds all else of the container too."""
+        return False
+
     def blobs(self) -> dict[str, Blob]:
         """Its image and inputs, by their paths within its own folder of node memory."""
         return {"image": self.image} | {f"inputs/{n}": blob for n, blob in self.inputs.items()}
@@ -125,12 +132,31 @@ class Relay(Part):
     role: Literal["relay"]
 
 
+class Offered(Format):
+    """What the runner must know of an offer's terms, to keep them on the node."""
+
+    recipient: Recipient  # the provider's, for all that the model writes before it sees any data
+    results: Literal["items", "metrics"]  # what the evaluator gets
+    log: bool  # whether the evaluator also gets what the model writes afterwards
+
+
 class Model(Part):
     role: Literal["model"]
     routes: list[Route] = Field(min_length=1, max_length=100)
     ready: list[ReadyPath] | None
     port: Port
     startup_seconds: Seconds
+    offered: Offered | None = None
+
+    @property
+    def sealed(self) -> bool:
+        return self.offered is not None
+
+    @model_validator(mode="after")
+    def _sealed_whole(self) -> Self:
+        if self.offered and (self.command or self.workdir or self.env or self.inputs):
+            raise ValueError("an offered model's command, folder, variables and inputs are sealed")
+        return self
 
 
 class Harness(Part):
@@ -208,6 +234,7 @@ class Limits(Format):
     calls: Positive = 100_000
     call_seconds: Seconds = 600
     body_bytes: Positive = 64 << 20
+    reply_bytes: Positive | None = None  # of all the model's replies together, with their heads
     out_bytes: Annotated[int, Field(ge=1, le=8 << 30)] = 256 << 20
     out_files: Annotated[int, Field(ge=1, le=1_000_000)] = 10_000
     log_bytes: Annotated[int, Field(ge=1024, le=16 << 20)] = 96 << 10
@@ -243,14 +270,18 @@ class Plan(Statement):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if [sealed.name for sealed in self.sealed] != [DATA]:
-            raise ValueError(f"this release runs one sealed input, named {DATA}")
+        if [sealed.name for sealed in self.sealed] != ([DATA, MODEL] if self.offered else [DATA]):
+            raise ValueError(f"it must have one sealed input, {DATA}, and then any offered {MODEL}")
+        if (offer := self.offer) and self.model:
+            image = self.model.image
+            if (offer.ciphertext, offer.extent.size) != (image.digest, image.size):
+                raise ValueError("an offered model's image must be its sealed input")
         roles = [part.role for part in self.containers]
         if roles not in (["model", "relay", "harness"], ["relay", "harness"]):
             raise ValueError("its containers must be any model, then a relay, then a harness")
         if list(self.parts()) != roles:
             raise ValueError("each container must have its role as its name")
-        for blob in self.blobs():
+        for blob in (b for p in self.containers if not p.sealed for b in p.blobs().values()):
             if (blob.manifest is not None) != (self.version > 1 and blob.kind == "folder"):
                 raise ValueError("from version 2, each folder has a manifest, and nothing else has")
         if self.version > 1 and sum(len(part.inputs) for part in self.containers) > MOST_INPUTS:
@@ -266,6 +297,16 @@ class Plan(Statement):
     @property
     def model(self) -> Model | None:
         return next((part for part in self.containers if isinstance(part, Model)), None)
+
+    @property
+    def offered(self) -> Offered | None:
+        """The terms that the node keeps, if the model is a provider's."""
+        return self.model.offered if self.model else None
+
+    @property
+    def offer(self) -> SealedInput | None:
+        """The sealed model, with the digest of its offer as `terms`."""
+        return next((sealed for sealed in self.sealed if sealed.name == MODEL), None)
 
     @property
     def relay(self) -> Relay:

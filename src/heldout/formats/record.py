@@ -37,12 +37,21 @@ class Member:
     RECORD = "record.json"
     CHECKPOINT = "checkpoint"
     PROOF = "proof.json"
+    OFFER = "offer.json"
+    MODEL_REQUEST = "model-request.json"
+    MODEL_RELEASE = "model-release.json"
+    MODEL_DENIAL = "model-denial.json"
 
     # These three are made after the record, so it cannot name them.
     UNLISTED = (RECORD, CHECKPOINT, PROOF)
-    FOR_KEY = (CERTIFICATE, PROLOG, POLICY, REQUEST)
-    FROM_NODE = (*FOR_KEY, RUN, RESULTS, START_LOG, RECEIPT)
-    ALL = (TERMS, PLAN, *FROM_NODE, RELEASE, DENIAL, SCHEDULER_CONFIG, *UNLISTED)
+    OF_START = (CERTIFICATE, PROLOG, POLICY)
+    FOR_KEY = (*OF_START, REQUEST)
+    FROM_NODE = (*FOR_KEY, MODEL_REQUEST, RUN, RESULTS, START_LOG, RECEIPT)
+    OF_OFFER = (OFFER, MODEL_REQUEST, MODEL_RELEASE, MODEL_DENIAL)
+    ALL = (
+        *(TERMS, PLAN, *FROM_NODE, RELEASE, DENIAL, SCHEDULER_CONFIG, *UNLISTED),
+        *(OFFER, MODEL_RELEASE, MODEL_DENIAL),
+    )
 
 
 class Job(Format):

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from heldout.crypto.keys import PublicKey
 from heldout.formats.base import Count, Format, KeyId, KeyText, SiteKind, Version, Word
 
-KeyRole = Literal["operator", "evaluator", "ledger", "broker", "witness"]
+KeyRole = Literal["operator", "evaluator", "ledger", "broker", "witness", "provider"]
 Name = Annotated[str, Field(pattern=r"^[!-*,-~]{1,200}$")]
 
 

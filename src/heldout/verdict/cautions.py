@@ -10,7 +10,7 @@ from heldout.config import pinned_env
 from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Summary
-from heldout.verdict import clocks
+from heldout.verdict import clocks, gpus
 from heldout.verdict.chain import Evidence
 from heldout.verdict.ledger_proof import Log
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
@@ -49,6 +49,8 @@ def of(e: Evidence, summary: Summary, log: Log) -> list[Caution]:
         found += _lost_score(e, summary)
     if e.plan and e.release:
         found += of_plan(e.plan.body)
+        if fault := e.observed and next(gpus.faults(e.plan.body, e.observed), None):
+            found.append(Caution("gpus-missing", "ran without its GPUs", f"{fault}."))
     if said := clocks.disagreement(e, log):
         found.append(Caution("times-disagree", "signed times disagree", said))
     elif said := clocks.long_wait(e, log):
@@ -133,7 +135,7 @@ def _programs(plan: Plan) -> Iterator[Caution]:
                 f"{role}-workdir",
                 f"{role}'s working folder changed",
                 f"the plan changed the {role}'s working folder, which can change the code and "
-                f"files that its image loads. It was: {_quoted(part.workdir)}",
+                f"files that its image loads. The plan set it to: {_quoted(part.workdir)}",
             )
         if env := {name: value for name, value in part.env.items() if name != BUILTIN_SETTINGS}:
             yield Caution(

@@ -6,13 +6,14 @@ its link has passed, so later code never sees an unchecked one.
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from heldout import bounded_toml
 from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
 from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level, Statement
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange
 from heldout.formats.node import (
     Certificate,
     Denial,
@@ -23,6 +24,7 @@ from heldout.formats.node import (
     RunStatement,
 )
 from heldout.formats.observed import Observed
+from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member, Record
@@ -49,6 +51,10 @@ class Evidence:
     certificate: Signed[Certificate] | None = None
     prolog: Signed[Prolog] | None = None
     policy: Policy | None = None
+    offer: Signed[Offer] | None = None
+    model_request: Signed[KeyRequest] | None = None
+    model_release: Signed[Release] | None = None
+    model_denial: Signed[Denial] | None = None
     request: Signed[KeyRequest] | None = None
     release: Signed[Release] | None = None
     denial: Signed[Denial] | None = None
@@ -68,6 +74,18 @@ class Evidence:
         """Open a statement whose signer the trust file must list. Raises EvidenceError."""
         return signed_by(role, kind, data, keys, self.trust, self.verified, among)
 
+    def guard(self, exchange: Exchange) -> Signed[Terms] | Signed[Offer]:
+        """The terms that guard one of the two keys. Raises Unsupported."""
+        if exchange is MODEL_KEY:
+            return need(self.offer, "the offer")
+        return need(self.terms, "the terms")
+
+    def asked(self, exchange: Exchange) -> Signed[KeyRequest]:
+        """The request for one of the two keys. Raises Unsupported."""
+        return need(
+            self.model_request if exchange is MODEL_KEY else self.request, "the key request"
+        )
+
     @property
     def signers(self) -> dict[str, str]:
         """By member, the id of each lasting key that has signed. A job's key ends with its job."""
@@ -76,6 +94,9 @@ class Evidence:
             Member.PLAN: self.plan,
             Member.CERTIFICATE: self.certificate,
             Member.PROLOG: self.prolog,
+            Member.OFFER: self.offer,
+            Member.MODEL_RELEASE: self.model_release,
+            Member.MODEL_DENIAL: self.model_denial,
             Member.RELEASE: self.release,
             Member.DENIAL: self.denial,
             Member.RECEIPT: self.receipt,
@@ -91,8 +112,8 @@ class Evidence:
 
     @property
     def observed(self) -> Observed | None:
-        if self.request:
-            return self.request.body.observed
+        if request := self.request or self.model_request:
+            return request.body.observed
         return self.run.body.observed if self.run else None
 
 
@@ -181,40 +202,59 @@ def _policy(e: Evidence, data: bytes) -> str:
     return "the site policy is the one that the node signed"
 
 
-def _request(e: Evidence, data: bytes) -> str:
+def _offer(e: Evidence, data: bytes) -> str:
+    sealed = need(e.plan, "the plan").body.offer
+    require(sealed, "the plan names no offer")
+    offer = e.signed_by("provider", Offer, data, e.trust.keys_of("provider"))
+    named = sealed and (sealed.terms, sealed.ciphertext, sealed.extent)
+    require(named == (offer.digest, offer.body.ciphertext, offer.body.data), "it is another offer")
+    e.offer = offer
+    return f"a trusted provider signed the offer of model {offer.body.name}"
+
+
+def _request(exchange: Exchange, e: Evidence, data: bytes) -> str:
     plan, prolog = need(e.plan, "the plan"), need(e.prolog, "the prolog's statement")
     need(e.policy, "the site policy")
     request = e.verified(KeyRequest, data, [PublicKey.from_text(prolog.body.job_key)])
+    require(request.body.input == exchange.input, "it asks for another key")
     require(request.body.prolog == prolog.digest, "it names another prolog statement")
     require(
         (request.body.plan, request.body.nonce) == (plan.digest, plan.body.nonce),
         "it names another plan",
     )
     check_version(e, request.body)
-    e.request = request
+    if exchange is MODEL_KEY:
+        require(plan.body.offer, "the plan names no offer")
+        e.model_request = request
+    else:
+        e.request = request
     return "the job's own key signed what the runner observed"
 
 
-def _brokers(e: Evidence) -> list[PublicKey]:
-    return e.trust.brokers(need(e.terms, "the terms").body.broker)
-
-
-def _release(e: Evidence, data: bytes) -> str:
-    request = need(e.request, "the key request")
-    release = e.signed_by("broker", Release, data, _brokers(e))
-    require(release.body.request == request.digest, "it answers another request")
+def _release(exchange: Exchange, e: Evidence, data: bytes) -> str:
+    request, terms = e.asked(exchange), e.guard(exchange)
+    release = e.signed_by("broker", Release, data, e.trust.brokers(terms.body.broker))
+    same = (release.body.request, release.body.input) == (request.digest, exchange.input)
+    require(same, "it answers another request")
     require(release.body.plan == request.body.plan, "it names another plan")
-    require(release.body.terms == need(e.terms, "the terms").digest, "it names other terms")
+    require(release.body.terms == terms.digest, "it names other terms")
     check_version(e, release.body)
+    if exchange is MODEL_KEY:
+        e.model_release = release
+        return f"the broker that the offer names signed key release {release.body.number}"
     e.release = release
     return f"the broker that the terms name signed key release {release.body.number}"
 
 
-def _denial(e: Evidence, data: bytes) -> str:
-    denial = e.signed_by("broker", Denial, data, _brokers(e))
-    require(Member.RELEASE not in e.digests, "the key was both released and refused")
+def _denial(exchange: Exchange, e: Evidence, data: bytes) -> str:
+    denial = e.signed_by("broker", Denial, data, e.trust.brokers(e.guard(exchange).body.broker))
+    require(exchange.release not in e.digests, "the key was both released and refused")
+    require(denial.body.input == exchange.input, "it refuses another key")
     require(denial.body.plan == need(e.plan, "the plan").digest, "it names another plan")
     check_version(e, denial.body)
+    if exchange is MODEL_KEY:
+        e.model_denial = denial
+        return f"the provider's broker refused the model's key: {denial.body.reason}"
     e.denial = denial
     return f"the broker refused the key: {denial.body.reason}"
 
@@ -229,6 +269,14 @@ def _run(e: Evidence, data: bytes) -> str:
         require(body.request == e.request.digest, "it names another key request")
     if body.release:
         require(body.release == need(e.release, "a key release").digest, "it names another release")
+    if e.model_request:
+        same = body.model_request == e.model_request.digest
+        require(same, "it names another request for the model's key")
+    if body.model_release:
+        released = need(e.model_release, "a release of the model's key")
+        require(body.model_release == released.digest, "it names another release")
+    opened = body.model_release or not need(e.plan, "the plan").body.offer
+    require(body.reason or opened, "it claims success without the model's key")
     require(body.reason or (body.release and body.plan), "it claims success without a key")
     if body.plan:  # a node that could not read the plan did not know its version
         check_version(e, body)
@@ -286,9 +334,13 @@ LINKS = (
     Link("node-certificate", Member.CERTIFICATE, _certificate),
     Link("prolog", Member.PROLOG, _prolog),
     Link("site-policy", Member.POLICY, _policy),
-    Link("key-request", Member.REQUEST, _request),
-    Link("key-release", Member.RELEASE, _release),
-    Link("key-denial", Member.DENIAL, _denial),
+    Link("offer", Member.OFFER, _offer),
+    Link("model-key-request", Member.MODEL_REQUEST, partial(_request, MODEL_KEY)),
+    Link("model-key-release", Member.MODEL_RELEASE, partial(_release, MODEL_KEY)),
+    Link("model-key-denial", Member.MODEL_DENIAL, partial(_denial, MODEL_KEY)),
+    Link("key-request", Member.REQUEST, partial(_request, DATA_KEY)),
+    Link("key-release", Member.RELEASE, partial(_release, DATA_KEY)),
+    Link("key-denial", Member.DENIAL, partial(_denial, DATA_KEY)),
     Link("run-statement", Member.RUN, _run),
     Link("results", Member.RESULTS, _results),
     Link("start-log", Member.START_LOG, _start_log),

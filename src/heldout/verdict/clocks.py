@@ -8,6 +8,7 @@ from heldout.verdict.chain import Evidence
 from heldout.verdict.ledger_proof import Log
 
 SKEW_SECONDS = 600  # by which honest clocks may differ
+_AFTER_THE_RELEASE = ("released", "recorded", "model-recorded")
 _LONG_WAIT_SECONDS = 86400  # from admission to start; a busy queue can take longer
 
 
@@ -49,7 +50,7 @@ def _in_order(e: Evidence, log: Log) -> Iterator[tuple[str, int]]:
         yield "the node dates the job's start", e.prolog.body.time
     if e.release:
         yield "the broker dates the key's release", e.release.body.time
-    for event in later:
+    for event in (event for event in later if event.kind in _AFTER_THE_RELEASE):
         yield f"the ledger dates its `{event.kind}` event", event.time
     if log.cosigned_at is not None:
         yield "a witness dates its cosignature", log.cosigned_at

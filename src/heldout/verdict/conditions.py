@@ -1,17 +1,20 @@
 """What must hold before a key is released. The broker asks first, and the verifier asks again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from heldout import layout
 from heldout.errors import ReasonError
 from heldout.formats.base import LEVELS, Level, SiteKind
+from heldout.formats.exchange import DATA_KEY, Exchange
 from heldout.formats.node import Prolog
 from heldout.formats.observed import Cgroups, Copies, Network, Observed
+from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Job
-from heldout.verdict import containment, gpus, plan_rules
+from heldout.reasons import explain
+from heldout.verdict import containment, gpus, offer_rules, plan_rules
 from heldout.verdict.chain import Evidence, need
 
 CONTROL_PROBE = "control"
@@ -37,24 +40,33 @@ class Case:
     time: int  # the broker's
     expires: int | None
     operators: list[str]  # the record's signer or, before there is one, those who may sign it
+    evaluator: str  # the plan's signer
+
+    @property
+    def standing(self) -> tuple[str, ...]:
+        """The containers that the node must have seen. Before an offered model, only the probe."""
+        return (self.plan.relay.name,) if isinstance(self.terms, Offer) else self.plan.running
 
     @classmethod
-    def of(cls, e: Evidence, job: Job | None, number: int, time: int) -> "Case":
+    def of(
+        cls, e: Evidence, job: Job | None, number: int, time: int, exchange: Exchange = DATA_KEY
+    ) -> "Case":
         operators = [e.record.signer] if e.record else e.trust.live().keys_of("operator")
         return cls(
-            terms=need(e.terms, "the terms").body,
+            terms=e.guard(exchange).body,
             plan=need(e.plan, "the plan").body,
             kind=need(e.site, "the site").kind,
             level=need(e.level, "the prolog's statement"),
             node=need(e.certificate, "the node's certificate").body.node,
             prolog=need(e.prolog, "the prolog's statement").body,
             policy=need(e.policy, "the site policy"),
-            observed=need(e.request, "the key request").body.observed,
+            observed=e.asked(exchange).body.observed,
             job=need(job, "the scheduler's report"),
             number=number,
             time=time,
             expires=need(e.certificate, "the node's certificate").body.expires,
             operators=[key.id for key in operators],
+            evaluator=need(e.plan, "the plan").signer.id,
         )
 
 
@@ -79,6 +91,26 @@ def check_terms(terms: Terms, plan: Plan, kind: SiteKind, level: Level, number: 
     _unless(plan.harness.network == "none" or "node-network" in terms.allow, "network-not-allowed")
     _unless(not plan.harness.allow or "allow-list" in terms.allow, "allow-list-not-allowed")
     _unless(number <= (terms.max_runs or number), "max-runs-reached", f"max-runs {terms.max_runs}")
+
+
+def check_offer(
+    offer: Offer, plan: Plan, evaluator: str, kind: SiteKind, level: Level, number: int
+) -> None:
+    """Raises ReasonError unless the offer allows this release to a plan of `evaluator`."""
+    if fault := next(offer_rules.faults(offer, plan, evaluator), None):
+        raise ReasonError("offer-terms", fault)
+    _unless(number <= (offer.max_runs or number), "offer-spent", f"max_runs is {offer.max_runs}")
+    try:
+        check_terms(offer, plan, kind, level, number)
+    except ReasonError as error:
+        raise ReasonError("offer-terms", error.detail or explain(error.code)) from None
+
+
+def check_containers(plan: Plan, observed: Observed, level: Level, names: Iterable[str]) -> None:
+    """Raises ReasonError unless each of these containers was seen as the plan has it."""
+    for name in names:
+        fault = next(containment.faults(name, plan, observed, level), None)
+        _unless(fault is None, "sandbox-mismatch", f"the {name} {fault}")
 
 
 def check_policy(policy: Policy, plan: Plan, partition: str, operators: list[str]) -> None:
@@ -136,7 +168,10 @@ def _plan_rules(c: Case) -> str:
 
 
 def _within_terms(c: Case) -> str:
-    check_terms(c.terms, c.plan, c.kind, c.level, c.number)
+    if isinstance(c.terms, Offer):
+        check_offer(c.terms, c.plan, c.evaluator, c.kind, c.level, c.number)
+    else:
+        check_terms(c.terms, c.plan, c.kind, c.level, c.number)
     return f"release {c.number} of {c.terms.max_runs or 'any number'}, within the terms"
 
 
@@ -219,9 +254,7 @@ def _probes(c: Case) -> str:
 def _containers(c: Case) -> str:
     if c.plan.version > 1:  # version 1 cannot record it, so there the runner alone checks
         check_cgroups(c.observed.cgroups)
-    for name in c.plan.running:
-        fault = next(containment.faults(name, c.plan, c.observed, c.level), None)
-        _unless(fault is None, "sandbox-mismatch", f"the {name} {fault}")
+    check_containers(c.plan, c.observed, c.level, c.standing)
     others = ", ".join(sorted(c.observed.processes.keys() - c.plan.parts().keys()))
     _unless(not others, "sandbox-mismatch", f"the plan has no container named {others}")
     # Whoever shares a uid with the run can read the data and sign with the job's key.
@@ -252,3 +285,11 @@ CONDITIONS: dict[str, Callable[[Case], str]] = {
     "containers": _containers,
     "gpus": _gpus,
 }
+
+
+def check_all(case: Case) -> None:
+    """Raises ReasonError unless every condition holds for the key that the case asks for."""
+    for name, condition in CONDITIONS.items():
+        # No model runs before its key is released. The data's broker then asks about its GPUs.
+        if not (name == "gpus" and isinstance(case.terms, Offer)):
+            condition(case)

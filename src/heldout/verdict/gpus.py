@@ -38,6 +38,8 @@ def in_words(plan: Plan, observed: Observed) -> str | None:
     if not plan.resources.gpus:
         return None
     if plan.version == 1:
+        if any(faults(plan, observed)):
+            return "fewer than the plan asked for"
         return f"at least {plan.resources.gpus}; version 1 records no model or driver"
     kinds = Counter((gpu.model, gpu.driver) for gpu in observed.gpus)
     return "; ".join(f"{n} x {model}, driver {driver}" for (model, driver), n in kinds.items())

@@ -1,6 +1,5 @@
 """What a verified record still does not establish, in plain words."""
 
-import math
 from collections.abc import Iterator
 
 from heldout.formats.plan import Plan
@@ -8,6 +7,7 @@ from heldout.formats.record import Record
 from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
 from heldout.verdict.ledger_proof import Log
+from heldout.verdict.metric_bits import metric_bits
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
 from heldout.verdict.programs import is_builtin
 
@@ -23,14 +23,11 @@ _BY_LEVEL = {
     "not on hardware.",
 }
 
-
-def metric_bits(plan: Plan) -> int:
-    """The most that the declared metrics can carry: log2 of the values they can take."""
-    steps = [
-        round((round(m.max, m.decimals) - round(m.min, m.decimals)) * 10**m.decimals) + 1
-        for m in plan.metrics.values()
-    ]
-    return math.ceil(math.log2(math.prod(steps)))
+_WEIGHTS_READERS = {
+    "simulated": "whoever ran the simulator",
+    "operator": "the submitting account, or root on the node",
+    "centre": "root on the node, or whoever holds the site's key",
+}
 
 
 def not_established(e: Evidence, record: Record) -> Iterator[str]:
@@ -54,6 +51,8 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
         yield "That node memory was wiped: there is no receipt."
     if e.receipt and e.receipt.body.run and not e.run:
         yield "How the run ended: the node saw a run statement that this bundle lacks."
+    if e.offer and e.model_release:
+        yield from _of_weights(e)
     if e.release and e.plan:
         yield from _programs(e.plan.body)
         yield from _on_public_data() if e.plan.body.public else _ways_out(e)
@@ -61,6 +60,28 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
             "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
             "the host's, and reproduced does not mean correct."
         )
+
+
+def _of_weights(e: Evidence) -> Iterator[str]:
+    """Who, beside the provider, could have learnt something of an offered model."""
+    assert e.plan and e.plan.body.offered
+    plan, offered = e.plan.body, e.plan.body.offered
+    yield f"That the weights stayed secret from {who_could_read_weights(e)}."
+    way_out = "and could pass them on to the evaluator"
+    if offered.results == "metrics" and plan.harness.network == "none" and not plan.harness.allow:
+        way_out = f"of which the metrics could carry {metric_bits(plan)} bits to the evaluator"
+    yield (
+        f"That the replies told nothing of the weights: the harness could read "
+        f"{plan.limits.reply_bytes} bytes of them, {way_out}."
+    )
+    if offered.log:
+        yield "That the model's log told nothing of the weights: the evaluator could read it."
+    yield "That the model is what its offer calls it: only the provider knows what was sealed."
+
+
+def who_could_read_weights(e: Evidence) -> str:
+    """Those who could have read an offered model on the node, by the run's level."""
+    return _WEIGHTS_READERS[e.level or "simulated"]
 
 
 def _programs(plan: Plan) -> Iterator[str]:
@@ -72,7 +93,7 @@ def _programs(plan: Plan) -> Iterator[str]:
             f"settings in {BUILTIN_SETTINGS}, but its image, command, environment or inputs "
             "were the evaluator's choice."
         )
-    if any(part.label for part in plan.containers):
+    if any(part.label for part in plan.containers if not part.sealed):
         yield "That a label is true: the evaluator chose it. Only the digests say what ran."
 
 
@@ -98,7 +119,7 @@ def operators_word(e: Evidence, record: Record, log: Log) -> Iterator[str]:
         yield "What the scheduler reported: the job's state, partition and configuration."
     if record.stop:
         yield "Why the run was stopped."
-    if not (e.release or e.denial or e.run):
+    if not (e.release or e.denial or e.model_denial or e.run):
         yield "That no key was released: neither the broker nor the job says so here."
     elif e.denial and not e.run and e.terms and e.terms.body.key_holder == "operator":
         yield "That the key was refused, and why: the job's own statement does not say so here."

@@ -13,6 +13,7 @@ from heldout.statements import S, Signed, Verifier
 _COMMANDS = {
     "operator": "operator NAME KEY",
     "evaluator": "evaluator NAME KEY",
+    "provider": "provider NAME KEY",
     "broker": "broker NAME KEY",
     "site": "site NAME KEY --kind KIND",
     "ledger": "ledger ORIGIN KEY",

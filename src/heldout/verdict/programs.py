@@ -12,7 +12,7 @@ BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 # The manifests' digests of heldout_node/relay and heldout_node/harness in each release. A test
 # gives the new digest after a change: replace the unreleased one, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
-    "relay": {"cfb200cbeb19c6fbb40bbf149e0049500971c5df350b239bda2ac63e61453b1c": "unreleased"},
+    "relay": {"520315e0d0f3fd80d7b75fb64d57a0a64a4eba5dd0ce763da8cbbc7250f778ad": "unreleased"},
     "harness": {"4164810214b1e74c4cda5b7e41ba80db84acc4622924af24b36b40b358dcf565": "unreleased"},
 }
 
@@ -37,16 +37,18 @@ def of(plan: Plan) -> dict[str, Program]:
 
 
 def whole_digest(plan: Plan, part: Part) -> str:
-    """One digest of all that makes a container's program what it is.
+    """One digest of all that makes a container's program what it is."""
+    return digest_of(part, _own_inputs(plan, part))
 
-    What is not set is left out, so that a later field leaves the digests of today as they are.
-    """
+
+def digest_of(part: Part, inputs: dict[str, Blob]) -> str:
+    """What is not set is left out, so that a later field leaves today's digests as they are."""
     fields = {
         "image": _content(part.image),
         "command": part.command,
         "workdir": part.workdir,
         "env": part.env,
-        "inputs": {name: _content(blob) for name, blob in _own_inputs(plan, part).items()},
+        "inputs": {name: _content(blob) for name, blob in inputs.items()},
     }
     given = {name: value for name, value in fields.items() if value}
     return sha256(b"heldout program v2\n" + canonical(given))
@@ -58,6 +60,11 @@ def is_builtin(plan: Plan, part: Part) -> bool:
     settings = {BUILTIN_SETTINGS} if isinstance(part, Harness) else set()
     changed = part.command or part.workdir or part.env.keys() - settings
     return ours and not (changed or _own_inputs(plan, part))
+
+
+def is_only_an_image(plan: Plan, part: Part) -> bool:
+    """Whether the plan adds nothing that could change what the image does."""
+    return not (part.command or part.workdir or part.env or _own_inputs(plan, part))
 
 
 def _content(blob: Blob) -> str:

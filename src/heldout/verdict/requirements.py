@@ -55,7 +55,7 @@ def _image(role: Role, wanted: str, e: Evidence) -> str:
         return f"the {role} is heldout's own"
     if wanted == programs.whole_digest(plan, part):
         return f"the whole {role} is {wanted}"
-    more = ", ".join(name for name in ("command", "env", "inputs") if getattr(part, name))
+    more = ", ".join(n for n in ("command", "workdir", "env", "inputs") if getattr(part, n))
     pinned = _same(f"the {role}'s image", _digest_like(wanted, part.image), wanted)
     return f"{pinned}; the plan also sets its {more}" if more else pinned
 

@@ -27,6 +27,19 @@ class Site:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OfferUse:
+    """The provider's side of a run."""
+
+    provider: str  # by the trust file's name for their key
+    key: str
+    model: str  # the offer's name
+    release: int | None  # which of the offer's key releases this was
+    max_runs: int | None
+    results: str  # what the evaluator got: "items" or "metrics"
+    could_read_weights: str | None  # if their key was released
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Unless `verified` is true, only `checks` and `missing_keys` say anything."""
 
@@ -43,6 +56,7 @@ class Verdict:
     site: Site | None = None
     key_holder: KeyHolder | None = None
     release: int | None = None  # which of the dataset's key releases this was
+    offer: OfferUse | None = None  # None if the model was the evaluator's, and so not sealed
     digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
     manifests: dict[str, str] = field(default_factory=dict)  # of the folders among those
     programs: dict[str, Program] = field(default_factory=dict)  # by container
@@ -105,6 +119,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
     plan = e.plan.body if e.plan else None
     pinned |= {"policy": e.prolog.body.policy} if e.prolog else {}
+    pinned |= {"offer": e.offer.digest} if e.offer else {}
     blobs = {}
     for part in plan.containers if plan else ():
         blobs[part.name] = part.image
@@ -131,6 +146,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         site=Site(e.site.name, e.site.kind, e.site.public.id) if e.site else None,
         key_holder=terms.key_holder,
         release=e.release.body.number if e.release else None,
+        offer=_offer_use(e),
         digests=pinned,
         manifests={name: blob.manifest for name, blob in blobs.items() if blob.manifest},
         programs=programs.of(plan) if plan else {},
@@ -146,4 +162,18 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         checks=checks,
         not_established=[*limitations.not_established(e, record), *on_word],
         operators_word=on_word,
+    )
+
+
+def _offer_use(e: Findings) -> OfferUse | None:
+    if not (e.offer and (offered := e.offer.body.model.offered)):
+        return None
+    return OfferUse(
+        provider=next(key.name for key in e.trust.keys if key.public == e.offer.signer),
+        key=e.offer.signer.id,
+        model=e.offer.body.name,
+        release=e.model_release.body.number if e.model_release else None,
+        max_runs=e.offer.body.max_runs,
+        results=offered.results,
+        could_read_weights=limitations.who_could_read_weights(e) if e.model_release else None,
     )

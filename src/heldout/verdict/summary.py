@@ -43,11 +43,15 @@ def _ending(e: Evidence, job: Job | None, stop: Stop | None) -> Stop | None:
     """The gravest reason why the run did not succeed, or None if it did."""
     by_scheduler = _ENDED_BY_SCHEDULER.get(job.state) if job else None
     if e.receipt and not e.receipt.body.clean:
-        reset = "the site's command did not reset the GPUs"
+        reset = "memory was wiped, but the site's command did not reset the GPUs"
         return Stop(reason="wipe-failed", detail=reset if e.receipt.body.wiped else "")
-    if e.release and not e.receipt:
+    if (e.release or e.model_release) and not e.receipt:
         state = f"the job's state is {job.state}" if job else ""
         return Stop(reason="no-receipt", detail=printable(state))
+    if e.model_denial:
+        said = e.model_denial.body
+        detail = f"said the provider's broker{': ' if said.detail else ''}{said.detail}"
+        return Stop(reason=said.reason, detail=printable(detail))
     if e.denial:
         return Stop(reason=e.denial.body.reason, detail=e.denial.body.detail)
     if stop:

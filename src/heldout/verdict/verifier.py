@@ -8,6 +8,8 @@ from typing import Literal
 from heldout import relations
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import printable
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange, exchange_of
+from heldout.formats.ledger import EventKind
 from heldout.formats.record import Member, Record
 from heldout.reasons import REFUSALS, explain
 from heldout.verdict import ledger_proof
@@ -22,12 +24,14 @@ from heldout.verdict.chain import (
     need,
     require,
 )
-from heldout.verdict.conditions import CONDITIONS, Case
+from heldout.verdict.conditions import CONDITIONS, Case, check_all
 from heldout.verdict.missing_keys import MissingKey
 from heldout.verdict.requirements import Demands
 from heldout.verdict.summary import summarise
 
 _LINK_CHECKS = frozenset(link.check for link in LINKS)
+# A verdict lists these only for a run of an offered model.
+OFFER_CHECKS = {*(link.check for link in LINKS if link.member in Member.OF_OFFER), "offer-terms"}
 _OPENING = _LINK_CHECKS | {"ledger"}
 
 
@@ -45,6 +49,7 @@ def first_failed(checks: Iterable[Check]) -> Check | None:
 @dataclass
 class Findings(Evidence):
     log: ledger_proof.Log | None = None  # an audit gives it; a bundle proves its own
+    audited: Exchange = DATA_KEY  # whose events that audit shows
     failed: list[str] = field(default_factory=list)  # the checks that have, so far
     missing_keys: list[str] = field(default_factory=list)  # those of them that lacked a key
 
@@ -59,7 +64,11 @@ def examine(e: Findings, demands: Demands) -> list[Check]:
     first = _attempt(e, "record", partial(_record, e))
     if e.record is None:
         return [first]
-    own = [_attempt(e, name, partial(check, e, e.record.body)) for name, check in CHECKS.items()]
+    own = [
+        _attempt(e, name, partial(check, e, e.record.body))
+        for name, check in CHECKS.items()
+        if name not in OFFER_CHECKS or _concerns_an_offer(e)
+    ]
     asked = [_attempt(e, name, partial(check, e)) for name, check in demands.checks().items()]
     return [first, *own, *asked]
 
@@ -120,26 +129,37 @@ def _members(e: Findings, record: Record) -> str:
 
 
 def _ledger(e: Findings, record: Record) -> str:
+    exchanges = [e.audited] if e.log else [DATA_KEY, MODEL_KEY]
     e.log = e.log or ledger_proof.proven(
         need(e.content.get(Member.CHECKPOINT), "the checkpoint"),
         need(e.content.get(Member.PROOF), "the proof"),
         e.trust,
     )
-    events = [entry.event for entry in e.log.entries]
-    expected = {"admitted" if record.admitted else "refused": Member.PLAN}
-    if Member.RELEASE in e.digests:
-        expected["released"] = Member.RELEASE
-    expected["recorded"] = Member.RECORD
-    kinds = ", ".join(expected)
+    shown = [kind for exchange in exchanges for kind in _filed(e, e.log, record, exchange)]
+    return f"{', '.join(shown)}: in that order, under a trusted ledger's checkpoint"
+
+
+def _filed(e: Findings, log: ledger_proof.Log, record: Record, exchange: Exchange) -> list[str]:
+    """Check the events that the ledger files under the dataset, or under the offer."""
+    events = [entry.event for entry in log.entries if exchange_of(entry.event) is exchange]
+    expected: dict[EventKind, str] = {}
+    if exchange is DATA_KEY or Member.OFFER in e.digests:
+        expected[exchange.event("admitted" if record.admitted else "refused")] = Member.PLAN
+        if exchange.release in e.digests:
+            expected[exchange.event("released")] = exchange.release
+        expected[exchange.event("recorded")] = Member.RECORD
+    kinds = ", ".join(expected) or "no event of an offer"
     require([event.kind for event in events] == list(expected), f"the proof must show: {kinds}")
     for event, member in zip(events, expected.values(), strict=True):
-        ours = (event.run, event.terms) == (record.run, e.digests.get(Member.TERMS))
+        ours = (event.run, event.terms) == (record.run, e.digests.get(exchange.terms))
         require(ours, f"the {event.kind} event is of another run or dataset")
         require(
             event.documents.get(member) == e.digests.get(member), f"the ledger has another {member}"
         )
-    require(record.admitted or events[0].stop == record.stop, "the ledger has another refusal")
-    return f"{kinds}: in that order, under a trusted ledger's checkpoint"
+        require(
+            event.kind != "refused" or event.stop == record.stop, "the ledger has another refusal"
+        )
+    return list(expected)
 
 
 def _witnesses(e: Findings, _: Record) -> str:
@@ -147,8 +167,9 @@ def _witnesses(e: Findings, _: Record) -> str:
 
 
 def _tag(e: Findings, _: Record) -> str:
-    tagged = {entry.event.ciphertext for entry in need(e.log, "the ledger's proof").entries}
-    require(tagged == {need(e.terms, "the terms").body.ciphertext}, "it is filed under other data")
+    for entry in need(e.log, "the ledger's proof").entries:
+        sealed = e.guard(exchange_of(entry.event)).body.ciphertext
+        require(entry.event.ciphertext == sealed, "it is filed under other data")
     return "the ledger files the run under its dataset, where an audit will find it"
 
 
@@ -157,11 +178,16 @@ def _revocation(e: Findings, _: Record) -> str:
     log = need(e.log, "the ledger's proof")
     index = {entry.event.kind: entry.index for entry in log.entries}
     # Each signature is no later than the first event that binds it, through digests.
-    places = dict.fromkeys(e.signers, index.get("recorded", log.tree.size))
-    if "released" in index:
-        places |= dict.fromkeys((*Member.FOR_KEY, Member.RELEASE), index["released"])
-    if "admitted" in index:
-        places |= dict.fromkeys((Member.TERMS, Member.PLAN), index["admitted"])
+    places = dict.fromkeys(e.signers, log.tree.size)
+    for exchange in (DATA_KEY, MODEL_KEY):
+        bound: dict[EventKind, Iterable[str]] = {
+            "admitted": (Member.TERMS, Member.PLAN, Member.OFFER),
+            "released": (*exchange.for_key, exchange.release),
+            "recorded": e.signers,
+        }
+        for kind, members in bound.items():
+            place = index.get(exchange.event(kind), log.tree.size)
+            places |= {name: min(places[name], place) for name in members if name in places}
     check_unrevoked(e, log.tree.origin, places)
     return "no key had been revoked when its signature was logged"
 
@@ -171,7 +197,9 @@ def _link(link: Link, e: Findings, record: Record) -> str | None:
     if link.member == Member.PLAN and not record.admitted:
         return None
     detail = link.follow(e)
-    if detail is None and link.member == Member.DENIAL:
+    if detail is None and link.member == Member.OFFER:
+        raise EvidenceError(f"{Member.OFFER} is missing")
+    if detail is None and link.member in (Member.DENIAL, Member.MODEL_DENIAL):
         return "the bundle holds no refusal by the broker"
     if detail is None and link.member == Member.START_LOG and e.run and not e.run.body.start_log:
         return "the model logged nothing before the key request"
@@ -185,10 +213,37 @@ def _condition(condition: Callable[[Case], str], e: Findings, record: Record) ->
     return condition(Case.of(e, record.job, release.number, release.time))
 
 
+def _gpus(e: Findings, record: Record) -> str | None:
+    """The first release's brokers did not ask. Such a run is a true record, with a caution."""
+    try:
+        return _condition(CONDITIONS["gpus"], e, record)
+    except ReasonError as error:
+        if need(e.plan, "the plan").body.version > 1:
+            raise
+        return f"version 1 did not require them, and {error.detail}"
+
+
+def _offer_terms(e: Findings, record: Record) -> str | None:
+    """All that the provider's broker had to check."""
+    if Member.MODEL_RELEASE not in e.digests:
+        require(Member.RELEASE not in e.digests, "the data's key went out before the model's")
+        return None
+    release = need(e.model_release, "the release of the model's key").body
+    case = Case.of(e, record.job, release.number, release.time, MODEL_KEY)
+    check_all(case)
+    return f"release {release.number} of {case.terms.max_runs or 'any number'}, within the offer"
+
+
+def _concerns_an_offer(e: Findings) -> bool:
+    return bool(e.plan and e.plan.body.offer) or any(name in e.digests for name in Member.OF_OFFER)
+
+
 def _scheduler(e: Findings, record: Record) -> str | None:
     job, config = record.job, e.digests.get(Member.SCHEDULER_CONFIG)
     require(config == (job.config if job else None), "the configuration's digest differs")
-    require(config or not e.release, "the scheduler's configuration is missing")
+    require(
+        config or not (e.release or e.model_release), "the scheduler's configuration is missing"
+    )
     if job is None:
         return None
     return f"the operator says that {job.scheduler} reported {job.state} {job.exit_code}"
@@ -230,6 +285,8 @@ CHECKS: dict[str, Callable[[Findings, Record], str | None]] = {
     "dataset-tag": _tag,
     "revocation": _revocation,
     **{name: partial(_condition, condition) for name, condition in CONDITIONS.items()},
+    "gpus": _gpus,
+    "offer-terms": _offer_terms,
     "scheduler": _scheduler,
     "metrics": _metrics,
     "outcome": _outcome,

@@ -57,13 +57,23 @@ def file(path: Path, what: str, report: Reporter) -> Source:
     return _read(path, path.stat().st_size, 0, partial(_stream, path), report)
 
 
-def packed(path: Path, what: str, report: Reporter, version: int) -> Source:
-    """Pin a folder, or a file as the only one in its folder, for a plan of this version."""
+def kept(path: Path) -> Source:
+    """A file of the home's that is named by its digest, and so need not be hashed again."""
+    return Source(path, path.name, path.stat().st_size, 0, partial(_stream, path))
+
+
+def scanned(path: Path, what: str) -> list[archive.Entry]:
+    """The entries of a folder, or a file as the only one in its folder. Raises InputError."""
     if not path.exists():
         raise InputError(f"{what} {path} does not exist. Check the plan's path.")
-    entries = archive.scan_image(path)
-    if not entries:
+    if not (entries := archive.scan_image(path)):
         raise InputError(f"{what} {path} is empty. Check the plan's path.")
+    return entries
+
+
+def packed(path: Path, what: str, report: Reporter, version: int) -> Source:
+    """Pin a folder, or a file as the only one in its folder, for a plan of this version."""
+    entries = scanned(path, what)
     size = archive.packed_size(entries)
     source = _read(path, size, len(entries), partial(archive.pack, entries), report)
     if version == 1:
@@ -75,18 +85,23 @@ def packed(path: Path, what: str, report: Reporter, version: int) -> Source:
 def image(
     path: Path, what: str, report: Reporter, version: int, *, folders: bool, needs_run: bool
 ) -> Source:
+    check_image(path, what, folders=folders, needs_run=needs_run)
+    return packed(path, what, report, version) if path.is_dir() else file(path, what, report)
+
+
+def check_image(path: Path, what: str, *, folders: bool, needs_run: bool) -> None:
+    """Raises InputError unless it is a SIF or, with `folders`, a folder that could be started."""
     if not path.exists():
         raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
     if not path.is_dir():
-        source = file(path, what, report)
-        if not sif.is_sif(path):
+        if not (path.is_file() and sif.is_sif(path)):
             raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")
         if squashfs.lacks_program(path, "/bin/sh"):
             raise InputError(
                 f"{what} {path} has no /bin/sh, which starts every container. Convert its Docker "
                 "or OCI image with `heldout build`, which adds one, or build it again with a shell."
             )
-        return source
+        return
     if not folders:
         raise InputError(
             f"{what} {path} is a folder, and this site runs SIFs. "
@@ -94,7 +109,6 @@ def image(
         )
     if needs_run and not ((path / "run").is_file() and os.access(path / "run", os.X_OK)):
         raise InputError(f"{what} {path} has no executable file named run. Add it, or chmod +x it.")
-    return packed(path, what, report, version)
 
 
 def stage(home: Home, sources: list[Source], report: Reporter) -> None:

@@ -9,7 +9,6 @@ from heldout.encoding import sha256
 from heldout.errors import HeldoutError
 from heldout.formats.base import printable
 from heldout.formats.node import Release
-from heldout.formats.plan import Terms
 from heldout.reasons import explain
 from heldout_app.evaluator import dataset_checks
 from heldout_app.home.home import Home
@@ -59,7 +58,7 @@ class BrokerLoop:
         answer = read_answer(statement)
         if isinstance(answer, Release):
             envelope = next(e for e in self._home.broker.envelopes() if sha256(e) == answer.terms)
-            terms = statements.unverified(Terms, envelope)
+            terms = statements.terms_in(envelope)
             count = f"release {answer.number} of {terms.max_runs or 'any number'}"
             line = f"released the key of {terms.name} ({count})"
         else:

@@ -1,4 +1,4 @@
-"""An evaluator's datasets: what this home knows of them, against what the control plane says."""
+"""A home's own datasets and offers: what it knows of them, against what the control plane says."""
 
 import re
 import sqlite3
@@ -10,9 +10,10 @@ from heldout import files, statements
 from heldout.crypto import age
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
-from heldout.formats.plan import KeyHolder, Resumption, Terms
+from heldout.formats.offer import PROVIDER, Offer
+from heldout.formats.plan import Resumption, Terms
 from heldout.statements import Signed
-from heldout_app.evaluator import artifacts
+from heldout_app.evaluator import artifacts, named_offer
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter, warn
 from heldout_control.interface import DatasetView, NotFound
@@ -29,7 +30,7 @@ _HOW_TO_RESUME = (
 class Holding:
     name: str
     sha256: str
-    key_holder: KeyHolder
+    key_holder: str  # "provider" for an offer
     max_runs: int | None
     releases: int | None  # by the control plane's word
     releases_known_here: int
@@ -83,17 +84,18 @@ def check_confirmed(home: Home) -> None:
 
 
 def register(home: Home, envelope: bytes, key: str) -> None:
-    for_operator = statements.unverified(Terms, envelope).key_holder == "operator"
+    for_operator = statements.terms_in(envelope).key_holder == "operator"
     wrapped = age.encrypt(home.site_view.recipient, key.encode()) if for_operator else None
     home.view.register(envelope, wrapped)
 
 
 def own(home: Home) -> dict[str, Signed[Terms]]:
-    """The terms that this home signed, by ciphertext."""
-    found, key = {}, home.key("evaluator").public
+    """The terms and offers that this home signed, by ciphertext."""
+    found, roles = {}, ("evaluator", PROVIDER)
+    keys = [home.key(role).public for role in roles if (home.path / f"keys/{role}.key").exists()]
     for envelope in home.broker.envelopes():
         with suppress(EvidenceError):  # an operator's broker holds other evaluators' too
-            terms = statements.verified(Terms, envelope, [key])
+            terms = statements.verified(statements.kind_of_terms(envelope), envelope, keys)
             found[terms.body.ciphertext] = terms
     return found
 
@@ -102,6 +104,8 @@ def find(home: Home, named: str, report: Reporter) -> Signed[Terms]:
     """By its sealed file, or by that file's digest. It needs no control plane."""
     if re.fullmatch("[0-9a-f]{12,64}", named) and not Path(named).exists():
         digest = named
+    elif offer := _offer_in(Path(named)):
+        digest = offer.ciphertext
     elif Path(named).is_file():
         digest = artifacts.file(Path(named), "the sealed dataset", report).digest
     else:
@@ -112,12 +116,18 @@ def find(home: Home, named: str, report: Reporter) -> Signed[Terms]:
     return found[0]
 
 
+def _offer_in(path: Path) -> Offer | None:
+    with suppress(InputError):
+        return statements.unverified(Offer, named_offer.envelope_of(path))
+    return None
+
+
 def checked(home: Home, ciphertext: str) -> tuple[Signed[Terms], int]:
     """A registered dataset's terms and its releases. Raises Unknown, and LedgerRewound."""
     terms = own(home).get(ciphertext)
     seen = home.broker.heard(terms.digest) if terms else 0  # before asking: runs go on
     view = home.view.dataset(ciphertext)
-    if terms is None:
+    if terms is None or isinstance(terms.body, Offer):
         raise NotFound("that dataset was not sealed in this home. Seal it first.")
     if sha256(view.envelope) != terms.digest:
         raise EvidenceError(
@@ -209,8 +219,9 @@ def resume(home: Home, terms: Signed[Terms], releases: int) -> bool:
     except NotFound:  # it was sealed after the backup was made
         register(home, next(e for e in home.broker.envelopes() if sha256(e) == terms.digest), key)
     sequence = home.count("sequences", terms.digest)
+    owner = statements.owners_role(type(terms.body))
     said = Resumption(terms=terms.digest, releases=releases, sequence=sequence)
-    view = home.view.resume(terms.body.ciphertext, statements.sign(home.key("evaluator"), said))
+    view = home.view.resume(terms.body.ciphertext, statements.sign(home.key(owner), said))
     home.skip_sequences(terms.digest, view.sequence)
     home.broker.thaw(terms.digest, releases)
     return accept_ledger(home) or was_rewound

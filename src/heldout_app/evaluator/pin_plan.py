@@ -19,6 +19,7 @@ from heldout.statements import Signed
 from heldout_app.evaluator import (
     artifacts,
     dataset_checks,
+    named_offer,
     outbox,
     plaintext_guard,
     plan_version,
@@ -41,6 +42,7 @@ class Resolved:
     sources: list[artifacts.Source]
     items: str | None  # what the built-in harness will find, in words
     releases: int
+    offer: named_offer.Named | None = None
 
 
 def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
@@ -52,11 +54,16 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
         _check_public(folder / public)
         harness = harness.model_copy(update={"inputs": harness.inputs | {PUBLIC_INPUT: public}})
     # Before anything is hashed, which for real weights takes minutes.
-    parts = [part for part in (typed.model, harness) if part]
-    given = [name for part in parts for name in (part.image, *part.inputs.values())]
-    least = sum(artifacts.size(folder / name) for name in (*given, typed.sealed) if name)
+    given = [name for part in typed.parts() for name in (part.image, *part.inputs.values())]
+    least = sum(artifacts.size(folder / name) for name in (*given, public, typed.sealed) if name)
     _check_fit(home, typed.resources, least)
-    model = pins.model(typed.model) if typed.model else None
+    model, offer = None, None
+    if isinstance(typed.model, planfile.OfferedModel):
+        offer = named_offer.read(home, folder / typed.model.offer)
+        model = pins.offered(offer)
+    elif typed.model:
+        model = pins.model(typed.model)
+    limits = offer.limits(typed.limits) if offer else typed.limits
     harness_part = pins.harness(harness)
     relay = pins.relay()
     expected = _validation(typed.validation, folder)
@@ -64,13 +71,17 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     (terms, releases), items = pins.dataset(sealed), None
     if terms.body.key_holder == "evaluator":
         dataset_checks.check_confirmed(home)
-    if settings := typed.builtin_settings():
+    try:
+        settings = typed.builtin_settings(offer.offer if offer else None)
+    except ValueError as error:
+        raise InputError(f"[harness.builtin] does not fit the offered model: {error}.") from None
+    if settings:
         env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
         harness_part = harness_part.model_copy(update={"env": env})
         report("checking the table", None)
         data = _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
         try:
-            items = builtin.check(settings, data, typed.limits.calls)
+            items = builtin.check(settings, data, limits.calls)
         except ValueError as error:
             named = folder / public if public else sealed
             raise InputError(f"the built-in harness cannot use {named}: {error}") from None
@@ -86,12 +97,13 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
                 terms=terms.digest,
                 ciphertext=terms.body.ciphertext,
                 extent=terms.body.data,
-            )
+            ),
+            *([offer.sealed] if offer else []),
         ],
         recipient=age.recipient_of(home.results_identity),
         containers=[model, relay, harness_part] if model else [relay, harness_part],
         metrics=typed.metrics,
-        limits=typed.limits,
+        limits=limits,
         resources=typed.resources,
         ambient=pinned_env.pinned(typed.seed, typed.resources.cpus, typed.ambient),
         address_randomisation=typed.address_randomisation,
@@ -101,8 +113,13 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     plan_version.check_readable(home, plan)
     outbox.check_signable(plan)
     pages = plan.data.files * os.sysconf("SC_PAGE_SIZE")
-    _check_fit(home, plan.resources, pages + sum(source.memory for source in pins.sources))
-    return Resolved(plan, terms.body, pins.sources, items, releases)
+    sealed_model = plan.offer.extent.size if plan.offer else 0
+    needed = pages + sealed_model + sum(source.memory for source in pins.sources)
+    _check_fit(home, plan.resources, needed)
+    # An embedded home may have made the offer at another of its sites, such as the simulator.
+    if plan.offer and (own := home.path / "offers" / plan.offer.ciphertext).exists():
+        pins.sources.append(artifacts.kept(own))
+    return Resolved(plan, terms.body, pins.sources, items, releases, offer)
 
 
 def keep_secrets_out(home: Path, typed: planfile.PlanFile, folder: Path) -> None:
@@ -170,6 +187,14 @@ class _Pins:
             port=typed.port,
             startup_seconds=typed.startup_seconds,
         )
+
+    def offered(self, named: named_offer.Named) -> formats.Model:
+        if self.version == 1:
+            raise InputError(
+                f"an offer needs a plan of version 2, and the nodes of {self._home.site.name} read "
+                "version 1. Ask the operator to have them upgraded. Nothing was queued."
+            )
+        return named.offer.model
 
     def harness(self, typed: planfile.Harness) -> formats.Harness:
         fields = self._part("harness", typed, typed.image)

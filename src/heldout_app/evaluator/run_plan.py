@@ -9,6 +9,7 @@ from typing import Any
 
 from heldout import bundle, files, sealing, statements
 from heldout.config import planfile
+from heldout.crypto import age
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.base import Level, Outcome
 from heldout.formats.plan import KeyHolder, Plan
@@ -22,6 +23,7 @@ from heldout_app.auditor import bundle_checks
 from heldout_app.evaluator import (
     artifacts,
     dataset_checks,
+    named_offer,
     outbox,
     pin_plan,
     plan_version,
@@ -68,6 +70,9 @@ def check_gate(home: Home, resolved: pin_plan.Resolved, used: int) -> None:
     try:
         site = plan_version.stated(home)
         gate.check(resolved.plan, resolved.terms, home.trust, site, home.policy, used)
+        if offer := resolved.offer:
+            evaluator = home.key("evaluator").public.id
+            gate.check_offer(resolved.plan, evaluator, offer.registered, offer.trust(home))
     except ReasonError as error:
         raise InputError(
             f"the gate would refuse this plan ({error.code}): {explain(error.code, error.detail)}."
@@ -80,6 +85,8 @@ def submit(home: Home, plan: Path, report: Reporter) -> int:
 
 def submit_typed(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> int:
     resolved = pin_plan.resolve(home, typed, folder, report)
+    if resolved.offer:
+        named_offer.adopt_keys(home, resolved.offer)
     artifacts.stage(home, resolved.sources, report)
     number = outbox.admit(home, resolved.plan)
     with suppress(OSError):  # a ledger that later loses this run then shows as rewound
@@ -160,6 +167,8 @@ def fetch(
 
 
 def _learn(home: Home, verdict: result.Verdict, checked: Evidence) -> None:
+    if checked.model_release:
+        home.broker.hear(checked.model_release.body.terms, checked.model_release.body.number)
     if checked.release:
         home.broker.hear(checked.release.body.terms, checked.release.body.number)
     elif verdict.reason in _LOST_FILE:
@@ -195,10 +204,29 @@ def logs(home: Home, number: int) -> tuple[RunResult, dict[str, bytes]]:
     with tempfile.TemporaryDirectory(prefix="heldout-logs-") as folder:
         found = fetch(home, number, Path(folder, "run.zip"))
         read = bundle.read(found.bundle)
-        if Member.RESULTS not in read.digests:
-            return found, {"model": read.content.get(Member.START_LOG, b"")}
+        plan, started = (
+            statements.unverified(Plan, read.content[Member.PLAN]),
+            start_log(home, read),
+        )
+        theirs = plan.recipient != age.recipient_of(home.results_identity)
+        if Member.RESULTS not in read.digests or (plan.offered and theirs):
+            return found, {"model": started}
         try:
             with bundle.results(found.bundle) as sealed:
-                return found, sealing.read_logs(home.results_identity, sealed)
+                opened = sealing.read_logs(home.results_identity, sealed)
+            if plan.offered:  # only a home that is the provider too has both parts
+                opened["model"] = started + opened.get("model", b"")
+            return found, opened
         except EvidenceError as error:
             raise InputError(f"cannot open the logs: {error}. {_WHOSE_HOME}") from None
+
+
+def start_log(home: Home, read: bundle.Bundle) -> bytes:
+    """The model's log from before the data's key was asked for. Only a provider opens their own."""
+    log = read.content.get(Member.START_LOG, b"")
+    if Member.OFFER not in read.content:
+        return log
+    try:
+        return age.decrypt(home.results_identity, log)
+    except (EvidenceError, ValueError):
+        return b""

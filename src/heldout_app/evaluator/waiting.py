@@ -10,7 +10,7 @@ from heldout_app.evaluator import dataset_checks
 from heldout_app.evaluator.broker_loop import BrokerLoop
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter, warn
-from heldout_control.interface import SILENT_SECONDS, RunStatus
+from heldout_control.interface import AWAITS_APPROVAL, SILENT_SECONDS, RunStatus
 
 T = TypeVar("T")
 _FASTEST, _SLOWEST = 0.5, 15  # seconds between two polls
@@ -83,6 +83,8 @@ def until_queued(home: Home, number: int, report: Reporter) -> None:
     courier = home.courier(number)
     while home.view.status(number).state == "admitted" and (doing := courier.step()):
         report(f"run {number}: {doing}", None)
+        if AWAITS_APPROVAL in doing:
+            return
         time.sleep(0.05)
 
 

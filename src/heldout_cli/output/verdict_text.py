@@ -42,6 +42,10 @@ def summary(found: Verdict) -> str:
     lines += [*text.claims(found.claims), *text.calls(found.calls)]
     if found.reason:
         lines.append(f"  reason: {found.reason}: {found.message}")
+    if offer := found.offer:
+        count = f", release {offer.release} of {offer.max_runs or 'any number'}"
+        model = f"{printable(offer.model)}, offered by {offer.provider}"
+        lines.append(f"  model: {model}{count if offer.release else ', key not released'}")
     lines.append(f"  level: {found.level or 'none (no site evidence)'}")
     return "\n".join(lines)
 
@@ -55,6 +59,10 @@ def whole(found: Verdict) -> str:
         lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
     held = f"data key held by: the {found.key_holder}"
     lines.append(f"  {text.PUBLIC if found.public else held}")
+    if offer := found.offer:
+        lines.append(f"  provider's key: {offer.key}; the evaluator gets: {offer.results}")
+        if offer.could_read_weights:
+            lines.append(f"  could have read the weights: {offer.could_read_weights}")
     if found.layers:
         controlled = ", ".join(layer.name for layer in found.layers if layer.controlled)
         lines.append(f"  layers controlled: {controlled or 'none'}")

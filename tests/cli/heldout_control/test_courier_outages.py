@@ -10,6 +10,7 @@ import pytest
 
 from courier_rig import Crash, Trip, raising
 from heldout import spool
+from heldout.formats.exchange import DATA_KEY
 from heldout.formats.record import Member, Stop
 from heldout_control.courier import job_seconds, transfers
 from heldout_control.storage.file_store import upload
@@ -173,7 +174,7 @@ def test_messages_that_show_late_or_in_part_are_waited_for(trip, late):
 def test_a_request_waits_for_an_evaluators_broker(trip):
     trip.plane.request_key = lambda number, members: None
     trip.says("waiting for the evaluator's key broker")
-    assert not (trip.run_folder / spool.ANSWER).exists()
+    assert not (trip.run_folder / DATA_KEY.answer).exists()
     del trip.plane.request_key
     assert trip.finish() == SUCCESS
 

@@ -18,7 +18,7 @@ from heldout.errors import EvidenceError
 from heldout.formats.record import Member
 from heldout_cli.main import cli
 
-MEMBERS = [name for name in Member.ALL if name != Member.DENIAL]
+MEMBERS = [name for name in Member.ALL if name not in (Member.DENIAL, *Member.OF_OFFER)]
 CONTRACT = {"verified", "outcome", "level", "site", "key_holder", "metrics", "checks"}
 
 
@@ -173,7 +173,8 @@ def repeated(key):
     [
         ("a key is repeated", Member.RECORD, repeated(b'"payload":')),
         ("a key is repeated", Member.PROOF, repeated(b'"version":')),
-        ("reads version 1, not 2", Member.PROOF, lambda data: data[:-2] + b"2}"),
+        ("must be of version 1", Member.PROOF, lambda data: data[:-2] + b"2}"),
+        ("reads versions 1 and 2, not 3", Member.PROOF, lambda data: data[:-2] + b"3}"),
         ("deeper than 16", Member.RECORD, lambda _: b"[" * 17 + b"]" * 17),
         ("not valid JSON", Member.PROOF, lambda _: b"[" * bundle.MAX_MEMBER_BYTES),
     ],

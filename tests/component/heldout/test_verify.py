@@ -28,7 +28,7 @@ from heldout.formats.observed import NAMESPACES
 from heldout.formats.record import Member as M
 from heldout.formats.record import Stop
 from heldout.formats.trust import Trust
-from heldout.verdict.verifier import CHECKS
+from heldout.verdict.verifier import CHECKS, OFFER_CHECKS
 
 CHECK_NAMES = ["bundle", "record", *CHECKS]
 
@@ -371,10 +371,6 @@ BAD = {
         (f"at {LIBS})", GPU | mount(LIBS, source="/scratch")),
         (f"at {LIBS}/libcuda.so", GPU | mount(f"{LIBS}/libcuda.so", source="/run/daemon.sock")),
     ],
-    "gpus": [
-        ("the plan asks for 1 GPU", GPU),
-        ("the plan asks for 2 GPUs", with_gpus() | {"plan": {"resources.gpus": 2}}),
-    ],
     "scheduler": [
         ("digest differs", {"job": {"config": OTHER}}),
         ("is missing", {"job": {"config": None}, **lacking(M.SCHEDULER_CONFIG)}),
@@ -425,7 +421,9 @@ def test_one_defect_fails_its_check(centre, check, words, defect):
 
 
 def test_every_check_has_a_bad_bundle():
-    assert list(BAD) == CHECK_NAMES[1:]  # test_bundle.py has those of the first
+    # test_bundle.py has those of the first. Only version 2 can fail the others that are left out:
+    # see test_node_evidence.py and test_offer_evidence.py.
+    assert list(BAD) == [name for name in CHECK_NAMES[1:] if name not in {"gpus", *OFFER_CHECKS}]
 
 
 def test_the_manual_lists_the_checks_in_order():

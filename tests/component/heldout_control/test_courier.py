@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import pytest
 
 from courier_rig import Crash, Trip, raising
-from heldout import spool
+from heldout.formats.exchange import DATA_KEY
 from heldout.formats.plan import Resources
 from heldout.formats.record import Member, Stop
 from heldout_control.courier import job_seconds
@@ -96,7 +96,7 @@ def test_a_changed_answer_gives_no_success(trip, change, reason):
     trip.await_request()
     members = {name: (trip.run_folder / name).read_bytes() for name in Member.FOR_KEY}
     answer = changed(trip.plane.request_key(trip.number, members), **change)
-    (trip.run_folder / spool.ANSWER).write_bytes(answer.encode())
+    (trip.run_folder / DATA_KEY.answer).write_bytes(answer.encode())
     trip.await_end()
     assert trip.finish() == ("failed", reason, 1)
 

@@ -22,6 +22,7 @@ from checkout import CHECKOUT
 from heldout import spool
 from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
+from heldout.formats.exchange import DATA_KEY
 from heldout_images import tools
 from heldout_node import procfs
 from heldout_node.runner.processes import descendants
@@ -136,7 +137,7 @@ class SimulatedSite(Site):
         return self.home / "spool"
 
     def cancel(self):
-        nonce = next(self.mailboxes().rglob(spool.ANSWER)).parent.name
+        nonce = next(self.mailboxes().rglob(DATA_KEY.answer)).parent.name
         (self.home / "simulator/jobs" / nonce / "cancel").touch()
 
     def await_end(self):

@@ -92,7 +92,8 @@ def test_a_container_knows_its_own_name_its_cpus_and_its_working_folder(views):
     assert model["kernel"]["memfd"] is True  # the plan sets no limit for it to escape
 
 
-def test_a_working_folder_that_the_image_lacks_is_named(simulated):
-    ran = simulated.run(simulated.plan(model={"workdir": "/nowhere"}))
-    assert ran.ending == (3, "failed", "model-exited")
+@pytest.mark.parametrize("role", ["model", "harness"])
+def test_a_working_folder_that_the_image_lacks_is_named_and_spends_nothing(simulated, role):
+    ran = simulated.run(simulated.plan(**{role: {"workdir": "/nowhere"}}))
+    assert ran.ending == (3, "failed", "image-unusable")
     assert "/nowhere" in ran.stderr and "release.json" not in ran.members

@@ -123,9 +123,10 @@ def test_a_run_that_lacks_a_gpu_gets_no_key(nvidia, gpus, change, undo, words):
         nvidia.assert_refused(gpus, words)
 
 
-def test_choosing_version_1_gets_no_key_without_a_gpu(nvidia):
+def test_version_1_gets_its_gpu_and_without_one_no_key(nvidia):
     nvidia.edit_site(lambda site: site.update(plan_versions=[1]))
     try:
+        assert nvidia.seen_with(1)[1]["devices"] == CONTROL | {"/dev/nvidia0": 0}
         with nvidia.nodes_changed("mount -t tmpfs none /proc/driver", "umount /proc/driver"):
             nvidia.assert_refused(1, "no NVIDIA or AMD driver")
     finally:
@@ -143,15 +144,17 @@ def test_amd_gpus_go_through_rocm(amd):
 
 
 def test_the_receipt_records_the_reset_and_a_failed_one_drains_the_node(nvidia):
-    def reset_with(script):
+    def reset_with(script, gpus=1):
         command = json.dumps(["/bin/sh", "-c", script])
         write = (
             f"umask 022; echo 'version = 1\ngpu_reset = {command}' >/etc/heldout/node-policy.toml"
         )
         on_nodes(nvidia.lab, write)
-        ran = nvidia.asking_for(1)
-        return ran, predicate(ran.bundle, "receipt.json")["gpus_reset"]
+        ran = nvidia.asking_for(gpus)
+        return ran, predicate(ran.bundle, "receipt.json").get("gpus_reset")
 
+    ran, reset = reset_with("exit 1", gpus=0)
+    assert (ran.status, reset) == (0, None)
     ran, reset = reset_with("touch /run/lab/was-reset")
     assert (ran.status, reset, nvidia.lab.path("/run/lab/was-reset").exists()) == (0, True, True)
     ran, reset = reset_with("exit 1")
@@ -159,3 +162,5 @@ def test_the_receipt_records_the_reset_and_a_failed_one_drains_the_node(nvidia):
     assert reset is False and "did not reset the GPUs" in " ".join(ran.stderr.split())
     drained = f"sinfo --noheader --nodes={ran.record['job']['node']} --format=%T"
     until(lambda: "drain" in nvidia.lab.sh(drained))
+    again = f"SLURM_JOB_ID={ran.record['job']['id']} /usr/local/lib/heldout/bin/node epilog"
+    assert nvidia.lab.attempt(again, ran.record["job"]["node"]).returncode, "it forgot the GPUs"

@@ -3,6 +3,10 @@
 import pytest
 
 from forge import OTHER, Forged, frozen_run, seen, with_gpus
+from heldout.encoding import sha256
+from heldout.errors import ReasonError
+from heldout.verdict.conditions import Case, check_all
+from heldout.verdict.result import check_run
 from heldout.verdict.verifier import first_failed
 
 
@@ -38,6 +42,18 @@ def test_the_verdict_gives_count_model_and_driver():
 def test_a_released_node_gave_all_of_its_gpus_and_named_none():
     found = verdict(1, **with_gpus(count=2) | {"plan": {"resources.gpus": 1}})
     assert found.verified and "records no model or driver" in found.settings["GPUs observed"]
+
+
+def test_a_released_run_that_fell_back_on_the_cpu_says_so_and_would_get_no_key_today():
+    forged = Forged(frozen_run(1), plan={"resources.gpus": 1})
+    found = forged.verdict()
+    assert found.verified and [caution.id for caution in found.cautions] == ["gpus-missing"]
+    assert found.settings["GPUs observed"] == "fewer than the plan asked for"
+    digests = {name: sha256(data) for name, data in forged.members.items()}
+    checked = check_run(forged.members, digests, forged.trust)[1]
+    with pytest.raises(ReasonError, match="has no GPU device"):
+        check_all(Case.of(checked, checked.record.body.job, 1, 0))
+    assert "the plan asks for 1 GPU" in fault(2, plan={"resources.gpus": 1})
 
 
 @pytest.mark.parametrize(

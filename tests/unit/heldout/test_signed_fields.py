@@ -80,6 +80,7 @@ def more(count):
     return count + 1
 
 
+OFFERED = {"recipient": age.recipient_of(age.generate_identity()), "results": "items", "log": True}
 A_BOUND = "It only bounds a copy. The node hashes what it copied, and a short copy fails the run."
 SEALED_CHECK = (
     "It can only fail the run, and the verdict then says that the plan's checks rejected a result."
@@ -175,7 +176,10 @@ PLAN = {
     },
     "resources.cpus": Shown("cpus 3", plan("resources.cpus", 3)),
     "resources.memory": Shown("memory 12345", plan("resources.memory", 12345)),
-    "resources.gpus": [Shown("gpus 1", with_gpus()), Refused("gpus", plan("resources.gpus", 1))],
+    "resources.gpus": [
+        Shown("gpus 1", with_gpus()),
+        Shown("has no GPU device", plan("resources.gpus", 1)),
+    ],
     "ambient": [
         Refused("plan-rules", plan("ambient.LD_PRELOAD", "/inputs/w/x.so")),
         Shown("It set: LC_ALL=tr_TR", plan("ambient.LC_ALL", "tr_TR")),
@@ -311,8 +315,18 @@ VERSION_2 = {
         for role in ("model", "harness")
     },
     **{
-        f"plan.{role}.workdir": Shown("It was: /inputs/w", plan(f"{role}.workdir", "/inputs/w"))
+        f"plan.{role}.workdir": Shown("set it to: /inputs/w", plan(f"{role}.workdir", "/inputs/w"))
         for role in ("model", "harness")
+    },
+    "plan.resources.gpus": [
+        Shown("1 x NVIDIA H100", with_gpus()),
+        Refused("gpus", plan("resources.gpus", 1)),
+    ],
+    "plan.limits.reply_bytes": Shown("reply_bytes 1234", plan("limits.reply_bytes", 1234)),
+    # test_offer_evidence.py changes these in a plan that has an offer.
+    **{
+        f"plan.model.offered{path}": Refused("plan", plan("model.offered", OFFERED))
+        for path in ("", ".recipient", ".results", ".log")
     },
     "plan.relay.workdir": Refused("plan-rules", plan("relay.workdir", "/tmp")),
     "plan.relay.image.manifest": Refused("images", ours(manifest=OTHER)),

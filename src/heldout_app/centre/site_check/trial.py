@@ -19,6 +19,7 @@ from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import sha256
 from heldout.errors import HeldoutError, ReasonError
 from heldout.formats.base import HIGHEST_LEVEL, SiteKind, printable
+from heldout.formats.exchange import DATA_KEY
 from heldout.formats.node import Answer, Certificate, Denial, Release
 from heldout.formats.plan import Allowance, Limits, Plan, Resources
 from heldout.formats.policy import Policy
@@ -175,7 +176,7 @@ class _Run:
         else:
             self._apply_conditions(evidence, self._scheduler.describe(job_id, self._plan.nonce))
         answer = self._answer(evidence)
-        self._folder.put(spool.ANSWER, answer.encode())
+        self._folder.put(DATA_KEY.answer, answer.encode())
 
     def _apply_conditions(self, evidence: chain.Evidence, job: Job) -> None:
         """Note each of the broker's conditions that fails, and not only the first."""

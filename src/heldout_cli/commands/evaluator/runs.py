@@ -8,9 +8,10 @@ from pathlib import Path
 
 import click
 
-from heldout import bundle
+from heldout import bundle, statements
 from heldout.errors import InputError
 from heldout.formats.base import ROLES, printable
+from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout_app import output_paths
@@ -224,6 +225,8 @@ def explain_failure(result: run_plan.RunResult) -> str:
     """Say why a run did not succeed, and where its logs are."""
     lines = [f"heldout: run {result.run} {result.outcome} ({result.reason}): {result.message}."]
     members = bundle.read(result.bundle)
+    if Member.OFFER in members.content:
+        return "\n".join([*lines, *_whose_logs(result, members)])
     log = members.content.get(Member.START_LOG, b"").decode(errors="replace").splitlines()
     if log and result.reason in ("model-exited", "model-never-listened"):
         lines += ["The model's last words:", *(f"  {printable(line, 300)}" for line in log[-10:])]
@@ -234,3 +237,16 @@ def explain_failure(result: run_plan.RunResult) -> str:
             f"The logs are sealed to you: run `{command}` and read FOLDER/logs/{part}.log."
         )
     return "\n".join(lines)
+
+
+def _whose_logs(result: run_plan.RunResult, members: bundle.Bundle) -> list[str]:
+    """Say who can read the logs of a run on an offered model."""
+    offered = statements.unverified(Plan, members.content[Member.PLAN]).offered
+    command = f"`heldout logs {result.run}`"
+    if result.outcome != "failed" or Member.RESULTS not in members.digests or not offered:
+        return []
+    if Member.REQUEST not in members.digests:
+        return [f"The model's start-up log is sealed to its provider, who can run {command}."]
+    if offered.results == "metrics":
+        return ["The offer lets only metrics leave the node, so this run has no logs."]
+    return [f"The evaluator can read the harness's log with {command}."]

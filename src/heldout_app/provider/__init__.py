@@ -1,0 +1,1 @@
+"""What a provider does: offering a model, and answering for it."""
