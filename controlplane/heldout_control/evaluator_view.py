@@ -6,8 +6,10 @@ from pathlib import Path
 from heldout import bundle, files, statements
 from heldout.errors import InputError
 from heldout.formats.exchange import MODEL_KEY
+from heldout.formats.offer import PROVIDER
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member, Stop
+from heldout.formats.trust import Trust
 from heldout_control.interface import DatasetView, NotFound, Receiver, RunStatus, SiteView
 from heldout_control.keys.release_log import ReleaseLog
 from heldout_control.ledger import export
@@ -25,11 +27,12 @@ class EvaluatorView(ReleaseLog):
         self._plane = plane
         self.blobs = blobs or plane.blobs.for_sender(owner or "")
 
-    def site_view(self) -> SiteView:
+    def site_view(self, *, providers: bool = True) -> SiteView:
         plane, trust = self._plane, self._trust()
         ours = plane.broker.answers_for
         theirs = {k.public.id for k in trust.keys if k.role in ("evaluator", "broker", "provider")}
-        hidden = {key for key in theirs if not ours(key)}
+        needed = self._other_sides_keys(trust) if providers else set()
+        hidden = {key for key in theirs - needed if not ours(key)}
         shown = {
             "keys": [k for k in trust.keys if k.public.id not in hidden],
             "revoked": [r for r in trust.revoked if r.key not in hidden],
@@ -41,6 +44,24 @@ class EvaluatorView(ReleaseLog):
             broker=plane.broker.id,
             recipient=plane.broker.recipient,
         )
+
+    def _other_sides_keys(self, trust: Trust) -> set[str]:
+        """The keys without which this party could not verify a run of an offered model.
+
+        A provider sees only the brokers of those who have run their offers. Everybody else sees the
+        providers and their brokers. A party's two keys are listed under one name.
+        """
+        providers = [key for key in trust.keys if key.role == PROVIDER]
+        if self._owner in [key.public.id for key in providers]:
+            query = (
+                "SELECT DISTINCT owner FROM runs JOIN offered_runs USING (run) WHERE provider = ?"
+            )
+            evaluators = {owner for (owner,) in self._db.rows(query, self._owner)}
+            providers, names = [], {k.name for k in trust.keys if k.public.id in evaluators}
+        else:
+            names = {key.name for key in providers}
+        brokers = [key for key in trust.keys if key.role == "broker" and key.name in names]
+        return {key.public.id for key in providers + brokers}
 
     def register(self, envelope: bytes, data_key: bytes | None) -> DatasetView:
         return self._datasets.register(envelope, data_key, self._owner)

@@ -72,6 +72,11 @@ class World:
         user.says(0, *self.joining(folder.name), "--site-key", self.site_key)
         return user
 
+    def provider(self, folder):
+        user = User(folder)
+        user.says(0, *self.joining(folder.name, "provider"), "--site-key", self.site_key)
+        return user
+
     @contextmanager
     def carrying(self):
         with running(self.operator, "courier"):

@@ -115,7 +115,7 @@ class RemoteView:
         return self._to.ask(DatasetView, "GET", f"/datasets/{_segment(ciphertext)}")
 
     def datasets(self) -> list[DatasetView]:
-        return self._to.ask(list[DatasetView], "GET", "/datasets")
+        return self._to.ask(list[DatasetView], "GET", "/datasets", versions=1)
 
     def offer_named(self, terms: str) -> DatasetView:
         return self._to.ask(DatasetView, "GET", f"/offers/{_segment(terms)}")

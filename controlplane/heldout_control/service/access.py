@@ -8,9 +8,10 @@ Roles = frozenset[Role] | None  # None: no credential is needed
 
 _OPEN: Roles = None
 _ANY: Roles = frozenset(get_args(Role))
-_READERS: Roles = frozenset({"evaluator", "operator", "auditor"})
+_READERS: Roles = frozenset({"evaluator", "provider", "operator", "auditor"})
 _OVERSEERS: Roles = frozenset({"operator", "auditor"})
 _EVALUATOR: Roles = frozenset({"evaluator"})
+_OWNERS: Roles = frozenset({"evaluator", "provider"})  # of datasets, and of offers
 _COURIER: Roles = frozenset({"courier"})
 
 ACCESS: dict[str, Roles] = {
@@ -48,21 +49,24 @@ ACCESS: dict[str, Roles] = {
     "GET /v1/ledger/offer": _READERS,
     "POST /v1/ledger/cosignatures": _OVERSEERS,
     "GET /v1/datasets": _READERS,
-    "POST /v1/datasets": _EVALUATOR,
+    "POST /v1/datasets": _OWNERS,
     "GET /v1/datasets/{ciphertext}": _READERS,
-    "POST /v1/datasets/{ciphertext}/revoke": _EVALUATOR,
-    "POST /v1/datasets/{ciphertext}/resume": _EVALUATOR,
+    "POST /v1/datasets/{ciphertext}/revoke": _OWNERS,
+    "POST /v1/datasets/{ciphertext}/resume": _OWNERS,
+    "GET /v1/offers/{terms}": frozenset({"evaluator", "operator", "auditor"}),
     "GET /v1/runs": _READERS,
     "POST /v1/runs": _EVALUATOR,
     "GET /v1/runs/{number}": _READERS,
     "POST /v1/runs/{number}/cancel": frozenset({"evaluator", "operator"}),
+    "GET /v1/runs/{number}/plan": _READERS,
+    "POST /v1/runs/{number}/approval": frozenset({"provider"}),
     "GET /v1/runs/{number}/bundle": _READERS,
-    "GET /v1/blobs/{digest}": _EVALUATOR,
-    "PUT /v1/blobs/{digest}": _EVALUATOR,
-    "POST /v1/blobs/{digest}/commit": _EVALUATOR,
-    "GET /v1/broker/cases": _EVALUATOR,
-    "POST /v1/broker/answers": _EVALUATOR,
-    "POST /v1/broker/keys": _EVALUATOR,
+    "GET /v1/blobs/{digest}": _OWNERS,
+    "PUT /v1/blobs/{digest}": _OWNERS,
+    "POST /v1/blobs/{digest}/commit": _OWNERS,
+    "GET /v1/broker/cases": _OWNERS,
+    "POST /v1/broker/answers": _OWNERS,
+    "POST /v1/broker/keys": _OWNERS,
     "GET /v1/courier/work": _COURIER,
     "POST /v1/courier/reports": _COURIER,
     "GET /v1/courier/blobs/{digest}": _COURIER,

@@ -14,15 +14,16 @@ from typing import Literal
 from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout.formats.trust import TrustedKey
+from heldout.formats.trust import KeyRole, TrustedKey
 from heldout_control.database import Database, Schema
-from heldout_control.service.wire import Denied, Role, SignIn
+from heldout_control.service.wire import PROVIDER_CODE, Denied, Role, SignIn
 from heldout_control.site import CurrentTrust
 
 DAY = 86400
 INVITATION_DAYS = 7
 _ASK_AGAIN = "Ask the operator for a new invitation, and run `heldout join` with it."
 _BAD_CODE = f"the invitation code is wrong, used or expired. {_ASK_AGAIN}"
+_OWNERS = ("evaluator", "provider")  # the column `evaluator` holds the key of either
 _TABLES = """
 CREATE TABLE IF NOT EXISTS invitations (
     name TEXT PRIMARY KEY, role TEXT NOT NULL, code TEXT NOT NULL UNIQUE, days INTEGER NOT NULL,
@@ -49,12 +50,12 @@ class Credential:
     role: Role
     expires: int
     standing: CredentialStatus
-    owner: str | None  # an evaluator's key id; no other role owns anything
+    owner: str | None  # an evaluator's or a provider's key id; no other role owns anything
 
 
-def _entries(name: str, evaluator: str, broker: str) -> list[TrustedKey]:
+def _entries(name: str, role: KeyRole, key: str, broker: str) -> list[TrustedKey]:
     return [
-        TrustedKey(role="evaluator", name=name, key=evaluator),
+        TrustedKey(role=role, name=name, key=key),
         TrustedKey(role="broker", name=name, key=broker),
     ]
 
@@ -72,7 +73,7 @@ class Credentials:
             raise InputError(
                 "a name is up to 64 letters, digits, '_', '.' and '-'. Choose another."
             )
-        code = f"invite_{secrets.token_hex(20)}"
+        code = (PROVIDER_CODE if role == "provider" else "invite_") + secrets.token_hex(20)
         with self._db.transaction():
             held = self._db.one("SELECT role FROM credentials WHERE name = ?", name)
             if held not in (None, role):
@@ -88,7 +89,7 @@ class Credentials:
         return code
 
     def sign_in(self, request: SignIn) -> Credential:
-        """Exchange an invitation code for a credential, and trust an evaluator's keys.
+        """Exchange an invitation code for a credential, and trust an owner's keys.
 
         A used code works again only with the keys that used it, for when a reply was lost. Raises
         Denied or InputError.
@@ -112,15 +113,15 @@ class Credentials:
                 query = "UPDATE credentials SET token = ? WHERE name = ?"
                 self._db.rows(query, request.token_digest, name)
             else:
-                if role == "evaluator":
-                    self._enrol_as(name, keys, taken=known not in ([], [keys]))
+                if role in _OWNERS:
+                    self._enrol_as(name, role, keys, taken=known not in ([], [keys]))
                 row = (name, role, now + days * DAY, *keys, request.token_digest)
                 self._db.rows("REPLACE INTO credentials VALUES (?, ?, ?, 0, ?, ?, ?)", *row)
                 self._db.rows("UPDATE invitations SET used = 1 WHERE name = ?", name)
             return self.active(request.token_digest)
 
-    def _enrol_as(self, name: str, keys: tuple[str, str], *, taken: bool) -> None:
-        entries, trust = _entries(name, *keys), self._trust()
+    def _enrol_as(self, name: str, role: KeyRole, keys: tuple[str, str], *, taken: bool) -> None:
+        entries, trust = _entries(name, role, *keys), self._trust()
         others = [entry for entry in trust.keys if entry not in entries]
         if taken or any(entry.name == name for entry in others):
             raise InputError(
@@ -172,13 +173,13 @@ class Credentials:
         )
         found = []
         for name, role, expires, revoked, evaluator, broker in self._db.rows(query, *values):
-            owner = PublicKey.from_text(evaluator).id if role == "evaluator" else None
+            owner = PublicKey.from_text(evaluator).id if role in _OWNERS else None
             standing: CredentialStatus = "active"
             if revoked:
                 standing = "revoked"
             elif expires <= time.time():
                 standing = "expired"
-            elif owner and not self._trusted(_entries(name, evaluator, broker)):
+            elif owner and not self._trusted(_entries(name, role, evaluator, broker)):
                 standing = "untrusted"
             found.append(Credential(name, role, expires, standing, owner))
         return found

@@ -10,6 +10,7 @@ from fastapi import Query
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from heldout.bundle import zipping
+from heldout.formats.offer import PROVIDER
 from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
@@ -23,15 +24,16 @@ blobs = uploads.router(
 
 @router.get("/site", response_model=SiteView)
 def site_view(view: CallersView, versions: bool = False) -> JSONResponse:
-    """Plan versions and network switches need `versions`, since the first clients refuse them."""
-    shown = view.site_view()
+    """Plan versions, network switches and providers need `versions`: first clients refuse them."""
+    shown = view.site_view(providers=versions)
     fields = shown.model_dump(mode="json")
     return JSONResponse(fields if versions else fields | {"site": shown.site.for_first_release()})
 
 
 @router.get("/datasets")
-def datasets(view: CallersView) -> list[DatasetView]:
-    return view.datasets()
+def datasets(view: CallersView, versions: bool = False) -> list[DatasetView]:
+    """Offers are listed only with `versions`, since the first clients refuse them."""
+    return [found for found in view.datasets() if versions or found.key_holder != PROVIDER]
 
 
 @router.post("/datasets")
@@ -55,6 +57,12 @@ def resume(ciphertext: str, body: wire.Envelope, view: CallersView) -> DatasetVi
     return view.resume(ciphertext, body.envelope)
 
 
+@router.get("/offers/{terms}")
+def offer(terms: str, view: CallersView) -> DatasetView:
+    """Anybody's offer, for a caller who has its file. `terms` is that file's SHA-256."""
+    return view.offer_named(terms)
+
+
 @router.get("/runs")
 def runs(
     view: CallersView,
@@ -74,6 +82,17 @@ def admit(body: wire.Envelope, view: CallersView) -> wire.Admitted:
 @router.get("/runs/{number}")
 def status(number: int, view: CallersView) -> RunStatus:
     return view.status(number)
+
+
+@router.get("/runs/{number}/plan")
+def plan(number: int, view: CallersView) -> wire.Envelope:
+    return wire.Envelope(envelope=view.plan(number))
+
+
+@router.post("/runs/{number}/approval")
+def approve(number: int, body: wire.Approval, view: CallersView) -> RunStatus:
+    """This lets the job start, or stops the run. The provider's broker decides about the key."""
+    return view.approve(number, body.approved)
 
 
 @router.post("/runs/{number}/cancel")

@@ -23,7 +23,9 @@ from heldout.formats.node import Answer
 from heldout.formats.record import Job, Stop
 from heldout_control.interface import Bytes, CourierEvent, Deferred, Logged, NotFound, Report
 
-Role = Literal["operator", "evaluator", "courier", "auditor"]
+Role = Literal["operator", "evaluator", "courier", "auditor", "provider"]
+# A provider's code says so, since `heldout join` must choose its key before it spends the code.
+PROVIDER_CODE = "invite_provider_"
 Members = Annotated[dict[Word, Bytes], Field(max_length=16)]
 PAGE = 500  # the most runs in one reply
 
@@ -89,7 +91,10 @@ class Cosignature(Body):
 
 
 class SignIn(Body):
-    """The caller makes their own token and sends its digest, so a lost reply loses nothing."""
+    """The caller makes their own token and sends its digest, so a lost reply loses nothing.
+
+    A provider gives their provider's key as `evaluator`.
+    """
 
     code: Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
     token_digest: Digest
@@ -198,5 +203,5 @@ class Closing(Body):
     results: Digest | None = None
 
 
-class Approval(Format):
+class Approval(Body):
     approved: bool

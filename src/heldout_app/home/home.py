@@ -58,6 +58,11 @@ class Home:
         return self.settings.url is not None
 
     @property
+    def is_providers(self) -> bool:
+        """Whether it joined as a provider. An embedded home plays every party."""
+        return self.joined and (self.path / "keys" / "provider.key").exists()
+
+    @property
     def trust(self) -> Trust:
         """Read again when the file changes, so that a running service sees a new or revoked key."""
         path = self.path / "trust.toml"

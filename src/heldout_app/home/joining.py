@@ -10,6 +10,7 @@ from heldout.config import config_files
 from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
+from heldout.formats.offer import PROVIDER
 from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
 from heldout_app.home import creation
 from heldout_app.home.creation import CA, CREDENTIAL, Credential
@@ -18,10 +19,10 @@ from heldout_app.locking import locked
 from heldout_app.trust import trust_file
 from heldout_control.client.remote import Connection, RemoteView, sign_in
 from heldout_control.interface import SiteView
+from heldout_control.service.wire import PROVIDER_CODE
 from heldout_control.site import GATE_KEYS
 
 _DRAFT = ".joining"  # keeps the keys that a lost reply may have enrolled
-_OWN: tuple[KeyRole, ...] = ("evaluator", "broker")
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def join(path: Path, url: str, code: str, ca: Path | None, site_key: str | None)
     url = url.rstrip("/")
     if site_key:
         _fingerprint(site_key)  # before the code is spent
+    role: KeyRole = PROVIDER if code.startswith(PROVIDER_CODE) else "evaluator"
     creation.make_folder(path)
     with locked(path):
         if new := not creation.exists(path):
@@ -44,10 +46,11 @@ def join(path: Path, url: str, code: str, ca: Path | None, site_key: str | None)
         else:
             folder = path
             _check_same_plane(Home(path), url)
-        credential = _sign_in(folder, url, code, ca)
+            _check_same_side(Home(path), role)
+        credential = _sign_in(folder, url, code, ca, role)
         view = RemoteView(connect(folder, url)).site_view()
         if new:
-            _install(folder, path, credential, view, site_key)
+            _install(folder, path, credential, view, site_key, role)
         shutil.rmtree(path / _DRAFT, ignore_errors=True)
     home = Home(path)
     if not new:
@@ -69,16 +72,29 @@ def _check_same_plane(home: Home, url: str) -> None:
         )
 
 
-def _sign_in(folder: Path, url: str, code: str, ca: Path | None) -> Credential:
+def _check_same_side(home: Home, role: KeyRole) -> None:
+    if home.is_providers and role != PROVIDER:
+        raise InputError(
+            f"{home.path} is a provider's home, and that is not a provider's code. Copy the code "
+            "again, or point $HELDOUT_HOME at a new folder."
+        )
+    if role == PROVIDER and not home.is_providers:
+        raise InputError(
+            f"that is a provider's code, and {home.path} joined in another role. Point "
+            "$HELDOUT_HOME at a new folder."
+        )
+
+
+def _sign_in(folder: Path, url: str, code: str, ca: Path | None, role: KeyRole) -> Credential:
     (folder / "keys").mkdir(mode=0o700, exist_ok=True)
-    evaluator, broker = (creation.own_key(folder, role) for role in _OWN)
+    key, broker = creation.own_key(folder, role), creation.own_key(folder, "broker")
     creation.make_identities(folder)
     authority, spent = ca.read_bytes() if ca else None, sha256(code.encode())
     held = folder / CREDENTIAL
     credential = config_files.load(Credential, held, "credential") if held.exists() else None
     if not credential or (credential.url, credential.code) != (url, spent):
         ca = ca or (folder / CA if (folder / CA).exists() else None)
-        given = sign_in(Connection(url, None, ca), code, evaluator, broker)
+        given = sign_in(Connection(url, None, ca), code, key, broker)
         credential = Credential(
             version=1, url=url, token=given.token, role=given.role, name=given.name, code=spent
         )
@@ -91,7 +107,12 @@ def _sign_in(folder: Path, url: str, code: str, ca: Path | None) -> Credential:
 
 
 def _install(
-    draft: Path, path: Path, credential: Credential, view: SiteView, site_key: str | None
+    draft: Path,
+    path: Path,
+    credential: Credential,
+    view: SiteView,
+    site_key: str | None,
+    own: KeyRole,
 ) -> None:
     keys, sites = _offered(view)
     origins = [key.name for key in keys if key.role == "ledger"]
@@ -101,13 +122,16 @@ def _install(
         named = _matching([s for s in sites if view.trust.counts(s.public.id)], site_key)
         confirmed = TrustedSite(name=named.name, kind=named.kind, key=named.key)
         sites = [confirmed if site is named else site for site in sites]
+    roles: tuple[KeyRole, ...] = (own, "broker")
     keys += [
         TrustedKey(role=role, name=f"own-{role}", key=creation.read_key(draft, role).public.text)
-        for role in _OWN
+        for role in roles
     ]
     Trust.parse({"version": 1, "keys": keys, "sites": sites})  # each key has one role
     entries: list[trust_file.Entry] = [*keys, *view.trust.revoked, *sites]
     (path / "keys").mkdir(mode=0o700, exist_ok=True)
+    for unused in draft.glob("keys/evaluator.*" if own == PROVIDER else "keys/provider.*"):
+        unused.unlink()  # from an attempt with another code
     for made in (*draft.glob("keys/[!.]*"), *draft.glob(CA), draft / CREDENTIAL):
         files.write(path / made.relative_to(draft), made.read_bytes(), made.stat().st_mode & 0o777)
     text = trust_file.EMPTY + "".join(map(trust_file.table, entries))
@@ -115,8 +139,8 @@ def _install(
     if credential.role == "courier":  # it is at the site, so it needs no ssh to get there
         site = view.site
         slurm = site.slurm and site.slurm.model_copy(update={"ssh": None})
-        own = {"slurm": slurm, **dict.fromkeys(GATE_KEYS)}
-        creation.write_toml(path / "site.toml", site.model_copy(update=own))
+        local = {"slurm": slurm, **dict.fromkeys(GATE_KEYS)}
+        creation.write_toml(path / "site.toml", site.model_copy(update=local))
     settings = creation.Settings(version=1, origin=origins[0], url=credential.url)
     creation.write_toml(path / "home.toml", settings)
 

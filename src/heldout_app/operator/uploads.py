@@ -30,6 +30,7 @@ from heldout_control.transport.base import SpoolBlobs, Transport
 
 QUOTA_FILE = "quotas.toml"
 OWNER, WANTED = ".owner", ".wanted"
+_SENDERS = ("evaluator", "provider")
 _BLOCK = 4096  # the least that a file is charged, so that empty ones are not free
 Gibibytes = Annotated[float, Field(ge=0, le=1e9)]
 
@@ -51,8 +52,8 @@ def read_quotas(home: Path) -> Quotas:
 
 
 def evaluator_names(trust: Trust) -> dict[str, str]:
-    """By key id, which is what an evaluator is called as a sender."""
-    return {key.public.id: key.name for key in trust.keys if key.role == "evaluator"}
+    """By key id, which is what an evaluator or a provider is called as a sender."""
+    return {key.public.id: key.name for key in trust.keys if key.role in _SENDERS}
 
 
 def used_by(sender: str, folder: Path) -> int:

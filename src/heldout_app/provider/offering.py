@@ -81,7 +81,7 @@ def send(home: Home, ciphertext: Path, report: Reporter) -> None:
 def _become_provider(home: Home) -> None:
     """An embedded home plays every party, and gets its provider's key with its first offer."""
     if home.joined:
-        if not (home.path / "keys" / f"{PROVIDER}.key").exists():
+        if not home.is_providers:
             raise InputError(
                 "this home did not join as a provider. Ask the operator for a provider's "
                 "invitation, and join with it in a new home."

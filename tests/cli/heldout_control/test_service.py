@@ -33,7 +33,7 @@ from office import Asker, Office, changed, denial, keys_given
 from rig import Desk, until
 from service_rig import Served
 
-ROLES = ("operator", "evaluator", "courier", "auditor")
+ROLES = ("operator", "evaluator", "courier", "auditor", "provider")
 NOTHING = "0" * 64
 
 
@@ -111,12 +111,20 @@ def test_the_table_gives_each_role_no_more_than_its_part():
     cancels = {f"POST /{front}/runs/{{number}}/cancel" for front in ("v1", "console")}
     assert may["operator"] == may["auditor"] | cancels
     assert may["auditor"] - may["evaluator"] == {cosign, "GET /v1/metrics"}
+    assert may["evaluator"] - may["provider"] == cancels | {
+        "POST /v1/runs",
+        "GET /v1/offers/{terms}",
+    }
+    assert may["provider"] - may["evaluator"] == {"POST /v1/runs/{number}/approval"}
 
 
 @pytest.mark.parametrize("route", [r for r in ACCESS if not is_console(r.split()[1])])
 def test_each_route_with_each_role_and_with_none(http, parties, route):
     method, pattern = route.split()
-    path, roles = pattern.format(number=1, digest=NOTHING, ciphertext=NOTHING), ACCESS[route]
+    path, roles = (
+        pattern.format(number=1, digest=NOTHING, ciphertext=NOTHING, terms=NOTHING),
+        ACCESS[route],
+    )
     callers = {role: party.headers for role, party in parties.items()}
     callers |= {"none": {}, "false": {"Authorization": "Bearer heldout_false"}}
     for role, headers in callers.items():
@@ -362,6 +370,7 @@ def test_schemathesis_finds_no_500(office, served, parties, schema, route):
     # Generated names are nearly all unknown, so every other case gets a real one.
     real = {"ciphertext": (plan := office.dataset()).ciphertext, "digest": secrets.token_hex(32)}
     real["number"] = Asker(office, plan).number
+    real["terms"] = plan.terms
     valid, invalid = (
         operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode
     )
