@@ -1,0 +1,194 @@
+"""A real run of an offered model, signed again with one defect, fails the check that it should."""
+
+import pytest
+
+from books import Books, failures
+from forge import OTHER
+from heldout.crypto import age
+from heldout.formats.record import Member
+from heldout.verdict.verifier import OFFER_CHECKS
+from offer_forge import DENIALS, HARNESS, MODEL, RELAY, SPARE, Reforged, offered_run
+
+UNTRUSTED = "a key that is not trusted for this"
+AFTER_THE_MODELS_ANSWER = (Member.REQUEST, Member.RELEASE, Member.RESULTS, Member.START_LOG)
+DENIED = {
+    "without": (Member.DENIAL, Member.MODEL_RELEASE, *AFTER_THE_MODELS_ANSWER),
+    "run": dict.fromkeys(["request", "release", "model_release", "results", "start_log"])
+    | {"reason": "key-refused", "metrics": {}},
+}
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    return offered_run(tmp_path_factory.mktemp("offer-evidence"))
+
+
+def lacking(*members, **hooks):
+    return {"without": (*DENIALS, *members), **hooks}
+
+
+def dropped(*kinds):
+    return {"events": lambda events: [events.pop(kind) for kind in kinds]}
+
+
+def plan(path, value):
+    return {"plan": {path: value}}
+
+
+def offered(name, value):
+    return plan(f"{MODEL}.offered.{name}", value)
+
+
+# By check: the words of its fault, and the one defect.
+DEFECTS = {
+    "offer": [
+        ("offer.json is missing", lacking(Member.OFFER)),
+        (UNTRUSTED, {"signers": {"offer": "evaluator"}}),
+        ("it is another offer", plan("sealed.1.terms", OTHER)),
+        ("it is another offer", plan("sealed.1.extent.files", 99)),
+    ],
+    "model-key-request": [
+        (UNTRUSTED, {"signers": {"model_request": "operator"}}),
+        ("it asks for another key", {"model_request": {"input": "data"}}),
+        ("it names another prolog", {"model_request": {"prolog": OTHER}}),
+        ("it names another plan", {"model_request": {"plan": OTHER}}),
+        ("it names another plan", {"model_request": {"nonce": "0" * 32}}),
+    ],
+    "model-key-release": [
+        (UNTRUSTED, {"signers": {"model_release": "other-broker"}}),
+        (UNTRUSTED, {"offer": {"broker": SPARE["other-broker"].public.id}}),
+        ("it rests on the key request", lacking(Member.MODEL_REQUEST)),
+        ("it answers another request", {"model_release": {"request": OTHER}}),
+        ("it answers another request", {"model_release": {"input": "data"}}),
+        ("it names another plan", {"model_release": {"plan": OTHER}}),
+        ("it names other terms", {"model_release": {"terms": OTHER}}),
+    ],
+    "model-key-denial": [
+        ("both released and refused", {"without": (Member.DENIAL,)}),
+        (UNTRUSTED, DENIED | {"signers": {"model_denial": "other-broker"}}),
+        ("it refuses another key", DENIED | {"model_denial": {"input": "data"}}),
+        ("it names another plan", DENIED | {"model_denial": {"plan": OTHER}}),
+    ],
+    "offer-terms": [
+        (
+            "went out before the model's",
+            lacking(Member.MODEL_RELEASE, Member.RUN, Member.RESULTS, Member.START_LOG),
+        ),
+        ("changed the model", offered("recipient", age.recipient_of(age.generate_identity()))),
+        ("changed the model", offered("results", "metrics")),
+        ("changed the model", offered("log", True)),
+        ("changed the model", plan(f"{MODEL}.routes", ["GET /weights"])),
+        ("does not list this harness", plan(f"{HARNESS}.command", ["sh"])),
+        ("not heldout's own", plan(f"{RELAY}.image.manifest", OTHER)),
+        ("limits.reply_bytes", plan("limits.reply_bytes", None)),
+        ("other evaluators", {"offer": {"signers": [SPARE["other-evaluator"].public.id]}}),
+        ("the site gives simulated", {"offer": {"min_level": "centre"}}),
+        ("max_runs is 1", {"offer": {"max_runs": 1}, "model_release": {"number": 2}}),
+        ("the node saw job 7", {"model_request": {"observed.other_jobs": ["7"]}}),
+        ("the relay was not observed", {"model_request": {"observed.processes": {}}}),
+        ("swap", {"offer": {"allow": []}, "prolog": {"swap": True}}),
+    ],
+    "ledger": [
+        ("must show: model-admitted", dropped("model-admitted")),
+        ("must show: model-admitted", dropped("model-released")),
+        ("must show: model-admitted", dropped("model-recorded")),
+        ("must show: model-adm", dropped("model-admitted", "model-released", "model-recorded")),
+        ("model-released event is of another", {"events": {"model-released.terms": OTHER}}),
+        *(
+            (f"another {member}", {"events": {f"model-{kind}.documents": {member: b"other"}}})
+            for kind, member in (
+                ("admitted", Member.PLAN),
+                ("released", Member.MODEL_RELEASE),
+                ("recorded", Member.RECORD),
+            )
+        ),
+    ],
+    "dataset-tag": [("filed under other data", {"events": {"model-released.ciphertext": OTHER}})],
+    "key-request": [("it asks for another key", {"request": {"input": "model"}})],
+    "run-statement": [
+        ("another request for the model's key", {"run": {"model_request": OTHER}}),
+        ("it names another release", {"run": {"model_release": OTHER}}),
+        ("success without the model's key", {"run": {"model_release": None}}),
+    ],
+}
+CASES = {
+    f"{check}-{number}": (check, words, hooks)
+    for check, defects in DEFECTS.items()
+    for number, (words, hooks) in enumerate(defects)
+}
+
+
+def test_each_check_of_an_offer_has_a_defect():
+    assert DEFECTS.keys() >= OFFER_CHECKS
+
+
+def test_the_run_verifies_when_it_is_only_signed_again(real):
+    verdict = Reforged(real).verdict()
+    assert (verdict.verified, verdict.outcome, verdict.offer.release) == (True, "succeeded", 1)
+    assert {check.id for check in verdict.checks if check.status == "passed"} >= OFFER_CHECKS
+
+
+def test_the_providers_refusal_is_a_true_record(real):
+    verdict = Reforged(real, **DENIED).verdict()
+    assert (verdict.verified, verdict.outcome, verdict.reason) == (True, "refused", "offer-spent")
+    assert (verdict.offer.release, verdict.offer.could_read_weights) == (None, None)
+
+
+@pytest.mark.parametrize(("check", "words", "hooks"), CASES.values(), ids=CASES)
+def test_one_defect_fails_its_own_check(real, check, words, hooks):
+    verdict = Reforged(real, **hooks).verdict()
+    failed = {found.id: found.detail for found in verdict.checks if found.status == "failed"}
+    assert list(failed) == [check] and words in failed[check], failed
+    assert (verdict.verified, verdict.offer, verdict.metrics) == (False, None, {})
+
+
+@pytest.fixture(scope="module")
+def twice(real):
+    """The offer has had two runs."""
+    assert real.offered.desk.run(real.offered.plan(seed=2)).status == 0
+    return real
+
+
+@pytest.fixture
+def books(twice):
+    """The ledger as its provider gets it: the dataset's events are only leaves."""
+    books = Books(twice)
+    books.listed = [twice.home.plane.runs.get(1).offer]
+    for row in books.rows:
+        row.hidden = row.event.terms not in books.listed
+    return books
+
+
+def test_an_offers_audit_shows_each_run(books):
+    history = books.audit()
+    assert failures(history) == {}
+    [offer] = history.datasets
+    assert [(run.run, run.release) for run in offer.runs] == [(1, 1), (2, 2)]
+
+
+def test_an_offers_audit_fails_if_a_run_is_shown_only_as_leaves(books):
+    for row in books.rows:
+        row.hidden |= row.event.run == 2
+    assert list(failures(books.audit())) == ["complete"]
+
+
+def test_an_offers_audit_fails_if_a_run_is_kept_out_of_the_ledger(books):
+    books.drop(1)
+    assert "release 1 is not in the ledger" in failures(books.audit())["release-numbers"]
+
+
+def test_an_offers_audit_fails_if_a_run_is_filed_under_its_dataset_alone(books):
+    books.rows = [row for row in books.rows if row.hidden or row.event.run != 1]
+    assert list(failures(books.audit())) == ["release-numbers"]
+
+
+def test_an_offers_audit_fails_if_a_record_is_withheld(books):
+    books.drop(2, "model-recorded")
+    assert list(failures(books.audit())) == ["unrecorded-releases"]
+
+
+def test_a_held_checkpoint_shows_that_the_last_run_was_taken_out(books):
+    held = {"run 2": books.checkpoint()}
+    books.drop(2)
+    assert failures(books.audit()) == {}
+    assert "held-checkpoints" in failures(books.audit(checkpoints=held))
