@@ -17,6 +17,12 @@ from heldout_images.docker.tree import File, Folder, Tree
 # A run mounts over the first ones in every container, so nothing in them would be seen.
 _COVERED = ("dev", "proc", "sys", "tmp", "var/tmp", "home/heldout")
 _MOUNT_POINTS = ("data", "inputs", "out", "run/heldout", "etc")
+# Where an image may well keep files, and what becomes of them.
+_LOST = {
+    **dict.fromkeys(("tmp", "var/tmp", "home/heldout"), "are left out, as a run has its own there"),
+    "inputs": "are hidden if the image is offered or given inputs",
+    **dict.fromkeys(("data", "out"), "are hidden if the image is a harness"),
+}
 _ETC = {
     "passwd": "root:x:0:0:root:/root:/bin/sh\n",
     "group": "root:x:0:\n",
@@ -119,6 +125,8 @@ def _make_mount_points(tree: Tree) -> list[str]:
                     notes.append(f"/{'/'.join(steps[:depth])} is replaced by an empty folder")
                 found = folder.entries[step] = Folder()
             folder = found
+        if path in _LOST and _has_file(folder):
+            notes.append(f"the files in /{path} {_LOST[path]}. Move any that are needed")
         if path in _COVERED:
             folder.entries.clear()
         if path.endswith("tmp"):
@@ -128,6 +136,15 @@ def _make_mount_points(tree: Tree) -> list[str]:
         kept = found if isinstance(found, File) and found.size else File(default.encode())
         tree.folder("/etc").entries[name] = kept
     return notes
+
+
+def _has_file(folder: Folder) -> bool:
+    unseen = list(folder.entries.values())
+    while unseen:
+        if not isinstance(node := unseen.pop(), Folder):
+            return True
+        unseen += node.entries.values()
+    return False
 
 
 def _add_shell(tree: Tree) -> None:

@@ -143,6 +143,12 @@ def test_an_image_that_will_not_start_as_it_is_gets_a_note(tmp_path, settings, n
     assert note in said
 
 
+def test_files_in_a_folder_that_a_run_covers_get_a_note(tmp_path):
+    layer = {"tmp/cache/model.bin": b"w", "inputs/w": b"w", "var/tmp/empty": entry(tarfile.DIRTYPE)}
+    dropped, hidden = converted(tmp_path, docker_layout(Image(with_shell(), layer))).notes
+    assert "files in /tmp are left out" in dropped and "files in /inputs are hidden" in hidden
+
+
 def test_an_image_sets_no_variable_of_the_run_and_no_name_is_code(tmp_path):
     env = ["HELDOUT_WORKDIR=/etc", "HOME=/etc", "a.b=1", "A;exit 9;B=1", "UID=5", "KEPT=a=b"]
     [note] = converted(tmp_path, docker_layout(Image(with_shell(), Env=env))).notes
