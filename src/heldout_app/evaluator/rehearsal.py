@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-from heldout import bundle
+from heldout import bundle, files
 from heldout.config import planfile
 from heldout.errors import InputError
 from heldout.formats.plan import Allowance
@@ -14,6 +14,7 @@ from heldout_app import output_paths
 from heldout_app.evaluator import pin_plan, plaintext_guard, run_plan, sealing
 from heldout_app.home import home
 from heldout_app.progress import Reporter, silent
+from heldout_app.provider import trial_offer
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,15 @@ class Rehearsal:
     logs: dict[str, str]
     artifacts: list[str]
     without_gpus: bool
+    offered: bool
 
 
 def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporter) -> Rehearsal:
     typed = planfile.read(plan)
     pin_plan.keep_secrets_out(home.default_path(), typed, plan.parent)
+    trial = None
+    if isinstance(typed.model, planfile.OfferedModel):
+        trial = trial_offer.read(home.default_path(), plan.parent / typed.model.offer)
     if typed.sealed and not sample:
         raise InputError("the plan's data is sealed. Give --data a few made-up items.")
     if sample and not typed.sealed:
@@ -49,16 +54,30 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
             sealed = scratch / f"{sample.name or 'sample'}.sealed"
             sealing.seal(stage, sample, sealed, report, allow=get_args(Allowance))
             changes["dataset"] = planfile.Dataset(sealed=str(sealed))
-        number = run_plan.submit_typed(stage, typed.model_copy(update=changes), plan.parent, report)
+        if trial:
+            made = scratch / "trial.offer"
+            trial.make(stage, made, report)
+            changes["model"] = planfile.OfferedModel(offer=str(made))
+        staged = typed.model_copy(update=changes)
+        if trial:
+            trial.check(stage, staged, plan.parent, report)
+        number = run_plan.submit_typed(stage, staged, plan.parent, report)
         try:
+            if trial:
+                trial.approve(stage, number)
             result = run_plan.collect(stage, number, scratch / "bundle.zip", report)
         except KeyboardInterrupt:
             stage.view.cancel(number)
             run_plan.collect(stage, number, scratch / "bundle.zip", silent)
             raise
         opened = keep or scratch / "opened"
-        if Member.RESULTS in bundle.read(result.bundle).digests:
+        read = bundle.read(result.bundle)
+        if Member.RESULTS in read.digests:
             run_plan.open_results(stage, result.bundle, opened)
+            if trial:  # the start of the model's log is sealed apart, to its provider
+                log = opened / "logs" / "model.log"
+                later = log.read_bytes() if log.exists() else b""
+                files.write(log, run_plan.start_log(stage, read) + later, 0o600)
         logs = {
             part: log.read_text(errors="replace")
             for part in ("model", "relay", "harness", "runner")
@@ -66,4 +85,6 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
         }
         out = opened / "out"
         artifacts = sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file())
-    return Rehearsal(result, logs, artifacts, without_gpus=typed.resources.gpus > 0)
+    return Rehearsal(
+        result, logs, artifacts, without_gpus=typed.resources.gpus > 0, offered=bool(trial)
+    )

@@ -34,7 +34,15 @@ class Made:
 
 def offer(home: Home, source: Path, output: Path, report: Reporter) -> Made:
     """Seal the model that the file `source` describes, and write its signed offer to `output`."""
-    typed, folder = offerfile.read(source), source.parent
+    made = make(home, offerfile.read(source), source.parent, output, report)
+    _warn(home, made.offer, made.offer.data.size)
+    return made
+
+
+def make(
+    home: Home, typed: offerfile.OfferFile, folder: Path, output: Path, report: Reporter
+) -> Made:
+    """As `offer`, with no warnings. The paths in `typed` are relative to `folder`."""
     check_output(output)
     if output.exists():
         raise InputError(
@@ -69,7 +77,6 @@ def offer(home: Home, source: Path, output: Path, report: Reporter) -> Made:
         home.broker.destroy(sha256(envelope))
         ciphertext.unlink()
         raise
-    _warn(home, made, sum(entry.size for entry in entries))
     return Made(made, ciphertext)
 
 

@@ -95,8 +95,14 @@ class Grid:
                 )
             table = self._table
             if model:
-                table = _merged(table, {"model": self._anchored(models[model])})
+                table = _with_model(table, self._anchored(models[model]))
             for role, name, value in settings:
+                if role == "model" and "offer" in table["model"]:
+                    raise InputError(
+                        f"the variant '{label}' sets {name} for an offered model, whose variables "
+                        "its provider has fixed. Remove [parameters.model], or ask for an offer "
+                        "with each value."
+                    )
                 table = _merged(table, {role: {"env": {name: value}}})
             variants[label] = config_files.validate(
                 planfile.PlanFile, table, f"the variant '{label}' of {self._path}"
@@ -112,7 +118,14 @@ class Grid:
             is_path = value and isinstance(value, str)
             return str(self._path.parent.absolute() / value) if is_path else value
 
-        return {k: anchor(v) if k in ("image", "inputs") else v for k, v in model.items()}
+        return {k: anchor(v) if k in ("image", "inputs", "offer") else v for k, v in model.items()}
+
+
+def _with_model(plan: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+    """An offer is a whole model, so it shares no key with the model that takes its place."""
+    if "offer" in model or ("offer" in plan["model"] and "image" in model):
+        return plan | {"model": model}
+    return plan | {"model": _merged(plan["model"], model)}
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -50,7 +50,10 @@ def check_command(plan: Path) -> None:
 @click.option("--data", type=PATH, help="Unsealed sample data, in place of the sealed data.")
 @click.option("-o", "--output", type=PATH, help="A new folder in which to keep /out and the logs.")
 def rehearse_command(plan: Path, data: Path | None, output: Path | None) -> int:
-    """Run a plan on sample data in the simulator and show every log. It spends no key release."""
+    """Run a plan on sample data in the simulator and show every log. It spends no key release.
+
+    A provider tries an offer before sealing it, with a plan whose model.offer is the OFFER.toml.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with progress.shown() as report:
         done = rehearsal.rehearse(plan, data, output, report)
@@ -62,5 +65,8 @@ def rehearse_command(plan: Path, data: Path | None, output: Path | None) -> int:
     lines += [*text.metrics(result.metrics), *text.claims(result.claims), *text.calls(result.calls)]
     lines += [f"  /out: {printable(', '.join(done.artifacts), 300)}"] if done.artifacts else []
     lines += ["  The simulator has no GPU, so the model ran without."] * done.without_gpus
+    if done.offered:
+        lines.append("  The offer's evaluators, sites, level and host settings were not tried.")
+        lines.append("  In a real run you can read the model's log only until it has started.")
     click.echo("\n".join(lines))
     return 3 if result.reason else 0
