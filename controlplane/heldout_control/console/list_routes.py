@@ -11,7 +11,6 @@ from fastapi.responses import HTMLResponse
 from heldout import statements
 from heldout.errors import InputError
 from heldout.formats.base import Outcome, SiteKind
-from heldout.formats.plan import Terms
 from heldout_control.console import comparing, plot, rendering
 from heldout_control.console.listing import Cursor, Listing, Node, OutcomeFilter
 from heldout_control.console.trusted import Trusted
@@ -93,7 +92,7 @@ def dataset(
         request,
         "dataset",
         dataset=view,
-        public=not statements.unverified(Terms, view.envelope).data.files,
+        public=not statements.terms_in(view.envelope).data.files,
         page=page,
         paged=at != Cursor(),
         query=_given(metric=metric),

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 from heldout import statements
 from heldout.formats.base import Outcome, SiteKind
 from heldout.formats.ledger import Entry, Event
+from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan, Terms
 from heldout.verdict import cautions
 from heldout_control.evaluator_view import EvaluatorView
@@ -86,12 +87,13 @@ class Node:
 
 
 class Listing:
-    """Reads the lists for one caller. `owner` is an evaluator's key id, or None to see all."""
+    """Reads the lists for one caller. `owner` is a party's key id, or None to see all."""
 
     def __init__(self, plane: ControlPlane, owner: str | None) -> None:
         self.view, self.owner = EvaluatorView(plane, owner), owner
         self._plane, self._db = plane, plane.ledger.db
         self._own = {"owner": owner} if owner else {}
+        self.is_provider = owner in [key.id for key in plane.trust().keys_of("provider")]
 
     def run(self, number: int) -> Listed:
         status = self.view.status(number)  # refuses somebody else's
@@ -112,12 +114,18 @@ class Listing:
     ) -> Page[Listed]:
         """Return one page of runs. `dataset` is a ciphertext's digest; `name` is matched whole."""
         equal: dict[str, str | None] = {}
-        equal |= {"terms": self._terms_of(dataset)} if dataset else self._own
+        terms = self._terms_of(dataset) if dataset else None
+        offer = terms and isinstance(self._terms(terms), Offer)
+        if terms:
+            equal["offer" if offer else "terms"] = terms
+        elif self.owner:
+            equal["provider" if self.is_provider else "owner"] = self.owner
+        table = "offered_runs JOIN runs USING (run)" if offer or self.is_provider else "runs"
         if outcome:
             equal["outcome"] = None if outcome == "open" else outcome
         if name:
             equal["name"] = name
-        return self._page("runs", "run", equal, at, self.run)
+        return self._page(table, "run", equal, at, self.run)
 
     def datasets(self, at: Cursor) -> Page[DatasetView]:
         def view(key: int) -> DatasetView:
@@ -165,7 +173,7 @@ class Listing:
         return self._db.one(query, ciphertext, self.owner) or self.view.dataset(ciphertext).terms
 
     def _terms(self, digest: str) -> Terms:
-        return statements.unverified(Terms, self._plane.ledger.document(digest))
+        return statements.terms_in(self._plane.ledger.document(digest))
 
     def _entry(self, index: int) -> Entry:
         [(salt, event)] = self._db.rows("SELECT salt, event FROM events WHERE position = ?", index)

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from heldout import layout, sif
 from heldout.errors import ReasonError
 from heldout.formats import observed
@@ -83,8 +85,10 @@ class Apptainer(ProcessRuntime):
 
     def observe(self, containers: Mapping[str, Container]) -> dict[str, list[observed.Process]]:
         for container in containers.values():
-            for process in tree(container.process.pid):
-                with suppress(OSError):  # a root that stays writable is observed, and refused
+            processes = tree(container.process.pid)
+            # A root that stays writable is observed, and refused.
+            for process in () if any(map(_has_upper_layer, processes)) else processes:
+                with suppress(OSError):
                     _close_fuse_root(process.pid)
         return super().observe(containers)
 
@@ -120,6 +124,13 @@ class Apptainer(ProcessRuntime):
             *sandbox.arguments,
         ]
         return command, env
+
+
+def _has_upper_layer(process: psutil.Process) -> bool:
+    """Whether it is a fuse-overlayfs that the site has given somewhere to write."""
+    with suppress(psutil.Error):
+        return process.name() == "fuse-overlayfs" and "upperdir=" in " ".join(process.cmdline())
+    return False
 
 
 def _close_fuse_root(pid: int) -> None:

@@ -119,16 +119,17 @@ class _Run:
             self._fill_memory(plan)
             parts = self._start(plan, policy)
             self._memory.open_data(self._ask_for(self._data, plan), plan)
-            self._evaluate(parts)
+            self._evaluate(plan, parts)
         except Exception as error:
             return self._as_reason(error)
         return None
 
-    def _evaluate(self, parts: Parts) -> None:
+    def _evaluate(self, plan: Plan, parts: Parts) -> None:
         ticker = Ticker(self._pipe, lambda: parts.counts(final=False))
 
         def meanwhile() -> None:
-            ticker.tick()
+            if not (plan.offered and plan.offered.results == "metrics"):  # a harness can move it
+                ticker.tick()
             self._execution.look(parts.in_the_open)
 
         self._execution.begin()

@@ -70,6 +70,7 @@ def _of_weights(e: Evidence) -> Iterator[str]:
     way_out = "and could pass them on to the evaluator"
     if offered.results == "metrics" and plan.harness.network == "none" and not plan.harness.allow:
         way_out = f"of which the metrics could carry {metric_bits(plan)} bits to the evaluator"
+        way_out += ", and the counts of calls and the duration a few more"
     yield (
         f"That the replies told nothing of the weights: the harness could read "
         f"{plan.limits.reply_bytes} bytes of them, {way_out}."
@@ -119,7 +120,11 @@ def operators_word(e: Evidence, record: Record, log: Log) -> Iterator[str]:
         yield "What the scheduler reported: the job's state, partition and configuration."
     if record.stop:
         yield "Why the run was stopped."
-    if not (e.release or e.denial or e.model_denial or e.run):
+    if e.offer and not (e.model_release or e.model_denial or e.run):
+        yield "That the model's key was not released: neither its broker nor the job says so here."
+    if e.model_release and not (e.release or e.denial or e.run):
+        yield "That the data's key was not released: neither the broker nor the job says so here."
+    elif not (e.release or e.denial or e.model_denial or e.run):
         yield "That no key was released: neither the broker nor the job says so here."
     elif e.denial and not e.run and e.terms and e.terms.body.key_holder == "operator":
         yield "That the key was refused, and why: the job's own statement does not say so here."

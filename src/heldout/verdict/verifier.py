@@ -135,11 +135,15 @@ def _ledger(e: Findings, record: Record) -> str:
         need(e.content.get(Member.PROOF), "the proof"),
         e.trust,
     )
-    shown = [kind for exchange in exchanges for kind in _filed(e, e.log, record, exchange)]
+    for exchange in exchanges:
+        _filed(e, e.log, record, exchange)
+    shown = [entry.event.kind for entry in e.log.entries]
+    releases = [kind for kind in shown if kind.endswith("released")]
+    require(releases != ["released", "model-released"], "the model's key went out second")
     return f"{', '.join(shown)}: in that order, under a trusted ledger's checkpoint"
 
 
-def _filed(e: Findings, log: ledger_proof.Log, record: Record, exchange: Exchange) -> list[str]:
+def _filed(e: Findings, log: ledger_proof.Log, record: Record, exchange: Exchange) -> None:
     """Check the events that the ledger files under the dataset, or under the offer."""
     events = [entry.event for entry in log.entries if exchange_of(entry.event) is exchange]
     expected: dict[EventKind, str] = {}
@@ -159,7 +163,6 @@ def _filed(e: Findings, log: ledger_proof.Log, record: Record, exchange: Exchang
         require(
             event.kind != "refused" or event.stop == record.stop, "the ledger has another refusal"
         )
-    return list(expected)
 
 
 def _witnesses(e: Findings, _: Record) -> str:
@@ -188,6 +191,10 @@ def _revocation(e: Findings, _: Record) -> str:
         for kind, members in bound.items():
             place = index.get(exchange.event(kind), log.tree.size)
             places |= {name: min(places[name], place) for name in members if name in places}
+    # An audit shows one party's events, so it cannot place the other's answer, and leaves it be.
+    if e.offer and not {"admitted", "model-admitted"} <= index.keys():
+        other = MODEL_KEY if e.audited is DATA_KEY else DATA_KEY
+        places[other.release] = min(index.values())
     check_unrevoked(e, log.tree.origin, places)
     return "no key had been revoked when its signature was logged"
 
@@ -226,7 +233,9 @@ def _gpus(e: Findings, record: Record) -> str | None:
 def _offer_terms(e: Findings, record: Record) -> str | None:
     """All that the provider's broker had to check."""
     if Member.MODEL_RELEASE not in e.digests:
-        require(Member.RELEASE not in e.digests, "the data's key went out before the model's")
+        # A job asks for the data's key only once it has opened the model.
+        asked = {Member.REQUEST, Member.RELEASE} & e.digests.keys()
+        require(not asked, "the job asked for the data's key, and the model's release is missing")
         return None
     release = need(e.model_release, "the release of the model's key").body
     case = Case.of(e, record.job, release.number, release.time, MODEL_KEY)

@@ -53,7 +53,7 @@ def size(path: Path) -> int:
 
 def file(path: Path, what: str, report: Reporter) -> Source:
     if not path.is_file():
-        raise InputError(f"{what} {path} is not a file, or does not exist. Check the plan's path.")
+        raise InputError(f"{what} {path} is not a file, or does not exist. Check the path.")
     return _read(path, path.stat().st_size, 0, partial(_stream, path), report)
 
 
@@ -65,9 +65,9 @@ def kept(path: Path) -> Source:
 def scanned(path: Path, what: str) -> list[archive.Entry]:
     """The entries of a folder, or a file as the only one in its folder. Raises InputError."""
     if not path.exists():
-        raise InputError(f"{what} {path} does not exist. Check the plan's path.")
+        raise InputError(f"{what} {path} does not exist. Check the path.")
     if not (entries := archive.scan_image(path)):
-        raise InputError(f"{what} {path} is empty. Check the plan's path.")
+        raise InputError(f"{what} {path} is empty. Check the path.")
     return entries
 
 
@@ -92,7 +92,7 @@ def image(
 def check_image(path: Path, what: str, *, folders: bool, needs_run: bool) -> None:
     """Raises InputError unless it is a SIF or, with `folders`, a folder that could be started."""
     if not path.exists():
-        raise InputError(f"{what} {path} does not exist. Check the plan's path, or build it.")
+        raise InputError(f"{what} {path} does not exist. Check the path, or build it.")
     if not path.is_dir():
         if not (path.is_file() and sif.is_sif(path)):
             raise InputError(f"{what} {path} is not a SIF. Make one with `heldout build`.")

@@ -15,9 +15,10 @@ def lines(found: History) -> Iterator[str]:
     yield headline(found)
     for place in found.bundles:
         dataset = next(d for d in found.datasets if d.terms == place.terms)
+        whose = "of this model" if dataset.offer else "on this dataset"
         others = _outcomes(run for run in dataset.runs if run.run != place.run)
         yield (
-            f"{printable(place.bundle)} is run {place.position} of {place.of} on this dataset "
+            f"{printable(place.bundle)} is run {place.position} of {place.of} {whose} "
             f"(number {place.run} in the ledger). The others: {others}."
         )
         if dataset.namesakes:
@@ -50,7 +51,8 @@ def _outcomes(runs: Iterable[AuditedRun]) -> str:
 
 def _dataset(dataset: DatasetHistory) -> Iterator[str]:
     limit = f"of at most {dataset.max_runs}" if dataset.max_runs else "with no limit"
-    yield f"\nDataset {printable(dataset.name)} ({dataset.standing}): sha256 {dataset.ciphertext}"
+    kind = "Offer" if dataset.offer else "Dataset"
+    yield f"\n{kind} {printable(dataset.name)} ({dataset.standing}): sha256 {dataset.ciphertext}"
     yield f"  runs: {_outcomes(dataset.runs)}"
     yield f"  key releases: {dataset.releases}, {limit}; key held by the {dataset.key_holder}"
     if dataset.runs:

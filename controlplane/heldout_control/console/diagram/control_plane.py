@@ -90,7 +90,20 @@ def _broker(k: Known) -> Part:
         part = Part(name, "pending", k.latest, "not yet asked")
     if not e.terms:
         return replace(part, facts=(Fact("Run by"),))
-    return replace(part, facts=(Fact("Run by", e.terms.body.key_holder, member(Member.TERMS)),))
+    run_by = Fact("Run by", e.terms.body.key_holder, member(Member.TERMS))
+    return replace(part, facts=(run_by, _model_key(k)) if k.run.offer else (run_by,))
+
+
+def _model_key(k: Known) -> Fact:
+    """What the provider's broker has answered."""
+    name, e = "Model's key", k.e
+    if e.model_release:
+        return Fact(name, f"release {e.model_release.body.number}", member(Member.MODEL_RELEASE))
+    if e.model_denial:
+        return Fact(name, "refused", member(Member.MODEL_DENIAL))
+    if "model-released" in k.run or "model-denied" in k.run:
+        return Fact(name)
+    return Fact(name, "awaited" if k.run.state == "awaiting-key" else "not given", k.latest)
 
 
 def _courier(k: Known) -> Part:

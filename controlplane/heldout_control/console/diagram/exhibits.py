@@ -22,6 +22,7 @@ _SIGNED = (
     Member.REQUEST,
     Member.RELEASE,
     Member.DENIAL,
+    *Member.OF_OFFER,
     Member.RUN,
     Member.RECEIPT,
     Member.RECORD,
@@ -54,7 +55,9 @@ def of_member(k: Known, held: Held, name: str) -> Exhibit:
         raise NotFound(f"run {k.run.number} has no such member. Its page lists those that it has.")
     about, data = {"SHA-256": held.digests[name]}, held.content.get(name)
     text = "Sealed to the evaluator, who reads it with “heldout open”."
-    if data is not None:
+    if name == Member.START_LOG and Member.OFFER in held.digests:
+        text = "Sealed to the provider, who reads it with “heldout logs”."
+    elif data is not None:
         text = _lines(data)
         if name.endswith(".json"):
             with suppress(EvidenceError):
@@ -77,7 +80,7 @@ def of_event(entries: list[Entry], kind: str) -> Exhibit:
         raise NotFound("the run has no such event. Its timeline lists those that it has.")
     about = {"Place in the ledger": str(entry.index), "Leaf": entry.leaf().hex()}
     text = _json(entry.event.model_dump())
-    members = () if kind == "lapsed" else tuple(entry.event.documents)  # that one is in no bundle
+    members = () if kind.endswith("lapsed") else tuple(entry.event.documents)  # in no bundle
     return Exhibit(f"Ledger event: {kind}", "logged", about, text, members=members)
 
 

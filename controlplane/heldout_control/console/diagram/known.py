@@ -72,6 +72,8 @@ class Known:
     @property
     def seen(self) -> Basis:
         """The basis of what the runner observed."""
+        if self.e.model_request and not self.e.request:
+            return member(Member.MODEL_REQUEST)
         return member(Member.REQUEST if self.e.request else Member.RUN)
 
     @property

@@ -20,6 +20,12 @@ _WORDS: dict[EventKind, str] = {
     "stopping": "The run was told to stop",
     "recorded": "The operator recorded the run",
     "lapsed": "A key release came after the end, and lapsed",
+    "model-admitted": "The gate filed the run under the model's offer",
+    "model-requested": "The node asked for the model's key",
+    "model-released": "The provider's broker released the model's key",
+    "model-denied": "The provider's broker refused the model's key",
+    "model-recorded": "The record was filed under the model's offer",
+    "model-lapsed": "A release of the model's key came after the end, and lapsed",
 }
 
 
