@@ -244,7 +244,8 @@ class RemoteCourier:
         self._to.send("POST", "/courier/reports", wire.Reports(reports=rows))
 
     def request_key(self, number: int, members: Mapping[str, bytes]) -> Answer | None:
-        body = wire.KeyAsk(members={n: members[n] for n in Member.FOR_KEY if n in members})
+        wanted = (*Member.FOR_KEY, Member.MODEL_REQUEST)
+        body = wire.KeyAsk(members={n: members[n] for n in wanted if n in members})
         return self._to.ask(wire.KeyReply, "POST", f"/courier/runs/{number}/key", body).answer
 
     def close(

@@ -2,14 +2,16 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from heldout import bundle
+from heldout import bundle, statements
 from heldout.config import config_files
 from heldout.crypto import dsse
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError
+from heldout.formats.offer import Offer
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import result
@@ -76,6 +78,13 @@ def digest_of(given: str, *, packed: bool = False) -> str:
         return digest.hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def ciphertext_of(given: str) -> str:
+    """As `digest_of`, but an offer's file stands for the ciphertext that it names."""
+    with suppress(OSError, ValueError, EvidenceError), Path(given).open("rb") as file:
+        return statements.unverified(Offer, file.read(bundle.MAX_MEMBER_BYTES + 1)).ciphertext
+    return digest_of(given)
 
 
 def contents(path: Path) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class Source:
     files: int
     produce: Callable[[Write], None]
     manifest: str | None = None
+    label: str = ""  # for progress, in place of the file's name
 
     @property
     def memory(self) -> int:
@@ -58,8 +59,9 @@ def file(path: Path, what: str, report: Reporter) -> Source:
 
 
 def kept(path: Path) -> Source:
-    """A file of the home's that is named by its digest, and so need not be hashed again."""
-    return Source(path, path.name, path.stat().st_size, 0, partial(_stream, path))
+    """An offer's ciphertext, which is named by its digest, and so need not be hashed again."""
+    size = path.stat().st_size
+    return Source(path, path.name, size, 0, partial(_stream, path), label="the sealed model")
 
 
 def scanned(path: Path, what: str) -> list[archive.Entry]:
@@ -138,7 +140,8 @@ def forget_sent(home: Home, plan: Plan) -> None:
 
 
 def _send(source: Source, report: Reporter, write: Write) -> None:
-    sent = _hash(source.produce, source.size, f"copying {source.path.name}", report, write)
+    doing = f"copying {source.label or source.path.name}"
+    sent = _hash(source.produce, source.size, doing, report, write)
     if sent != source.digest:
         raise InputError(f"{source.path} changed while it was being read. Try again.")
 

@@ -104,19 +104,27 @@ def find(home: Home, named: str, report: Reporter) -> Signed[Terms]:
     """By its sealed file, or by that file's digest. It needs no control plane."""
     if re.fullmatch("[0-9a-f]{12,64}", named) and not Path(named).exists():
         digest = named
-    elif offer := _offer_in(Path(named)):
+    elif offer := offer_in(Path(named)):
         digest = offer.ciphertext
     elif Path(named).is_file():
         digest = artifacts.file(Path(named), "the sealed dataset", report).digest
     else:
-        raise InputError(f"{named} is not a file. Name a sealed file, or give its SHA-256.")
+        raise InputError(
+            f"{named} is not a file. Name a sealed file or an offer, or give its SHA-256."
+        )
     found = [terms for known, terms in own(home).items() if known.startswith(digest)]
     if len(found) != 1:
-        raise InputError(f"{named} is not a dataset that this home sealed. See `heldout datasets`.")
+        what = "an offer" if home.is_providers or offer_in(Path(named)) else "a dataset"
+        raise InputError(f"{named} is not {what} that this home sealed. See `heldout datasets`.")
     return found[0]
 
 
-def _offer_in(path: Path) -> Offer | None:
+def ciphertext_path(home: Home, offer: Terms) -> Path:
+    """Where a home keeps the ciphertext of its own offer."""
+    return home.path / "offers" / offer.ciphertext
+
+
+def offer_in(path: Path) -> Offer | None:
     with suppress(InputError):
         return statements.unverified(Offer, named_offer.envelope_of(path))
     return None
@@ -184,6 +192,7 @@ def revoke(home: Home, terms: Signed[Terms]) -> None:
         home.broker.destroy(terms.digest)
     except sqlite3.OperationalError as error:
         raise InputError(f"nothing was revoked: {error}. Mend that, and revoke again.") from None
+    ciphertext_path(home, terms.body).unlink(missing_ok=True)
     try:
         with suppress(NotFound):
             _revoke_at_plane(home, terms)

@@ -46,6 +46,7 @@ class Resolved:
 
 
 def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
+    home.require_evaluator()
     keep_secrets_out(home.path, typed, folder)
     dataset_checks.follow(home)
     pins = _Pins(home, folder, report)

@@ -3,17 +3,20 @@
 from pathlib import Path
 
 from heldout import spool
-from heldout.errors import InputError
-from heldout.formats.plan import PUBLIC_INPUT, Plan
+from heldout.errors import InputError, ReasonError
+from heldout.formats.plan import PUBLIC_INPUT, Plan, SealedInput
+from heldout.reasons import explain
 from heldout_app.auditor import bundle_checks
-from heldout_app.evaluator import dataset_checks, outbox, plan_version
+from heldout_app.evaluator import dataset_checks, named_offer, outbox, plan_version
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
+from heldout_control import gate
 from heldout_control.interface import NotFound
 
 
 def submit(home: Home, path: Path, report: Reporter) -> int:
     """Nothing is signed or spent unless every pinned file is still there."""
+    home.require_evaluator()
     verdict, checked = bundle_checks.verified(path, home.trust)
     if checked.plan is None:
         raise InputError(f"the gate refused run {verdict.run}, so its plan is unverified. Run one.")
@@ -39,6 +42,8 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
         ) from None
     if terms.body.key_holder == "evaluator":
         dataset_checks.check_confirmed(home)
+    if plan.offer:
+        _check_offer(home, plan, plan.offer)
     for what, digest in _files(plan).items():
         report(f"checking {what}", None)
         if fault := _fault(home, digest):
@@ -49,9 +54,29 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
     return outbox.admit(home, plan)
 
 
+def _check_offer(home: Home, plan: Plan, sealed: SealedInput) -> None:
+    """A replay takes one of the offer's runs too, and the provider approves it as a new plan."""
+    offer, evaluator = named_offer.registered(home, sealed.terms), home.key("evaluator").public.id
+    try:
+        gate.check_offer(plan, evaluator, offer.registered, home.trust)
+    except ReasonError as error:
+        raise InputError(
+            f"the gate would refuse this replay ({error.code}): "
+            f"{explain(error.code, error.detail)}. Nothing was spent."
+        ) from None
+    # A joined home cannot tell whether the provider has copied it straight to the spool.
+    if not home.joined and (fault := _fault(home, sealed.ciphertext)):
+        raise InputError(
+            f"the offered model (sha256 {sealed.ciphertext}) {fault}. Nothing was spent. Send it "
+            "again with `heldout send X.offer`."
+        )
+
+
 def _files(plan: Plan) -> dict[str, str]:
     found = {"the empty dataset" if plan.public else "the sealed dataset": plan.ciphertext}
     for role, part in plan.parts().items():
+        if part is plan.model and plan.offer:
+            continue
         found[f"the {role}'s image"] = part.image.digest
         found |= {f"the {role}'s input '{name}'": blob.digest for name, blob in part.inputs.items()}
     if plan.public and (data := found.pop(f"the harness's input '{PUBLIC_INPUT}'", None)):

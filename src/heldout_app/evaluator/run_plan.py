@@ -33,6 +33,7 @@ from heldout_app.evaluator import (
 from heldout_app.home.home import Home
 from heldout_app.output_paths import check_folder_output
 from heldout_app.progress import Reporter, silent, warn
+from heldout_app.provider import broker_keys
 from heldout_control import gate
 
 _WHOSE_HOME = "Use the home of the evaluator who ran the plan."
@@ -136,6 +137,7 @@ def fetch(
             and (failure := waiting.patiently(download, warn))
         ):
             raise failure
+        broker_keys.adopt_from_bundle(home, draft)
         verdict, read = bundle_checks.verified(draft, home.trust, f"the bundle of run {number}")
         submitted = outbox.plan_of(home, number)
         if verdict.run != number or submitted not in (None, read.digests[Member.PLAN]):
@@ -182,6 +184,7 @@ def _learn(home: Home, verdict: result.Verdict, checked: Evidence) -> None:
 
 
 def open_results(home: Home, path: Path, folder: Path) -> None:
+    home.require_evaluator("To read your model's start-up log, use `heldout logs RUN`.")
     check_folder_output(folder)
     # Anyone can encrypt to the evaluator, so results count only inside a verified bundle.
     verdict, read = bundle_checks.verified(path, home.trust)

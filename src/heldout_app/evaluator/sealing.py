@@ -42,6 +42,7 @@ def seal(
     site_kinds: Sequence[SiteKind] = (),
     key_holder: KeyHolder = "operator",
 ) -> Dataset:
+    home.require_evaluator("To seal a model, use `heldout offer`.")
     if not path.exists():
         raise InputError(f"{path} does not exist. Name the file or folder to seal.")
     check_output(output)

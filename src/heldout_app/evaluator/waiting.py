@@ -10,7 +10,7 @@ from heldout_app.evaluator import dataset_checks
 from heldout_app.evaluator.broker_loop import BrokerLoop
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter, warn
-from heldout_control.interface import AWAITS_APPROVAL, SILENT_SECONDS, RunStatus
+from heldout_control.interface import AWAITS_APPROVAL, AWAITS_PROVIDER, SILENT_SECONDS, RunStatus
 
 T = TypeVar("T")
 _FASTEST, _SLOWEST = 0.5, 15  # seconds between two polls
@@ -47,7 +47,8 @@ def describe(home: Home, runs: list[RunStatus]) -> list[dict[str, Any]]:
     held = {t.digest for t in dataset_checks.own(home).values() if t.body.key_holder == "evaluator"}
     described = []
     for run in runs:
-        needs = run.terms in held and run.state not in ("running", "stopping", "recorded")
+        ours = run.terms in held or home.is_providers
+        needs = ours and run.state not in ("running", "stopping", "recorded")
         more = {"pending_reason": pending_reason(run), "needs_broker": needs}
         described.append(run.model_dump() | more | {"notes": _notes(home, run, needs)})
     return described
@@ -57,8 +58,12 @@ def _notes(home: Home, run: RunStatus, needs_broker: bool) -> list[str]:
     if run.state == "recorded":
         return [f"That is the control plane's word. `heldout fetch {run.run}` gets the proof."]
     wait, notes = f"`heldout wait {run.run}`", []
+    doing = run.report.doing if run.report else ""
     if needs_broker:
-        when = "is waiting for" if run.state == "awaiting-key" else "will need"
+        its_turn = run.state == "awaiting-key" and (AWAITS_PROVIDER in doing) == home.is_providers
+        when = (
+            "is waiting for" if its_turn else "may yet need" if home.is_providers else "will need"
+        )
         notes.append(
             f"This run {when} your broker: keep `heldout broker` or {wait} running. "
             "A job waits ten minutes for its key."

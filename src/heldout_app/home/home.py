@@ -62,6 +62,12 @@ class Home:
         """Whether it joined as a provider. An embedded home plays every party."""
         return self.joined and (self.path / "keys" / "provider.key").exists()
 
+    def require_evaluator(self, instead: str = "Use a home that joined as an evaluator.") -> None:
+        if self.is_providers:
+            raise InputError(
+                f"this is for evaluators, and {self.path} is a provider's home. {instead}"
+            )
+
     @property
     def trust(self) -> Trust:
         """Read again when the file changes, so that a running service sees a new or revoked key."""
@@ -93,6 +99,8 @@ class Home:
         return config_files.load(Policy, self.path / self.site.policy, "site policy")
 
     def key(self, name: str) -> PrivateKey:
+        if name == "evaluator":
+            self.require_evaluator()
         return creation.read_key(self.path, name)
 
     def signing_key(self, role: KeyRole) -> PrivateKey:

@@ -76,7 +76,9 @@ class OperatorsNeeds(CouriersNeeds):
             if terms not in self._known:
                 self._add_dataset(terms, owner)
         for number, plan, terms, owner in runs:
-            named = files_of(statements.unverified(Plan, plane.ledger.document(plan)))
+            pinned = statements.unverified(Plan, plane.ledger.document(plan))
+            # An offer's ciphertext stays for as long as the offer is not revoked, and no longer.
+            named = files_of(pinned) - ({pinned.offer.ciphertext} if pinned.offer else set())
             if owner == self._own_key:
                 self.own |= named
             if terms in self._live:

@@ -58,6 +58,10 @@ def _harness(plan: Plan) -> dict[str, str]:
 
 def answer(home: Home, asked: Request, *, approved: bool) -> None:
     """The broker here learns it first, since the control plane's word releases nothing."""
+    if approved and (run := home.view.status(asked.run)).state in ("stopping", "recorded"):
+        raise InputError(
+            f"run {run.run} is over, so nothing was approved. The evaluator can submit it again."
+        )
     if approved:
         home.broker.approve(asked.plan)
     else:

@@ -34,6 +34,8 @@ def join_command(url: str | None, code: str | None, ca: Path | None, site_key: s
     click.echo(f"Joined {who.url} as {printable(who.name, 200)} ({who.role}) in {default_path()}")
     for site in joined.sites:
         click.echo(f"  site {site.name} ({site.kind}): {'un' * site.unconfirmed}confirmed")
+    if who.role == "evaluator":
+        click.echo(f"  public key, to give to providers: {Home().key('evaluator').public.text}")
     if who.role in ("evaluator", "provider") and all(site.unconfirmed for site in joined.sites):
         click.echo(
             f"A key that you hold goes only to a confirmed site. {dataset_checks.HOW_TO_CONFIRM}"

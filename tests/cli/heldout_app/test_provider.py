@@ -1,15 +1,19 @@
 """A provider and an evaluator, each in a home of their own, and a service between them."""
 
 import json
+import os
+import re
 import secrets
 
 import pytest
 import tomli_w
 
 from evaluator_rig import HELD, User, World, running
+from heldout_app.home import creation
 from heldout_app.home.home import Home
+from heldout_control.interface import NotFound
 from offer_rig import ANY_HOST, BUILTIN, MODEL
-from rig import SERVE
+from rig import SERVE, until
 
 ALLOWED = [word for name in ANY_HOST for word in ("--allow", name)]
 
@@ -25,7 +29,7 @@ class Deal:
         (provider.folder / "weights/w.txt").write_text("the-weights")
         model = {"image": str(provider.image(MODEL + SERVE)), "routes": ["POST /predict"]}
         model |= {"inputs": {"weights": "weights"}, "env": {"ANSWER": "pos"}}
-        key = Home(evaluator.home).key("evaluator").public.text
+        [key] = re.findall(r"ssh-ed25519 \S+", evaluator.says(0, "trust", "show"))
         terms |= {"evaluators": [key], "min_level": "simulated", "allow": ANY_HOST}
         typed = {
             "name": f"model-{tag}",
@@ -86,3 +90,128 @@ def test_a_first_client_is_sent_no_provider_and_no_offer(world, done):
     for path in ("/site", "/datasets"):
         asked = (auditor.ask(object, "GET", path, versions=n) for n in (0, 1))
         assert ['"provider"' in json.dumps(reply) for reply in asked] == [False, True]
+
+
+def test_a_provider_checks_every_run_of_their_offer(world, done, tmp_path):
+    provider, evaluator = done.provider, done.evaluator
+    with world.carrying(), done.serving():
+        again = evaluator.json("replay", "first.zip")["run"]
+    before = provider.trust.read_text()
+    assert "added the broker" in provider.says(0, "fetch", again, "--bundle", "again.zip")
+    assert "VERIFIED" in provider.says(0, "verify", "again.zip", "--trust", provider.trust)
+    logs = provider.says(0, "logs", again)
+    assert "loaded the-weights" in logs and "the-data" not in logs
+    assert "the-weights" not in evaluator.says(0, "logs", again)
+    provider.trust.write_text(before)  # an export alone must bring the key too
+    provider.says(0, "ledger", "-o", "history", "--dataset", done.offer)
+    audit = ("audit", "history", "--trust", provider.trust, "--dataset", done.offer)
+    assert "again.zip is run 2 of 2" in provider.says(0, *audit, "--bundle", "again.zip")
+    [held] = provider.json("datasets")["datasets"]
+    assert (held["name"], held["releases"], held["max_runs"]) == (done.name, 2, 3)
+
+
+def test_a_broker_named_by_terms_that_no_trusted_evaluator_signed_is_not_adopted(done):
+    provider = done.provider
+    provider.says(0, "fetch", done.number)
+    kept, home = provider.trust.read_text(), Home(provider.home)
+    theirs = {Home(done.evaluator.home).key(role).public for role in ("evaluator", "broker")}
+    rest = [key for key in home.trust.keys if key.public not in theirs]
+    creation.write_toml(provider.trust, home.trust.model_copy(update={"keys": rest}))
+    provider.says(4, "fetch", done.number)
+    assert home.trust.keys == rest
+    provider.trust.write_text(kept)
+
+
+def test_nobody_sees_what_is_not_theirs(world, done, tmp_path):
+    other = Deal(world, tmp_path)
+    ours = Home(done.provider.home), Home(done.evaluator.home)
+    sealed = [dataset.ciphertext for home in ours for dataset in home.view.datasets()]
+    assert len(sealed) == 2
+    for user in (other.provider, other.evaluator):
+        view = Home(user.home).view
+        assert view.runs() == [] and len(view.datasets()) == 1
+        for ask in (view.status, view.plan, lambda n, v=view: v.write_bundle(n, tmp_path / "x")):
+            with pytest.raises(NotFound):
+                ask(done.number)
+        for ask in (view.dataset, view.revoke, lambda c, v=view: v.write_ledger(c, tmp_path / "x")):
+            for ciphertext in sealed:
+                with pytest.raises(NotFound):
+                    ask(ciphertext)
+    with pytest.raises(NotFound):
+        Home(other.provider.home).view.approve(done.number, False)
+    for home, across in zip(ours, reversed(sealed), strict=True):
+        with pytest.raises(NotFound):
+            home.view.revoke(across)
+
+    def names(user):
+        shown = Home(user.home).site_view.trust.keys
+        return {(k.role, k.name) for k in shown if k.name.startswith(("vendor-", "tester-"))}
+
+    assert names(other.provider) == set()
+    assert names(done.provider) == {("broker", done.evaluator.folder.name)}
+    assert not any(name.startswith("tester-") for _, name in names(other.evaluator))
+    assert "Only its provider" in done.evaluator.says(2, "send", done.offer)
+    assert "not an offer that this home" in other.provider.says(2, "revoke", done.offer, "--yes")
+
+
+def test_an_evaluators_commands_say_that_this_is_a_providers_home(done):
+    plan, bundle = done.evaluator.folder / "plan.toml", done.evaluator.folder / "first.zip"
+    for command in (
+        *((name, plan) for name in ("check", "submit", "run")),
+        ("seal", "weights", "-o", "w.sealed"),
+        ("replay", bundle),
+        ("open", bundle, "-o", "opened"),
+        ("cancel", done.number),
+    ):
+        assert "is a provider's home" in done.provider.says(2, *command)
+    # Whatever else it is, such as a SIF, would lie in the spool in the clear.
+    assert "is not an offer" in done.provider.says(2, "send", "weights/w.txt", "--to", "unused")
+
+
+def test_a_run_waits_for_ciphertext_approval_and_broker_and_status_says_which(world, tmp_path):
+    deal = Deal(world, tmp_path, "--no-send", approve=True, max_runs=1)
+    provider, evaluator = deal.provider, deal.evaluator
+    assert world.served.url in provider.says(0, "send", deal.offer)
+    declined, number = deal.submit(), deal.submit()
+    provider.says(0, "approve", declined, "--decline")
+    assert "is over" in provider.says(2, "approve", declined, "--yes")
+    with world.carrying(), running(evaluator, "broker", "--poll-seconds", "0.2"):
+        until(lambda: f"`heldout approve {number}`" in provider.says(0, "status", number))
+        assert "harness: heldout's own" in provider.says(0, "approve", number, "--yes")
+        absent = "the provider's key broker has not been seen"
+        until(lambda: absent in evaluator.says(0, "status", number))
+        assert provider.json("status", number)["needs_broker"]
+        assert provider.json("wait", number)["outcome"] == "succeeded"
+    assert provider.json("fetch", declined, status=3)["reason"] == "offer-not-approved"
+    assert "(offer-spent)" in evaluator.says(2, "replay", provider.folder / f"run-{number}.zip")
+
+
+def test_a_restored_home_has_the_offers_key_but_not_its_ciphertext(world, tmp_path):
+    deal = Deal(world, tmp_path)
+    deal.provider.says(0, "backup", "-o", tmp_path / "backup")
+    restored = User(tmp_path / "restored")
+    key = deal.provider.home / "keys/storage.key"
+    assert "Each offer" in restored.says(0, "restore", tmp_path / "backup", "--storage-key", key)
+    assert not list(restored.home.glob("offers/*"))
+    assert "a backup leaves it out" in restored.says(2, "send", deal.offer)
+    assert restored.json("datasets")["datasets"][0]["standing"] == "frozen"
+    restored.says(0, "resume", deal.offer, "--releases", 0)
+    [held] = restored.json("datasets")["datasets"]
+    assert (held["standing"], held["key_here"]) == ("open", True)
+
+
+def test_prune_keeps_an_offers_ciphertext_until_it_is_revoked(world, tmp_path):
+    deal = Deal(world, tmp_path)
+    [own] = deal.provider.home.glob("offers/*")
+    with world.carrying():
+        number = deal.submit()  # so that a plan on an open dataset names it
+        deal.evaluator.says(0, "cancel", number)
+    for path in (world.operator.home / "blobs").iterdir():
+        os.utime(path, (0, 0))
+    world.operator.says(0, "prune")
+    assert (world.operator.home / "blobs" / own.name).exists()
+    deal.provider.says(0, "revoke", deal.offer, "--yes")
+    assert "offer-revoked" in deal.evaluator.says(2, "check", "plan.toml")
+    assert "was revoked" in deal.provider.says(2, "send", deal.offer)
+    world.operator.says(0, "prune")
+    assert not own.exists() and not (world.operator.home / "blobs" / own.name).exists()

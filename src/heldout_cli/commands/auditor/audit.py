@@ -15,13 +15,14 @@ from heldout_cli.output import history_text
 
 @click.command("ledger")
 @click.option("-o", "--output", required=True, type=PATH, help="The export to write.")
-@click.option("--dataset", metavar="FILE|DIGEST", help="Only this sealed dataset.")
+@click.option("--dataset", metavar="FILE|DIGEST", help="Only this sealed dataset, or offer.")
 @click.option(
     "--head", is_flag=True, help="End at the latest checkpoint, even if fewer witnesses signed it."
 )
 def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
     """Export the ledger for `heldout audit`. It shows the datasets that this home may see."""
     from heldout_app.home.home import Home
+    from heldout_app.provider import broker_keys
 
     check_output(output)
     if bundle_checks.is_export(output):
@@ -31,8 +32,10 @@ def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
         )
     if output.exists() and not (output.is_file() and not output.stat().st_size):
         raise InputError(f"{output} exists and is not an export. Choose another -o.")
-    ciphertext = None if dataset is None else bundle_checks.digest_of(dataset)
-    Home().view.write_ledger(ciphertext, output, head=head)
+    ciphertext = None if dataset is None else bundle_checks.ciphertext_of(dataset)
+    home = Home()
+    home.view.write_ledger(ciphertext, output, head=head)
+    broker_keys.adopt_from_export(home, output)
     click.echo(f"Wrote {output}. Check it with `heldout audit {output} --trust TRUST`.")
 
 
@@ -49,7 +52,9 @@ def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
     type=PATH,
     help="Require that it extends this checkpoint, bundle or earlier export. May be repeated.",
 )
-@click.option("--dataset", metavar="FILE|DIGEST", help="Require this dataset, and audit it alone.")
+@click.option(
+    "--dataset", metavar="FILE|DIGEST", help="Require this dataset or offer, and audit it alone."
+)
 @click.option(
     "--max-releases",
     type=click.IntRange(0),
@@ -72,7 +77,7 @@ def audit_command(
         bundle_checks.read_trust(trust),
         bundles=bundles,
         checkpoints=checkpoints,
-        dataset=None if dataset is None else bundle_checks.digest_of(dataset),
+        dataset=None if dataset is None else bundle_checks.ciphertext_of(dataset),
         max_releases=max_releases,
     )
     if as_json:

@@ -62,7 +62,10 @@ def trust_command() -> None:
 @_trust_option
 @json_option
 def show(as_json: bool) -> None:
-    """List the keys, with their roles and fingerprints."""
+    """List the keys, with their roles and fingerprints.
+
+    In a joined home it ends with the home's own public key, which an evaluator gives to a provider.
+    """
     trust = bundle_checks.read_trust(_file())
     keys = trusted_keys.describe(trust)
     if as_json:
@@ -77,6 +80,9 @@ def show(as_json: bool) -> None:
         notes.append(key["revoked"] and trusted_keys.status_in_words(key["kept"]))
         click.echo(f"{line}  {', '.join(filter(None, notes))}".rstrip())
     click.echo(f"Witnesses required: {trust.witnesses}")
+    if not _given() and (home := _home()).joined:
+        role = "provider" if home.is_providers else "evaluator"
+        click.echo(f"This home's public {role} key: {home.key(role).public.text}")
 
 
 @trust_command.command("add")

@@ -1,4 +1,4 @@
-"""The evaluator's commands for datasets and their keys."""
+"""The commands for an evaluator's datasets, a provider's offers, and their keys."""
 
 import signal
 import sys
@@ -19,9 +19,12 @@ from heldout_control.keys.broker import LedgerRewound
 
 @click.command("send")
 @click.argument("files", nargs=-1, required=True, type=PATH)
-@click.option("--to", required=True, metavar="HOST[:SPOOL]", help="The centre, as ssh knows it.")
-def send_command(files: tuple[Path, ...], to: str) -> None:
-    """Copy sealed data or SIFs straight to the centre's spool, over ssh."""
+@click.option("--to", metavar="HOST[:SPOOL]", help="The centre, as ssh knows it.")
+def send_command(files: tuple[Path, ...], to: str | None) -> None:
+    """Copy sealed data or SIFs straight to the centre's spool, over ssh.
+
+    Given an offer, send its ciphertext: over ssh, or without --to through the control plane.
+    """
     from heldout_app.evaluator import direct_upload
 
     with progress.shown() as report:
@@ -53,22 +56,23 @@ def broker_command(poll_seconds: float) -> None:
 @click.command("datasets")
 @json_option
 def datasets_command(as_json: bool) -> None:
-    """List the datasets that this home sealed."""
-    found = dataset_checks.holdings(Home())
+    """List the datasets and offers that this home sealed."""
+    found = dataset_checks.holdings(home := Home())
     if as_json:
         text.print_json({"datasets": [asdict(dataset) for dataset in found]})
         return
     shown = ("key_holder", "standing", "releases", "releases_known_here", "max_runs")
     rows = [(h.name, h.sha256[:16], *(getattr(h, name) for name in shown)) for h in found]
     heads = ("NAME", "SHA256", "KEY HOLDER", "STANDING", "RELEASES", "KNOWN HERE", "LIMIT")
-    click.echo(text.table(heads, rows) if rows else "There are no datasets. See `heldout seal`.")
+    none = "offers. See `heldout offer`" if home.is_providers else "datasets. See `heldout seal`"
+    click.echo(text.table(heads, rows) if rows else f"There are no {none}.")
 
 
 @click.command("revoke")
 @click.argument("dataset")
 @click.option("--yes", is_flag=True, help="Do not ask.")
 def revoke_command(dataset: str, yes: bool) -> None:
-    """Destroy a dataset's key, for good. DATASET is a sealed file or its SHA-256."""
+    """Destroy a key, for good. DATASET is a sealed file, its SHA-256, or an offer."""
     home = Home()
     with progress.shown() as report:
         terms = dataset_checks.find(home, dataset, report)
@@ -85,7 +89,7 @@ def revoke_command(dataset: str, yes: bool) -> None:
 @click.argument("dataset", required=False)
 @click.option("--releases", type=click.IntRange(0, 2**52), help="How often its key truly went out.")
 def resume_command(dataset: str | None, releases: int | None) -> None:
-    """Accept a restored ledger, and reopen DATASET: a sealed file or its SHA-256."""
+    """Accept a restored ledger, and reopen DATASET: a sealed file, its SHA-256, or an offer."""
     if (dataset is None) != (releases is None):
         raise click.UsageError("Give a dataset with --releases N. See `heldout datasets`.")
     home = Home()

@@ -111,7 +111,10 @@ def list_command(limit: int, before: int | None, as_json: bool) -> None:
         return
     rows = [(run.run, run.name, run.dataset, waiting.words(run)) for run in runs]
     heads = ("RUN", "PLAN", "DATASET", "STATE")
-    click.echo(text.table(heads, rows) if rows else "There are no runs. See `heldout submit`.")
+    none = "There are no runs" + (
+        " of your offers." if home.is_providers else ". See `heldout submit`."
+    )
+    click.echo(text.table(heads, rows) if rows else none)
     if any(run["needs_broker"] for run in described):
         click.echo("Some of these need your broker: keep `heldout broker` running.")
 
@@ -131,7 +134,10 @@ def fetch_command(run: int, output: Path | None, as_json: bool) -> int:
 @click.command("logs")
 @click.argument("run", type=_RUN)
 def logs_command(run: int) -> None:
-    """Print the logs of a run that has ended. They may quote your held-out data."""
+    """Print the logs of a run that has ended. They may quote your held-out data.
+
+    A provider gets what their model wrote while it started.
+    """
     home = Home()
     _require_record(home, run)
     result, logs = run_plan.logs(home, run)
@@ -166,6 +172,7 @@ def wait_command(run: int, output: Path | None, as_json: bool) -> int:
 def cancel_command(run: int, output: Path | None, no_wait: bool, as_json: bool) -> None:
     """End a run. It is wiped and recorded like any other."""
     home = Home()
+    home.require_evaluator(f"To refuse the run, use `heldout approve {run} --decline`.")
     if not no_wait:
         output_paths.check_bundle_output(output or Path(f"run-{run}.zip"))
     if home.joined and (plan := outbox.plan_of(home, run)):

@@ -37,6 +37,7 @@ def restore_command(file: Path, storage_key: Path) -> None:
     """Make $HELDOUT_HOME anew from a backup."""
     restored = backup.restore(file, storage_key, home.default_path())
     click.echo(f"Restored {restored.path}. Revoke again any key or dataset revoked since then.")
-    click.echo("Each dataset is frozen until its owner runs `heldout resume`.")
+    what = "offer" if restored.is_providers else "dataset"
+    click.echo(f"Each {what} is frozen until its owner runs `heldout resume`.")
     if not restored.joined:
         click.echo("Open runs are being stopped. No credential came back: invite everyone again.")
