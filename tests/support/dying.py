@@ -1,6 +1,6 @@
-"""`dying.py NOTES ARGUMENT...` runs heldout, and kills it before and after each durable write.
+"""`dying.py NOTES WHO ARGUMENT...` runs heldout, and kills it before and after each durable write.
 
-It starts again at once, and passes each point that it has died at. NOTES gets a JSON line for each
+It starts again at once, and passes each point that WHO has died at. NOTES gets a JSON line for each
 death, each call of sbatch, and each event that the control plane acknowledged.
 """
 
@@ -14,6 +14,7 @@ import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+from heldout.formats.record import Member
 from heldout_cli import main
 from heldout_control.client.connection import Connection
 from heldout_control.client.remote import RemoteCourier
@@ -21,7 +22,9 @@ from heldout_control.database import Database
 from heldout_control.scheduler.slurm_cli import SlurmCommands
 
 # Opened now, because the courier touches the spool with another account's rights.
-NOTES, COMMAND = os.open(sys.argv.pop(1), os.O_RDWR | os.O_APPEND), sys.argv[1]
+NOTES = os.open(sys.argv.pop(1), os.O_RDWR | os.O_APPEND)
+WHO, COMMAND = sys.argv.pop(1), sys.argv[1]
+OFFERED = set()  # the paths at which this life has asked for a model's key
 
 
 def note(**fields):
@@ -30,7 +33,7 @@ def note(**fields):
 
 def point(when, what):
     ours = [f.name for f in traceback.extract_stack() if re.search("/heldout_c", f.filename)]
-    name = f"{COMMAND}: {when} {re.sub('[0-9a-f]{32,}|[0-9]+', 'N', what)} in {'.'.join(ours[-3:])}"
+    name = f"{WHO}: {when} {re.sub('[0-9a-f]{32,}|[0-9]+', 'N', what)} in {'.'.join(ours[-3:])}"
     if json.dumps({"died": name}).encode() not in os.pread(NOTES, 1 << 20, 0):
         note(died=name)
         os.kill(os.getpid(), signal.SIGKILL)
@@ -79,7 +82,13 @@ def watch_commits():
 
 
 def request(_, method, path, body=None, *more, **options):
-    return method != "GET" and f"{method} {path} {getattr(body, 'kind', '')}"
+    kind = getattr(body, "kind", "")
+    if Member.MODEL_REQUEST in getattr(body, "members", ()):
+        OFFERED.add(path)
+        kind = "for the model"
+    elif path in OFFERED:
+        kind = "after the model's"
+    return method != "GET" and f"{method} {path} {kind}"
 
 
 def acknowledged(kind):
@@ -88,7 +97,8 @@ def acknowledged(kind):
 
 def key(answer, _, run, members):
     if answer and answer.wrapped_key:
-        note(run=run, event="released", key=answer.wrapped_key)
+        event = "model-released" if Member.MODEL_REQUEST in members else "released"
+        note(run=run, event=event, key=answer.wrapped_key)
 
 
 watch_commits()

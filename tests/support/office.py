@@ -38,7 +38,8 @@ def changed(value, **fields):
 
 def keys_given(home, terms):
     """Releases as the ledger counts them, and as the broker does."""
-    query = "SELECT count(*) FROM events WHERE terms = ? AND kind IN ('released', 'lapsed')"
+    query = """SELECT count(*) FROM events WHERE terms = ?
+        AND kind IN ('released', 'lapsed', 'model-released', 'model-lapsed')"""
     counted = home.broker._db.one("SELECT count(number) FROM answers WHERE terms = ?", terms)
     return home.plane.ledger.db.one(query, terms), counted
 

@@ -1,13 +1,20 @@
-"""Service, courier and the evaluator's broker die at every durable write, on real Slurm."""
+"""Service, courier and both parties' brokers die at every durable write, on real Slurm.
+
+The first runs are of a plain model on data whose key the operator holds. The later ones are of an
+offered model on data whose key the evaluator holds.
+"""
 
 import json
 import os
 import subprocess
 import sys
+import tomllib
 from collections import Counter
 
 import pytest
+import tomli_w
 
+import offer_rig
 from checkout import CHECKOUT
 from heldout import statements
 from heldout.formats.plan import Plan
@@ -32,9 +39,24 @@ class Crashing:
         self.start(self.evaluator, "broker", "--poll-seconds", "0.2")
         self.plan = self.operator.plan(sealed=folder / "data.sealed")
 
-    def start(self, party, *arguments):
-        dying = [sys.executable, CHECKOUT / "tests/support/dying.py", self.notes, *arguments]
-        with (self.folder / f"{arguments[0]}.log").open("w") as log:
+    def offer_the_model(self):
+        """A provider joins and offers the plan's model, and the plan names that offer instead."""
+        self.provider, tables = self.join("provider"), tomllib.loads(self.plan.read_text())
+        terms = {
+            "evaluators": [Home(self.evaluator.home).key("evaluator").public.text],
+            "harnesses": [tables["harness"]["image"]],
+            "allow": offer_rig.ANY_HOST,
+        }
+        typed, made = self.folder / "offer.toml", self.folder / "model.offer"
+        typed.write_text(tomli_w.dumps({"name": "echo", "model": tables["model"], "terms": terms}))
+        self.insist(self.provider, "offer", typed, "-o", made)
+        self.plan.write_text(tomli_w.dumps(tables | {"model": {"offer": str(made)}}))
+        self.start(self.provider, "broker", "--poll-seconds", "0.2", who="provider")
+
+    def start(self, party, *arguments, who=None):
+        who = who or arguments[0]
+        dying = [sys.executable, CHECKOUT / "tests/support/dying.py", self.notes, who, *arguments]
+        with (self.folder / f"{who}.log").open("w") as log:
             env = os.environ | {"HELDOUT_HOME": str(party.home)}
             process = subprocess.Popen([*self.lab.enter, *dying], env=env, stdout=log, stderr=log)
         self.started.append(process)
@@ -76,8 +98,9 @@ class Crashing:
 def crashed(tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("operator")) as lab:
         crashing = Crashing(lab, tmp_path_factory.mktemp("crashes"))
-        for holder in ("operator", "evaluator"):
-            crashing.run_until_nobody_dies(holder)
+        crashing.run_until_nobody_dies("operator")
+        crashing.offer_the_model()
+        crashing.run_until_nobody_dies("evaluator")
         crashing.jobs = lab.sh("squeue --noheader --states=all --format=%j").split()
     for process in crashing.started:
         process.wait()
@@ -92,6 +115,11 @@ def test_each_died_on_both_sides_of_its_writes(crashed):
     expected = [("serve", f"event {kind}") for kind in kinds.split()]
     expected += [("serve", "INTO answers"), ("broker", "INTO answers"), ("broker", "/broker/keys")]
     expected += [("courier", what) for what in ("sbatch", "/claim", "answer.json", "/close")]
+    kinds = "admitted requested released recorded"
+    expected += [("serve", f"event model-{kind}") for kind in kinds.split()]
+    expected += [("serve", "UPDATE offered_runs"), ("provider", "INTO answers")]
+    expected += [("provider", "/broker/keys"), ("courier", "model-answer.json")]
+    expected += [("courier", "/key for the model"), ("courier", "/key after the model's")]
     for who, what in expected:
         for when in ("before", "after"):
             assert any(d.startswith(f"{who}: {when}") and what in d for d in deaths), (who, what)
@@ -99,7 +127,12 @@ def test_each_died_on_both_sides_of_its_writes(crashed):
 
 def test_no_acknowledged_event_is_lost(crashed):
     runs, acknowledged = crashed.home.plane.runs, crashed.read("event")
-    assert {note["event"] for note in acknowledged} >= {"submitting", "started", "released"}
+    assert {note["event"] for note in acknowledged} >= {
+        "submitting",
+        "started",
+        "released",
+        "model-released",
+    }
     assert [note for note in acknowledged if note["event"] not in runs.get(note["run"])] == []
 
 
@@ -113,12 +146,18 @@ def test_no_job_is_submitted_twice(crashed):
 
 
 def test_no_key_is_released_twice(crashed):
-    handed = Counter(run for run, _ in {(n["run"], n["key"]) for n in crashed.read("key")})
-    assert handed == {run.number: 1 for run in crashed.runs if run.job}
+    runs = {run.number: run for run in crashed.runs}
+    keys = {(n["run"], n["event"], n["key"]) for n in crashed.read("key")}
+    handed = Counter((number, runs[number].events[event].terms) for number, event, _ in keys)
+    guards = [(run, terms) for run in crashed.runs for terms in (run.terms, run.offer) if terms]
+    assert handed == {(run.number, terms): 1 for run, terms in guards if run.job}
     homes = {"operator": crashed.home, "evaluator": Home(crashed.evaluator.home)}
-    for dataset in crashed.home.plane.datasets.all():
+    homes["provider"] = Home(crashed.provider.home)
+    datasets = crashed.home.plane.datasets.all()
+    assert {dataset.key_holder for dataset in datasets if dataset.releases} == homes.keys()
+    for dataset in datasets:
         holder = homes[dataset.key_holder]
-        count = sum(handed[run.number] for run in crashed.runs if run.terms == dataset.terms)
+        count = sum(handed[number, dataset.terms] for number in runs)
         logged = keys_given(crashed.home, dataset.terms)[0]
         assert (dataset.releases, logged, holder.broker.releases(dataset.terms)) == (count,) * 3
 
