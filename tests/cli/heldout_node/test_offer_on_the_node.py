@@ -56,15 +56,19 @@ RECORDS_EVERY_PROCESS = """
 from heldout_node.runner.containers import Parts
 Parts.in_the_open = Parts.running
 """
+FAILS_AT_A_TICK = """
+from heldout_node.runner.traffic import Ticker
+Ticker.tick = None
+"""
 
 
 class Bench:
     """An offer that lists one harness, and runs of it that are driven in-process."""
 
-    def __init__(self, desk):
+    def __init__(self, desk, **terms):
         image, self.home = str(desk.image(HARNESS)), Home(desk.home)
         model = {"command": ["/app/run", SEALED_ARGUMENT]}
-        self.offered = Offered(desk, model=model, harnesses=[image])
+        self.offered = Offered(desk, model=model, harnesses=[image], **terms)
         self.weights = self.offered.weights_canary.encode()
         metrics = {"accuracy": {"min": 0, "max": 1}}
         typed = planfile.read(self.offered.plan(harness={"image": image}, metrics=metrics))
@@ -147,6 +151,12 @@ def test_the_runner_stops_a_badly_confined_harness_whatever_the_datas_broker_say
     assert keys_given(bench.home, bench.plan.terms) == spent
     change_node(LENDS_THE_WEIGHTS, CHECKS_NO_CONFINEMENT)
     assert holding(bench.weights, bench.run()[1]) == {"out/taken"}
+
+
+def test_with_only_metrics_the_harness_has_no_live_counts_to_move(bench, change_node, simulated):
+    change_node(FAILS_AT_A_TICK)
+    assert Bench(simulated, results="metrics").run()[0].outcome == "succeeded"
+    assert bench.run()[0].reason == "runner-error"
 
 
 def pieces_read(**limits):

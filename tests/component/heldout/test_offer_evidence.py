@@ -1,16 +1,23 @@
 """A real run of an offered model, signed again with one defect, fails the check that it should."""
 
+from dataclasses import replace
+
 import pytest
 
 from books import Books, failures
 from forge import OTHER
 from heldout.crypto import age
+from heldout.encoding import sha256
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY, exchange_of
 from heldout.formats.record import Member
-from heldout.verdict.verifier import OFFER_CHECKS
+from heldout.verdict import ledger_proof
+from heldout.verdict.requirements import Demands
+from heldout.verdict.verifier import OFFER_CHECKS, Findings, examine
 from offer_forge import DENIALS, HARNESS, MODEL, RELAY, SPARE, Reforged, offered_run
 
 UNTRUSTED = "a key that is not trusted for this"
 AFTER_THE_MODELS_ANSWER = (Member.REQUEST, Member.RELEASE, Member.RESULTS, Member.START_LOG)
+FROM_THE_END = (Member.RUN, Member.RESULTS, Member.START_LOG)
 DENIED = {
     "without": (Member.DENIAL, Member.MODEL_RELEASE, *AFTER_THE_MODELS_ANSWER),
     "run": dict.fromkeys(["request", "release", "model_release", "results", "start_log"])
@@ -29,6 +36,11 @@ def lacking(*members, **hooks):
 
 def dropped(*kinds):
     return {"events": lambda events: [events.pop(kind) for kind in kinds]}
+
+
+def models_release_last(events):
+    for kind in ("model-released", "recorded", "model-recorded"):
+        events[kind] = events.pop(kind)
 
 
 def plan(path, value):
@@ -70,9 +82,10 @@ DEFECTS = {
         ("it names another plan", DENIED | {"model_denial": {"plan": OTHER}}),
     ],
     "offer-terms": [
+        ("the model's release is missing", lacking(Member.MODEL_RELEASE, *FROM_THE_END)),
         (
-            "went out before the model's",
-            lacking(Member.MODEL_RELEASE, Member.RUN, Member.RESULTS, Member.START_LOG),
+            "the model's release is missing",
+            lacking(Member.MODEL_RELEASE, Member.RELEASE, *FROM_THE_END),
         ),
         ("changed the model", offered("recipient", age.recipient_of(age.generate_identity()))),
         ("changed the model", offered("results", "metrics")),
@@ -89,6 +102,7 @@ DEFECTS = {
         ("swap", {"offer": {"allow": []}, "prolog": {"swap": True}}),
     ],
     "ledger": [
+        ("the model's key went out second", {"events": models_release_last}),
         ("must show: model-admitted", dropped("model-admitted")),
         ("must show: model-admitted", dropped("model-released")),
         ("must show: model-admitted", dropped("model-recorded")),
@@ -140,6 +154,49 @@ def test_one_defect_fails_its_own_check(real, check, words, hooks):
     failed = {found.id: found.detail for found in verdict.checks if found.status == "failed"}
     assert list(failed) == [check] and words in failed[check], failed
     assert (verdict.verified, verdict.offer, verdict.metrics) == (False, None, {})
+
+
+@pytest.mark.parametrize(
+    ("missing", "words"),
+    [((), "the data's key was not"), ((Member.MODEL_RELEASE,), "the model's key was not")],
+)
+def test_a_key_that_nobody_accounts_for_is_the_operators_word(real, missing, words):
+    cut_short = lacking(Member.REQUEST, Member.RELEASE, *FROM_THE_END, *missing)
+    verdict = Reforged(real, stop="cancelled", **cut_short).verdict()
+    assert verdict.verified and any(words in said for said in verdict.operators_word)
+
+
+def failed_in_audit(forged, audited):
+    """The checks that fail when only one party's events are in sight."""
+    members, trust = forged.members, forged.trust
+    log = ledger_proof.proven(members[Member.CHECKPOINT], members[Member.PROOF], trust)
+    log = replace(log, entries=[e for e in log.entries if exchange_of(e.event) is audited])
+    digests = {name: sha256(data) for name, data in members.items()}
+    checks = examine(Findings(trust, members, digests, log=log, audited=audited), Demands())
+    return [check.id for check in checks if check.status == "failed"]
+
+
+@pytest.mark.parametrize(
+    ("guard", "release", "index", "own", "other"),
+    [
+        ("offer", "model_release", 2, MODEL_KEY, DATA_KEY),
+        ("terms", "release", 3, DATA_KEY, MODEL_KEY),
+    ],
+    ids=["provider's", "evaluator's"],
+)
+def test_a_broker_may_be_revoked_after_its_release_and_not_before(
+    real, guard, release, index, own, other
+):
+    def revoked_at(position):
+        key = SPARE["other-broker"].public.id
+        trust = {"revoked": [{"key": key, "kept": {real.home.settings.origin: position}}]}
+        named = {guard: {"broker": key}}
+        return Reforged(real, trust=trust, signers={release: "other-broker"}, **named)
+
+    in_time, late = revoked_at(index + 1), revoked_at(index)
+    assert in_time.verdict().verified
+    assert failed_in_audit(in_time, own) == failed_in_audit(in_time, other) == []
+    assert not late.verdict().verified and failed_in_audit(late, own) == ["revocation"]
 
 
 @pytest.fixture(scope="module")
