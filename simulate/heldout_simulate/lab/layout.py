@@ -17,7 +17,7 @@ PROBE_UDP_PORT = 7053
 JOB_ACCOUNT = "heldout-job"
 RUNNER_ACCOUNT = "heldout-run"
 BYSTANDER = "other"
-PARTIES = ("evaluator", "operator", "auditor")
+PARTIES = ("provider", "evaluator", "operator", "auditor")
 SSH_HOST = "centre"  # in the parties' SSH configuration
 
 SHARED = Path("/run/lab")

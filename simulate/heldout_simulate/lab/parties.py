@@ -1,4 +1,4 @@
-"""Adds the three parties' users to a running lab, with a `heldout` and an sshd for them."""
+"""Adds the four parties' users to a running lab, with a `heldout` and an sshd for them."""
 
 import importlib.util
 import os
@@ -101,7 +101,7 @@ def _new_key(path: Path) -> str:
 
 def _start_sshd() -> None:
     host_key, authorized = _new_key(_SSH / "host"), ""
-    for name in ("operator", "evaluator"):
+    for name in ("operator", "evaluator", "provider"):
         folder = _HOMES / name / ".ssh"
         authorized += _new_key(folder / "id_ed25519")
         etc.write(folder / "config", _CLIENT)
