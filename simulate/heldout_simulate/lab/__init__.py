@@ -15,8 +15,8 @@ Inside, /run/lab is shared by all nodes:
     site-ssh.toml            the same site, reached by `ssh centre`
     site-trust.toml          the site's entry, to append to a trust.toml
 
-Run as root, `bin/parties` adds the unprivileged users provider, evaluator, operator and auditor, each
-with a private home folder in /run/lab/home, and a `heldout` that they can run wherever ours is
+Run as root, `bin/parties` adds the unprivileged users provider, evaluator, operator and auditor,
+each with a private home folder in /run/lab/home, and a `heldout` that they can run wherever ours is
 installed. It starts an sshd on the lab's network (pids/sshd.pid), where `ssh centre` takes all but
 the auditor to the submitting account, heldout-job. Then `bin/as USER COMMAND...` runs a command
 as one of those five, in that user's home folder, with none of the caller's environment:
