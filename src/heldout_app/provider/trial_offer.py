@@ -1,6 +1,5 @@
 """Makes a real offer from an OFFER.toml in a rehearsal's throw-away home."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -63,6 +62,9 @@ def read(home: Path, path: Path) -> Trial:
 
 
 def _signed(path: Path) -> Offer | None:
-    with suppress(InputError):
+    try:
         return statements.unverified(Offer, named_offer.envelope_of(path))
-    return None
+    except InputError:
+        if path.suffix == ".offer":  # a damaged one, which is no TOML to correct
+            raise
+        return None

@@ -45,6 +45,8 @@ def test_a_rehearsal_refuses_what_the_real_offer_would_and_a_signed_offer(simula
     offered = Offered(simulated)
     done = simulated.heldout("rehearse", offered.plan())
     assert "cannot be rehearsed" in said(done) and "POST /predict" in said(done)
+    offered.file.write_bytes(offered.file.read_bytes()[:100])
+    assert "or was changed" in said(simulated.heldout("rehearse", offered.plan()))
     done = rehearse(offered, plan={"limits": {"calls": 11}}, max_calls=10)
     assert "limits.calls may be 10 at most" in said(done)
     assert "max_metric_bits is 2" in said(rehearse(offered, results="metrics", max_metric_bits=2))
