@@ -7,12 +7,12 @@ SNAPSHOT := import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.
 	cache_dir=sys.argv[2], allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 EXAMPLE := PATH="$(abspath $(BIN)):$$PATH" sh
 
-.PHONY: example-sst2 example-llm example-llama.cpp example-paper
+.PHONY: example-sst2 example-sst2-offered example-llm example-llama.cpp example-paper
 
 example-paper: .venv/runtime
 	$(BIN)/python examples/paper/review.py
 
-ifneq ($(filter example-sst2,$(MAKECMDGOALS)),)
+ifneq ($(filter example-sst2 example-sst2-offered,$(MAKECMDGOALS)),)
 ifneq ($(shell test -f "$(DATA)" && echo found),found)
 $(error name the SST-2 validation set, as rows of text, tab, label: make example-sst2 DATA=path)
 endif
@@ -20,6 +20,9 @@ endif
 
 example-sst2: .venv/runtime $(EX)/sst2.sif $(EX)/sst2.weights $(EX)/transformers-serve.venv/ready
 	$(EXAMPLE) examples/sst2/compare.sh $(EX) "$(DATA)"
+
+example-sst2-offered: .venv/runtime $(EX)/sst2.sif $(EX)/sst2.weights
+	$(EXAMPLE) examples/sst2/offered.sh $(EX) "$(DATA)"
 
 example-llm: .venv/runtime $(EX)/llm.weights \
 		$(foreach name,transformers-serve lm-eval inspect,$(EX)/$(name).sif $(EX)/$(name).venv/ready)
