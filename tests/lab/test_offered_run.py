@@ -64,7 +64,9 @@ def test_a_model_that_prints_its_weights_and_crashes_tells_only_its_provider(sim
 
 
 def test_an_offer_can_give_the_evaluator_what_the_model_writes_after_its_start(simulated):
-    offered = Offered(simulated, share_log=True)
+    offered = Offered(simulated, share_log=True, max_reply_bytes="8K")
+    greedy = simulated.heldout("check", offered.plan(limits={"log_bytes": "8K"}))
+    assert "may be 8192 at most together" in " ".join(greedy.stderr.split())
     ran = simulated.run(offered.plan())
     log = (simulated.open(ran.bundle) / "logs/model.log").read_text()
     assert 'saw {"text"' in log and "loaded" not in log

@@ -138,13 +138,13 @@ class RemoteView:
         return self._to.ask(wire.Admitted, "POST", "/runs", wire.Envelope(envelope=envelope)).run
 
     def status(self, number: int) -> RunStatus:
-        return self._to.ask(RunStatus, "GET", f"/runs/{number}")
+        return self._to.ask(RunStatus, "GET", f"/runs/{number}", versions=1)
 
     def runs(self, before: int | None = None, limit: int = 50) -> list[RunStatus]:
         found: list[RunStatus] = []
         while (wanted := min(limit - len(found), wire.PAGE)) > 0:
             query = {"limit": wanted} | ({"before": before} if before else {})
-            page = self._to.ask(list[RunStatus], "GET", "/runs", None, **query)
+            page = self._to.ask(list[RunStatus], "GET", "/runs", None, versions=1, **query)
             found += page
             if len(page) < wanted:
                 break

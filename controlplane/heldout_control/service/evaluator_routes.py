@@ -10,7 +10,10 @@ from fastapi import Query
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from heldout.bundle import zipping
+from heldout.formats.base import printable
 from heldout.formats.offer import PROVIDER
+from heldout.formats.v1 import words
+from heldout.reasons import REFUSALS, explain
 from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import Consistency, DatasetView, KeyCase, RunStatus, SiteView
 from heldout_control.service import guard, uploads, wire
@@ -68,9 +71,19 @@ def runs(
     view: CallersView,
     before: uploads.Offset = 0,
     limit: Annotated[int, Query(ge=1, le=wire.PAGE)] = 50,
+    versions: bool = False,
 ) -> list[RunStatus]:
     """Newest first."""
-    return view.runs(before or None, limit)
+    return [_in_known_words(run, versions) for run in view.runs(before or None, limit)]
+
+
+def _in_known_words(run: RunStatus, versions: bool) -> RunStatus:
+    """The first clients refuse a reason that they do not know, so they get it as a detail."""
+    if versions or run.reason is None or run.reason in words.REASONS:
+        return run
+    stand_in = "key-refused" if run.reason in REFUSALS else "job-failed"
+    detail = printable(explain(run.reason, run.detail))
+    return run.model_copy(update={"reason": stand_in, "detail": detail})
 
 
 @router.post("/runs")
@@ -80,8 +93,8 @@ def admit(body: wire.Envelope, view: CallersView) -> wire.Admitted:
 
 
 @router.get("/runs/{number}")
-def status(number: int, view: CallersView) -> RunStatus:
-    return view.status(number)
+def status(number: int, view: CallersView, versions: bool = False) -> RunStatus:
+    return _in_known_words(view.status(number), versions)
 
 
 @router.get("/runs/{number}/plan")

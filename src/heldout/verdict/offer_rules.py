@@ -44,12 +44,15 @@ def _names_of_harness(plan: Plan) -> set[str | None]:
 
 
 def _limit_faults(offer: Offer, plan: Plan) -> Iterator[str]:
-    limits = plan.limits
+    limits, offered, most = plan.limits, offer.model.offered, offer.max_reply_bytes
     if limits.calls > offer.max_calls:
         yield f"limits.calls may be {offer.max_calls} at most"
-    if limits.reply_bytes is None or limits.reply_bytes > offer.max_reply_bytes:
-        yield f"limits.reply_bytes may be {offer.max_reply_bytes} at most"
-    only_metrics = offer.model.offered and offer.model.offered.results == "metrics"
+    if limits.reply_bytes is None or limits.reply_bytes > most:
+        yield f"limits.reply_bytes may be {most} at most"
+    # An exploited server could fill a shared log with its weights.
+    elif offered and offered.log and limits.reply_bytes + limits.log_bytes > most:
+        yield f"limits.reply_bytes and log_bytes may be {most} at most together"
+    only_metrics = offered and offered.results == "metrics"
     if only_metrics and (bits := metric_bits(plan)) > offer.max_metric_bits:
         yield (
             f"the metrics can carry {bits} bits, and it allows {offer.max_metric_bits}; declare "

@@ -32,6 +32,10 @@ class Named:
     def limits(self, typed: Limits) -> Limits:
         """A limit that the plan leaves unset falls to the offer's."""
         most = {"calls": self.offer.max_calls, "reply_bytes": self.offer.max_reply_bytes}
+        if (offered := self.offer.model.offered) and offered.log:  # the log counts as replies
+            most["log_bytes"] = max(1024, min(typed.log_bytes, self.offer.max_reply_bytes // 2))
+            log = typed.log_bytes if "log_bytes" in typed.model_fields_set else most["log_bytes"]
+            most["reply_bytes"] = max(1, self.offer.max_reply_bytes - log)
         return typed.model_copy(
             update={name: most[name] for name in most.keys() - typed.model_fields_set}
         )

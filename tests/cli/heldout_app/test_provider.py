@@ -11,7 +11,8 @@ import tomli_w
 from evaluator_rig import HELD, User, World, running
 from heldout_app.home import creation
 from heldout_app.home.home import Home
-from heldout_control.interface import NotFound
+from heldout_control.interface import NotFound, RunStatus
+from heldout_control.service.evaluator_routes import _in_known_words
 from offer_rig import ANY_HOST, BUILTIN, MODEL
 from rig import SERVE, until
 
@@ -90,6 +91,14 @@ def test_a_first_client_is_sent_no_provider_and_no_offer(world, done):
     for path in ("/site", "/datasets"):
         asked = (auditor.ask(object, "GET", path, versions=n) for n in (0, 1))
         assert ['"provider"' in json.dumps(reply) for reply in asked] == [False, True]
+
+
+def test_a_first_client_is_sent_no_reason_that_it_lacks():
+    fields = dict.fromkeys(RunStatus.model_fields) | {"reason": "offer-spent", "detail": ""}
+    run = RunStatus.model_construct(**fields)
+    assert _in_known_words(run, versions=True).reason == "offer-spent"
+    first = _in_known_words(run, versions=False)
+    assert (first.reason, "the offer has used all" in first.detail) == ("key-refused", True)
 
 
 def test_a_provider_checks_every_run_of_their_offer(world, done, tmp_path):

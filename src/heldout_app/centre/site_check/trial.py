@@ -233,6 +233,8 @@ class _Run:
         seen = evidence.observed and gpus.in_words(self._plan, evidence.observed)
         had = f", with {seen}" if seen else ""
         unchecked = "" if self._trial.site_keys else "; the site's signature was not checked"
+        if self._trial.policy.operators:
+            unchecked += "; the policy's list of operators was not tested"
         return Outcome(self._level, "passed", f"{where} got its key and succeeded{had}{unchecked}")
 
     def _job_log(self, evidence: chain.Evidence) -> str:

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import get_args
 
-from heldout.formats.base import PLAN_VERSIONS
+from heldout.formats.base import PLAN_VERSIONS, Level
 from heldout.formats.plan import Allowance
 from heldout.formats.policy import Policy
 from heldout.formats.trust import Trust
@@ -79,7 +79,16 @@ class Prover:
         options = [*self.settings.options, *([f"--nodelist={node}"] if node else [])]
         settings = self.settings.model_copy(update={"options": options})
         listed = self.caller.trust.live().sites if self.caller.trust else []
-        needed = expected.allow_at("operator" if site.kind == "account" else "centre")
+        level: Level = "operator" if site.kind == "account" else "centre"
+        if (
+            (trust := self.caller.trust)
+            and trust.site(site.name)
+            and not trust.live().site(site.name)
+        ):
+            return Outcome(
+                level, "failed", f"this home's trust.toml revokes the key of {site.name}"
+            )
+        needed = expected.allow_at(level)
         return Trial(
             transport=self.transport,
             site=site.model_copy(update={"spool": policy.spool, "slurm": settings}),
