@@ -31,6 +31,9 @@ def test_it_scores_and_each_party_reads_only_their_own(anywhere):
     said = {name: verdict["offer"][name] for name in ("provider", "model", "release", "max_runs")}
     assert said == {"provider": "provider", "model": "vendor", "release": 1, "max_runs": 3}
     assert any("That the weights stayed secret from" in gap for gap in verdict["not_established"])
+    page = anywhere.folder / "report.html"
+    anywhere.heldout("report", ran.bundle, "--trust", anywhere.trust, "-o", page)
+    assert "sealed and offered by provider" in page.read_text()
     canaries = offered.weights_canary.encode(), offered.data_canary.encode()
     assert not any(canary in members(ran) + offered.file.read_bytes() for canary in canaries)
     opened = anywhere.open(ran.bundle)

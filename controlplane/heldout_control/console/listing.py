@@ -93,7 +93,9 @@ class Listing:
         self.view, self.owner = EvaluatorView(plane, owner), owner
         self._plane, self._db = plane, plane.ledger.db
         self._own = {"owner": owner} if owner else {}
-        self.is_provider = owner in [key.id for key in plane.trust().keys_of("provider")]
+        self.is_provider = bool(
+            self._db.one("SELECT 1 FROM offered_runs WHERE provider = ? LIMIT 1", owner)
+        )
 
     def run(self, number: int) -> Listed:
         status = self.view.status(number)  # refuses somebody else's

@@ -13,6 +13,7 @@ import psutil
 from heldout.encoding import size_in_words
 from heldout.errors import ReasonError
 from heldout_node import procfs
+from heldout_node.runner import cgroups
 from heldout_node.runner.processes import tree
 from heldout_node.spool_pipe import NotStored
 
@@ -31,6 +32,7 @@ class Watch:
         self.memory_limit: int | None = None
         self._memory = memory
         self._signalled = False
+        self._earlier_kills = cgroups.memory_kills()
         self._next_look = 0.0
         self._spool_seconds_left = _SPOOL_SECONDS
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -79,12 +81,16 @@ class Watch:
             self._next_look = time.monotonic() + _MEMORY_EVERY
 
     def blame(self, error: ReasonError) -> ReasonError:
-        """Return the real cause of `error`, which may be a signal or full node memory."""
+        """Return the real cause of `error`, which may be a signal or a lack of memory."""
         if self._signalled:
             return ReasonError("cancelled")
         space = os.statvfs(self._memory)
         if not space.f_bavail or not space.f_favail:
             return ReasonError("node-memory-full", error.detail)
+        if self.memory_limit and cgroups.memory_kills() > self._earlier_kills:
+            limit, files = size_in_words(self.memory_limit), size_in_words(self._files())
+            detail = f"the kernel ended a process at the limit of {limit}, of which {files} is "
+            return ReasonError("out-of-memory", f"{detail}images, inputs and other files")
         return error
 
     def _files(self) -> int:

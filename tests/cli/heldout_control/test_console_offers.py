@@ -28,12 +28,9 @@ def test_every_page_opens_and_shows_both_releases(home):
             reply = client.get(path)
             assert reply.status_code == 200, path
             pages[path] = html.unescape(reply.text)
-            waiting += re.findall(
-                r'href="(/console/(?!static)[^"?#]*(?<!bundle)(?<!report))"', reply.text
-            )
+            waiting += re.findall(r'href="(/console/(?!static)[^"?#]*(?<!bundle))"', reply.text)
     assert "The provider's broker released the model's key" in pages["/console/runs/1"]
     assert "Sealed to the provider" in pages["/console/runs/2/members/model-start.log"]
-    assert "sealed and offered by provider" in client.get("/console/runs/1/report").text
     assert sum("<h1>Offer " in page for page in pages.values()) == 2
     assert not any("weights-" in page for page in pages.values())
 

@@ -14,7 +14,7 @@ from heldout.formats.trust import TrustedKey
 from heldout_control.evaluator_view import EvaluatorView as LocalView
 from heldout_control.keys.broker import Broker
 from heldout_control.storage.file_store import upload
-from heldout_node.runner.run import KEY_SECONDS
+from heldout_node.runner.key_request import KEY_SECONDS
 from office import Office, changed
 from rig import Desk, until
 

@@ -43,6 +43,17 @@ def test_the_tightest_limit_on_memory_is_found(tmp_path, own, files, limit):
 
 
 @pytest.mark.parametrize(
+    ("own", "name"),
+    [("0::/job\n", "job/memory.events"), ("4:memory:/job\n", "memory/job/memory.oom_control")],
+)
+def test_the_kernels_kills_for_memory_are_counted(tmp_path, own, name):
+    write(tmp_path, {"own": own})
+    assert cgroups.memory_kills(tmp_path / "own", tmp_path) == 0
+    write(tmp_path, {name: "oom_kill_disable 1\noom_kill 2\n"})
+    assert cgroups.memory_kills(tmp_path / "own", tmp_path) == 2
+
+
+@pytest.mark.parametrize(
     ("command", "result"),
     [
         ([], None),
