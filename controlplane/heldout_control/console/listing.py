@@ -93,9 +93,6 @@ class Listing:
         self.view, self.owner = EvaluatorView(plane, owner), owner
         self._plane, self._db = plane, plane.ledger.db
         self._own = {"owner": owner} if owner else {}
-        self.is_provider = bool(
-            self._db.one("SELECT 1 FROM offered_runs WHERE provider = ? LIMIT 1", owner)
-        )
 
     def run(self, number: int) -> Listed:
         status = self.view.status(number)  # refuses somebody else's
@@ -118,11 +115,12 @@ class Listing:
         equal: dict[str, str | None] = {}
         terms = self._terms_of(dataset) if dataset else None
         offer = terms and isinstance(self._terms(terms), Offer)
+        provider = self._plane.runs.has_provider(self.owner)
         if terms:
             equal["offer" if offer else "terms"] = terms
         elif self.owner:
-            equal["provider" if self.is_provider else "owner"] = self.owner
-        table = "offered_runs JOIN runs USING (run)" if offer or self.is_provider else "runs"
+            equal["provider" if provider else "owner"] = self.owner
+        table = "offered_runs JOIN runs USING (run)" if offer or provider else "runs"
         if outcome:
             equal["outcome"] = None if outcome == "open" else outcome
         if name:

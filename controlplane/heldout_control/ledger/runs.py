@@ -49,9 +49,13 @@ class Runs:
             WHERE outcome IS NULL AND claim IS NOT NULL ORDER BY run"""
         return [number for (number,) in self._db.rows(query)]
 
+    def has_provider(self, owner: str | None) -> bool:
+        """Whether this key is the provider of any run."""
+        return bool(self._db.one("SELECT 1 FROM offered_runs WHERE provider = ? LIMIT 1", owner))
+
     def newest(self, owner: str | None, before: int | None, limit: int) -> list[Run]:
         whose = "runs WHERE owner = ?" if owner else "runs WHERE ? IS NULL"
-        if self._db.one("SELECT 1 FROM offered_runs WHERE provider = ? LIMIT 1", owner):
+        if self.has_provider(owner):
             whose = "offered_runs WHERE provider = ?"
         query = f"SELECT run FROM {whose} AND run < ? ORDER BY run DESC LIMIT ?"
         return [self.get(n) for (n,) in self._db.rows(query, owner, before or 2**53, limit)]

@@ -118,7 +118,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     needed = pages + sealed_model + sum(source.memory for source in pins.sources)
     _check_fit(home, plan.resources, needed)
     # An embedded home may have made the offer at another of its sites, such as the simulator.
-    if plan.offer and (own := home.path / "offers" / plan.offer.ciphertext).exists():
+    if offer and (own := dataset_checks.ciphertext_path(home, offer.offer)).exists():
         pins.sources.append(artifacts.kept(own))
     return Resolved(plan, terms.body, pins.sources, items, releases, offer)
 

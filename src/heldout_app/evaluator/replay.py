@@ -75,7 +75,7 @@ def _check_offer(home: Home, plan: Plan, sealed: SealedInput) -> None:
 def _files(plan: Plan) -> dict[str, str]:
     found = {"the empty dataset" if plan.public else "the sealed dataset": plan.ciphertext}
     for role, part in plan.parts().items():
-        if part is plan.model and plan.offer:
+        if part.sealed:
             continue
         found[f"the {role}'s image"] = part.image.digest
         found |= {f"the {role}'s input '{name}'": blob.digest for name, blob in part.inputs.items()}

@@ -61,14 +61,12 @@ def seal(
     dataset_checks.follow(home)
     if ours:
         dataset_checks.check_confirmed(home)
-    kind = (home.trust.site(home.site.name) or home.site).kind
-    # Data sealed for a real centre does not go to a lab unless its owner says so.
-    kinds = site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))
+    kind = home.site_kind
     chosen: dict[str, Any] = {
         "name": printable(output.stem, 200) or "dataset",
         # Below `centre`, the operator's account could read the data on the node.
         "min_level": min_level or ("centre" if ours else HIGHEST_LEVEL[kind]),
-        "site_kinds": list(dict.fromkeys(kinds)),  # with no repeats, no terms are too large to read
+        "site_kinds": admitted_kinds(home, site_kinds),
         "max_runs": max_runs,
         "allow": sorted(set(allow)),
         "key_holder": key_holder,
@@ -86,6 +84,13 @@ def seal(
         max_runs=max_runs,
         key_holder=key_holder,
     )
+
+
+def admitted_kinds(home: Home, chosen: Sequence[SiteKind]) -> list[SiteKind]:
+    """The kinds of site that new terms admit. With no repeats, no terms are too large to read."""
+    # What is sealed for a real centre does not go to a lab unless its owner says so.
+    usual = ("centre",) if home.site_kind == "centre" else get_args(SiteKind)
+    return list(dict.fromkeys(chosen or usual))
 
 
 def placeholder(home: Home) -> Path:

@@ -92,6 +92,11 @@ class Home:
             return self.site_view.site
         return config_files.load(Site, self.path / "site.toml", "site file")
 
+    @property
+    def site_kind(self) -> SiteKind:
+        """The site's kind by the trust file, or else by the site's own word."""
+        return (self.trust.site(self.site.name) or self.site).kind
+
     @cached_property
     def policy(self) -> Policy:
         if self.joined:

@@ -5,7 +5,7 @@ import re
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from heldout import archive, files, sealing, statements
 from heldout.config import config_files, offerfile, planfile
@@ -14,11 +14,12 @@ from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats import plan as formats
-from heldout.formats.base import HIGHEST_LEVEL, LEVELS, SiteKind
+from heldout.formats.base import HIGHEST_LEVEL, LEVELS
 from heldout.formats.offer import IMAGE, INPUTS, PROVIDER, START, Offer, Start
 from heldout.formats.trust import TrustedKey
 from heldout.verdict import programs
 from heldout_app.evaluator import artifacts, dataset_checks, plaintext_guard, plan_version
+from heldout_app.evaluator.sealing import admitted_kinds
 from heldout_app.home import creation
 from heldout_app.home.home import Home
 from heldout_app.locking import locked
@@ -126,15 +127,12 @@ def _within(folder: str, entries: list[archive.Entry]) -> list[archive.Entry]:
 
 
 def _terms(home: Home, typed: offerfile.Terms, folder: Path, report: Reporter) -> dict[str, Any]:
-    kind = (home.trust.site(home.site.name) or home.site).kind
-    # A model offered for a real centre does not go to a lab unless its owner says so.
-    kinds = typed.site_kinds or (["centre"] if kind == "centre" else get_args(SiteKind))
     copied = {"min_level", "sites", "approve", "max_runs", "max_calls", "max_reply_bytes"}
     return typed.model_dump(include={*copied, "max_metric_bits"}) | {
         "version": 2,
         "harnesses": [_harness(harness, folder, report) for harness in typed.harnesses],
         "signers": _evaluators(home, typed.evaluators),
-        "site_kinds": list(dict.fromkeys(kinds)),
+        "site_kinds": admitted_kinds(home, typed.site_kinds),
         "allow": sorted(set(typed.allow)),
         "broker": home.broker.id,
         "key_holder": PROVIDER,
@@ -233,8 +231,7 @@ def _sealed_model(
 
 
 def _warn(home: Home, made: Offer, size: int) -> None:
-    kind = (home.trust.site(home.site.name) or home.site).kind
-    if LEVELS.index(HIGHEST_LEVEL[kind]) < LEVELS.index(made.min_level):
+    if LEVELS.index(HIGHEST_LEVEL[home.site_kind]) < LEVELS.index(made.min_level):
         warn(f"the site {home.site.name} cannot reach level {made.min_level}, so it gets no key.")
     elif made.min_level != "centre":
         warn(
