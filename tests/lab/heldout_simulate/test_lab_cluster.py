@@ -52,7 +52,10 @@ def launcher(home, *command):
 
 
 def descendants(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    try:
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except (FileNotFoundError, ProcessLookupError):  # it ended after its parent listed it
+        return []
     return [found for child in children for found in (int(child), *descendants(child))]
 
 
