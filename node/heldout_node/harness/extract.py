@@ -70,7 +70,9 @@ def _choice(text: str, letters: str) -> str | None:
     if stated:
         last = max(stated, key=lambda match: match.end())
         letter = (last[1] or last[2]).upper()
-        hedged = _ALSO.match(text, last.end()) or _ends_a_list(text, last.start())
+        hedged = _ALSO.match(text, last.end(last.lastindex or 0)) or _ends_a_list(
+            text, last.start()
+        )
         return letter if letter in letters and not hedged else None
     listed = {match[1] for match in _LISTED.finditer(text)}
     if len(listed) == 1 and (first := _LISTED.match(text)) and not _ALSO.match(text, first.end()):

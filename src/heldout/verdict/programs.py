@@ -13,7 +13,7 @@ BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 # gives the new digest after a change: replace the unreleased one, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
     "relay": {"520315e0d0f3fd80d7b75fb64d57a0a64a4eba5dd0ce763da8cbbc7250f778ad": "unreleased"},
-    "harness": {"f347c59c7d3b374c1e4b66dae09dad581bb3009906d1445f290eae7b275977b6": "unreleased"},
+    "harness": {"c56b9e32581bd04aeefe6d97de108e5c4c4d09b8306a1700c631cbd68b10a09e": "unreleased"},
 }
 
 
