@@ -54,6 +54,11 @@ class Log:
         self._reader.join(timeout=5)
         return self.so_far()
 
+    def end(self) -> bytes:
+        """The whole lines that were written last, with nothing cut from between them."""
+        _, cut, rest = self.whole().rpartition(_CUT)
+        return rest.partition(b"\n")[2] if cut else rest
+
 
 def init_command(*, held: bool) -> list[str]:
     """A container's PID 1, to be followed by its program."""

@@ -7,8 +7,9 @@ from heldout import archive
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError, ReasonError
 from heldout.formats.plan import Limits, Metric
+from heldout_node.runner import printed_metric
 
-_METRICS_BYTES = 1 << 16
+_METRICS_BYTES = 1 << 18
 
 
 def collect(out: Path, limits: Limits) -> list[archive.Entry]:
@@ -21,8 +22,20 @@ def collect(out: Path, limits: Limits) -> list[archive.Entry]:
         raise ReasonError("output-invalid", str(error)) from None
 
 
-def read_metrics(out: list[archive.Entry], declared: dict[str, Metric]) -> dict[str, float]:
-    """Return the rounded values of metrics.json, which must hold exactly the declared metrics."""
+def read_metrics(
+    out: list[archive.Entry], declared: dict[str, Metric], printed: bytes = b""
+) -> dict[str, float]:
+    """Return the rounded metrics: those with a pattern from `printed`, the rest from the file."""
+    filed = {name for name, metric in declared.items() if not metric.pattern}
+    found = _from_file(out, filed) if filed else {}
+    found |= {
+        n: printed_metric.read(n, m.pattern, printed) for n, m in declared.items() if m.pattern
+    }
+    return {name: _rounded(name, found[name], metric) for name, metric in declared.items()}
+
+
+def _from_file(out: list[archive.Entry], declared: set[str]) -> dict[str, object]:
+    """The values of metrics.json, which must hold exactly these metrics."""
     file = next((e.path for e in out if e.name == "metrics.json" and not e.is_dir), None)
     if file is None:
         raise ReasonError("metrics-missing", "there is no /out/metrics.json")
@@ -34,11 +47,11 @@ def read_metrics(out: list[archive.Entry], declared: dict[str, Metric]) -> dict[
         raise ReasonError("metrics-invalid", str(error)) from None
     if not isinstance(found, dict):
         raise ReasonError("metrics-invalid", "not a JSON object")
-    if undeclared := found.keys() - declared.keys():
+    if undeclared := found.keys() - declared:
         raise ReasonError("metrics-undeclared", ", ".join(sorted(undeclared)))
-    if missing := declared.keys() - found.keys():
+    if missing := declared - found.keys():
         raise ReasonError("metrics-missing", ", ".join(sorted(missing)))
-    return {name: _rounded(name, found[name], metric) for name, metric in declared.items()}
+    return found
 
 
 def _rounded(name: str, value: object, metric: Metric) -> float:

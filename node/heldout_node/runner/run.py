@@ -337,7 +337,8 @@ class _Run:
 
     def _validated(self, plan: Plan, out: list[archive.Entry]) -> dict[str, float]:
         with self._execution.checking("metrics"):
-            metrics = outputs.read_metrics(out, plan.metrics)
+            printed = self._parts.containers["harness"].log.end() if self._parts else b""
+            metrics = outputs.read_metrics(out, plan.metrics, printed)
         outcomes = expectations.outcomes(plan.validation, out, metrics)
         self._execution.checks |= outcomes
         if faults := [f"{name}: {fault}" for name, fault in outcomes.items() if fault]:

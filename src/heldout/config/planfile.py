@@ -14,6 +14,7 @@ from heldout.formats.base import Format, Label, Positive, Version, Word
 from heldout.formats.offer import Offer
 from heldout.formats.plan import (
     MOST_INPUTS,
+    MOST_METRICS,
     PUBLIC_INPUT,
     Argument,
     Claim,
@@ -202,6 +203,20 @@ def _either_model(table: Any) -> Any:
     return (OfferedModel if offered else Model).model_validate(table)
 
 
+def _check_pattern(name: str, pattern: str | None, harness: Harness) -> None:
+    if pattern is None:
+        return
+    if harness.builtin:
+        raise ValueError(f"the built-in harness computes {name} itself; remove its pattern")
+    like = "like 'accuracy: (\\S+)' in single quotes"
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"the pattern of {name} is wrong ({error}); write it {like}") from None
+    if not groups:
+        raise ValueError(f"the pattern of {name} needs brackets around the number, {like}")
+
+
 class PlanFile(Format):
     version: Version = 1
     name: Label
@@ -210,7 +225,7 @@ class PlanFile(Format):
     dataset: Dataset | None = None
     model: Annotated[Model | OfferedModel | None, BeforeValidator(_either_model)] = None
     harness: Harness
-    metrics: dict[MetricName, Metric] = Field(default={}, max_length=100, validate_default=True)
+    metrics: dict[MetricName, Metric] = Field({}, max_length=MOST_METRICS, validate_default=True)
     limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Field(default_factory=Limits)
     resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Field(default_factory=Resources)
     ambient: dict[str, Any] = {}
@@ -252,6 +267,8 @@ class PlanFile(Format):
             raise ValueError(f"give harness.inputs.{PUBLIC_INPUT} as [dataset] public = ...")
         if sum(len(part.inputs) for part in self.parts()) >= MOST_INPUTS:
             raise ValueError(f"it has {MOST_INPUTS:,} inputs or more; put some into one folder")
+        for name, metric in self.metrics.items():
+            _check_pattern(name, metric.pattern, self.harness)
         check_evaluation(self.metrics, self.claims, self.validation.relations)
         self.builtin_settings()
         return self

@@ -38,7 +38,7 @@ Port = Annotated[int, Field(ge=1024, le=65535)]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", max_length=200)]
 Argument = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=32768)]
 Folder = Annotated[str, Field(pattern=r"^/[^\p{Cc}]*$", max_length=1000)]
-MetricName = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=64)]
+MetricName = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=100)]
 Bound = Annotated[float, Field(ge=-1e15, le=1e15)]
 Tolerance = Annotated[float, Field(ge=0, le=1e15)]
 Seconds = Annotated[int, Field(ge=1, le=30 * 86400)]
@@ -50,6 +50,7 @@ Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # 
 DATA: SealedName = "data"  # the name of the sealed input that the harness sees at /data
 MODEL: SealedName = "model"  # and of an offered model
 MOST_INPUTS = 1000  # so that the key request, which gives two digests of each, can be signed
+MOST_METRICS = 1000  # their names must fit into one variable of the harness's environment
 PUBLIC_INPUT = "data"  # the harness's input that a run without sealed data sees at /data
 
 
@@ -179,6 +180,8 @@ class Range(Format):
 class Metric(Range):
     decimals: Annotated[int, Field(ge=0, le=12)] = 4
     tolerance: Tolerance = 0
+    # Its first group's last match in the harness's output is the value, in place of metrics.json.
+    pattern: Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)] | None = None
 
 
 class Claim(Format):
@@ -260,7 +263,7 @@ class Plan(Statement):
     sealed: list[SealedInput]
     # Without a model the harness runs alone, and the relay's image runs only as the probe.
     containers: list[Annotated[Model | Relay | Harness, Field(discriminator="role")]]
-    metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=100)
+    metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=MOST_METRICS)
     limits: Limits
     resources: Resources
     ambient: dict[Variable, Argument] = {}  # for model and harness, beneath their own `env`

@@ -156,6 +156,13 @@ def _scoring(plan: Plan) -> Iterator[Caution]:
     if coarse := [name for name, m in plan.metrics.items() if m.decimals < _FEW_DECIMALS]:
         listed = ", ".join(f"{name} to {plan.metrics[name].decimals} decimals" for name in coarse)
         yield Caution("coarse-rounding", "coarsely rounded", f"the plan rounded {_quoted(listed)}.")
+    if read := [f"{name} by {m.pattern}" for name, m in plan.metrics.items() if m.pattern]:
+        yield Caution(
+            "metric-from-output",
+            "score read from printed output",
+            "the plan chose which printed number is the score, and anything that the harness "
+            f"prints could have supplied it. It read: {_quoted('; '.join(read))}",
+        )
     if plan.harness.network == "node" or plan.harness.allow:
         yield Caution(
             "harness-network",

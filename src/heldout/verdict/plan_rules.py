@@ -27,6 +27,8 @@ def faults(plan: Plan) -> Iterator[str]:
             yield f"no plan may set ambient.{name}, which is not a pinned variable"
         elif not value.isprintable():
             yield f"no plan may put a control character in ambient.{name}"
+    if BUILTIN_SETTINGS in plan.harness.env and any(m.pattern for m in plan.metrics.values()):
+        yield "no plan may read a metric of the built-in harness from its log"
     for role, part in plan.parts().items():
         for name in part.env:
             if is_reserved(name) and (role, name) != ("harness", BUILTIN_SETTINGS):

@@ -36,6 +36,8 @@ def check_readable(home: Home, plan: Plan) -> None:
     try:
         if plan.version == 1:
             convert.downgraded(plan)
+            if len(plan.metrics) > 100 or max(map(len, plan.metrics)) > 64:
+                raise convert.NeedsLaterVersion("a 101st metric, or a name of over 64 characters,")
     except convert.NeedsLaterVersion as error:
         raise InputError(
             f"{error.field} needs a plan of version {max(PLAN_VERSIONS)}, and the nodes of "

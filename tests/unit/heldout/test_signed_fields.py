@@ -322,6 +322,13 @@ VERSION_2 = {
         Shown("1 x NVIDIA H100", with_gpus()),
         Refused("gpus", plan("resources.gpus", 1)),
     ],
+    "plan.metrics.*.pattern": [
+        Shown("It read: accuracy by best (.*)", metric(pattern="best (.*)")),
+        Refused(
+            "plan-rules",
+            {"plan": metric(pattern="(.)")["plan"] | {"harness.env": {"HELDOUT_BUILTIN": "{}"}}},
+        ),
+    ],
     "plan.limits.reply_bytes": Shown("reply_bytes 1234", plan("limits.reply_bytes", 1234)),
     # test_offer_evidence.py changes these in a plan that has an offer.
     **{
