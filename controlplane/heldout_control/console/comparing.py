@@ -1,6 +1,6 @@
 """Words the comparison of two runs for a page. `heldout.comparison` finds what differs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 
 from heldout import comparison, statements
@@ -10,10 +10,10 @@ from heldout.formats.plan import Blob, Plan
 from heldout.formats.record import Summary
 from heldout.formats.trust import Trust
 from heldout.reasons import explain
+from heldout.scores import in_words, number
 from heldout.verdict import cautions, claims
 from heldout_control.console.diagram import known, reading
 from heldout_control.console.listing import Listed
-from heldout_control.console.plot import number
 from heldout_control.plane import ControlPlane
 
 # A fact that is a table gets one line for each entry, under the singular of its name.
@@ -55,7 +55,7 @@ def compare(plane: ControlPlane, trust: Trust, first: Listed, second: Listed) ->
     comparable = a.data == b.data
     scores = comparison.scores(first.status.metrics, second.status.metrics, [a.plan, b.plan])
     sections = {
-        "Scores": [_score(score, first, second, comparable) for score in scores],
+        "Scores": _scores(scores, first, second, comparable),
         "How it ended": _lines(a.ending, b.ending),
         "Where it ran": _lines(a.place, b.place),
         "Data": _lines(a.data, b.data),
@@ -115,6 +115,16 @@ def _text(value: object) -> str | None:
     return str(value)
 
 
+def _scores(scores: list[Score], first: Listed, second: Listed, comparable: bool) -> list[Line]:
+    a, b = (in_words(run.status.metrics) for run in (first, second))
+    lines = {score.name: _score(score, first, second, comparable) for score in scores}
+    return [
+        replace(line, first=a.get(name, line.first), second=b.get(name, line.second))
+        for name in a | b
+        for line in [lines[name]]
+    ]
+
+
 def _score(score: Score, first: Listed, second: Listed, comparable: bool) -> Line:
     a, b = (None if value is None else number(value) for value in (score.first, score.second))
     if not comparable:
@@ -153,7 +163,7 @@ def _observed(summary: Summary) -> Facts:
     if probes := summary.probes:
         facts["Probes refused"] = f"{sum(p.result == 'refused' for p in probes)} of {len(probes)}"
     if counts := summary.counts:
-        facts["Calls answered"] = f"{counts.answered} of {counts.sent}"
+        facts["Replies of any status"] = f"{counts.answered} of {counts.sent}"
     return facts
 
 

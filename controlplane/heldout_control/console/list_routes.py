@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from fastapi import Depends, Request
 from fastapi.responses import HTMLResponse
 
-from heldout import statements
+from heldout import scores, statements
 from heldout.errors import InputError
 from heldout.formats.base import Outcome, SiteKind
 from heldout_control.console import comparing, plot, rendering
@@ -44,7 +44,11 @@ At = Annotated[Cursor, Depends(_cursor)]
 
 
 def _page(request: Request, name: str, /, **context: Any) -> HTMLResponse:
-    shared = {"number": plot.number, "utc": lambda time: datetime.fromtimestamp(time, UTC)}
+    shared = {
+        "number": scores.number,
+        "in_words": scores.in_words,
+        "utc": lambda time: datetime.fromtimestamp(time, UTC),
+    }
     return rendering.page(request, f"lists/{name}.html", **shared, **context)
 
 
@@ -85,7 +89,8 @@ def dataset(
 ) -> HTMLResponse:
     """Show one dataset, with a page of its runs and a plot of one metric."""
     page, view = lists.runs(at, dataset=ciphertext), lists.view.dataset(ciphertext)
-    metrics = sorted({name for run in page.rows for name in run.status.metrics})
+    names = {name for run in page.rows for name in scores.in_words(run.status.metrics)}
+    metrics = list(dict.fromkeys([*sorted(scores.overall(names)), *sorted(names)]))
     # An older page may lack the metric that the link to it carried along.
     shown = metric if metric in metrics else next(iter(metrics), None)
     return _page(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
+from heldout.scores import interval, with_interval
 from heldout_control.console.listing import Listed
 
 TOP, BOTTOM, NO_SCORE = 16, 196, 232  # in pixels; runs without a score have a lane of their own
@@ -17,6 +18,7 @@ class Mark:
 
     run: Listed
     score: float | None
+    words: str  # the score with its interval
     x: float
     y: float
     labelled: bool
@@ -36,11 +38,6 @@ class Plot:
         return 12 + 8 * max([4, *(len(label) for label, _ in self.ticks)])
 
 
-def number(value: float) -> str:
-    """Format a score with every digit that the record has, and no exponent."""
-    return f"{Decimal(repr(value)).normalize():f}"
-
-
 def ticks_between(low: float, high: float) -> list[Decimal]:
     """Choose round values for a scale that encloses `low` and `high`."""
     least, most = Decimal(repr(low)), Decimal(repr(high))
@@ -58,7 +55,8 @@ def lay_out(runs: Sequence[Listed], metric: str | None) -> Plot:
 
     They are spaced evenly, and not by time, so that a burst of runs stays readable.
     """
-    values = [run.status.metrics.get(metric or "") for run in runs]
+    name = metric or ""
+    values = [run.status.metrics.get(name) for run in runs]
     scores = [value for value in values if value is not None]
     ticks = ticks_between(min(scores), max(scores)) if scores else []
 
@@ -72,6 +70,7 @@ def lay_out(runs: Sequence[Listed], metric: str | None) -> Plot:
         Mark(
             run=run,
             score=value,
+            words="" if value is None else with_interval(value, interval(run.status.metrics, name)),
             x=round(100 * (n + 0.5) / len(runs), 2),
             y=NO_SCORE if value is None else height(Decimal(repr(value))),
             labelled=n % every == every // 2,

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from heldout import scores
 from heldout.audit import History
 from heldout.verdict.clocks import utc
 from heldout.verdict.result import Verdict
@@ -34,7 +35,7 @@ def render(found: Verdict | History, source: Source) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["utc"] = utc
+    templates.filters.update(utc=utc, in_words=scores.in_words)
     style = templates.get_template("style.css").render()
     kind = "bundle" if isinstance(found, Verdict) else "history"
     page = templates.get_template(f"{kind if found.verified else 'unverified'}.html").render(

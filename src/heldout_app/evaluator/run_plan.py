@@ -27,6 +27,7 @@ from heldout_app.evaluator import (
     outbox,
     pin_plan,
     plan_version,
+    sealed_notes,
     wait_for_witnesses,
     waiting,
 )
@@ -54,6 +55,8 @@ class RunResult:
     cautions: list[Caution]
     claims: list[Finding]
     calls: dict[str, int] | None  # the relay's counts
+    error_replies: dict[str, int] | None  # by status; None if the sealed call log cannot be read
+    warnings: list[str]  # the harness's, from its sealed summary
     bundle: Path
 
     def to_json(self) -> dict[str, Any]:
@@ -151,6 +154,7 @@ def fetch(
     files.sync_folder(output.parent)
     _learn(home, verdict, read)
     assert verdict.outcome
+    notes = sealed_notes.read(home, output, read.digests.get(Member.RESULTS))
     return RunResult(
         run=number,
         outcome=verdict.outcome,
@@ -164,6 +168,8 @@ def fetch(
         cautions=verdict.cautions,
         claims=verdict.claims,
         calls=verdict.calls,
+        error_replies=notes.error_replies,
+        warnings=notes.warnings,
         bundle=output,
     )
 

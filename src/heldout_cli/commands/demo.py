@@ -51,7 +51,7 @@ def demo_command(output: Path | None, console: bool, default_terms: bool, as_jso
         click.echo(
             f"Sealed the held-out digits and ran the model on them at site {home.site.name}.\n"
         )
-        click.echo(verdict_text.summary(verdict))
+        click.echo(verdict_text.summary(verdict, result.error_replies))
         click.echo(see_caveats(result.bundle, home))
     if result.reason:
         click.echo(explain_failure(result), err=True)

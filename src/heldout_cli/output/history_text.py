@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from heldout import scores
 from heldout.audit import AuditedRun, DatasetHistory, History
 from heldout.formats.base import printable
 from heldout.verdict import cautions
@@ -66,9 +67,8 @@ def _dataset(dataset: DatasetHistory) -> Iterator[str]:
 
 
 def _row(run: AuditedRun) -> tuple[object, ...]:
-    metrics = ", ".join(line.strip() for line in text.metrics(run.metrics))
     # A table cuts a long cell, which would show another number.
-    result = run.reason or (metrics if len(metrics) <= 80 else "see --json for its metrics")
+    result = run.reason or scores.one_line(run.metrics, 80)
     site = f"{run.site} ({run.site_kind})" if run.site else None
     model, outcome = run.model and run.model[:12], run.outcome or "open"
     return run.position, run.run, run.name, model, outcome, run.level, site, run.release, result

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from heldout import scores
 from heldout.formats.base import printable
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding
@@ -40,11 +41,17 @@ def table_lines(
 
 
 def metrics(values: dict[str, float]) -> list[str]:
-    return [f"  {printable(name, 200)} = {value:.15g}" for name, value in values.items()]
+    return [
+        f"  {printable(name, 200)} = {words}" for name, words in scores.in_words(values).items()
+    ]
 
 
 def cautions(found: Sequence[Caution]) -> list[str]:
     return [wrapped(f"CAUTION: {caution.detail}", "  ") for caution in found]
+
+
+def warnings(said: Sequence[str]) -> list[str]:
+    return [wrapped(f"WARNING from the harness: {sentence}", "  ") for sentence in said]
 
 
 def wrapped(sentence: str, start: str) -> str:
@@ -61,7 +68,8 @@ def claims(findings: Sequence[Finding]) -> list[str]:
     ]
 
 
-def calls(counts: dict[str, int] | None) -> list[str]:
+def calls(counts: dict[str, int] | None, errors: dict[str, int] | None = None) -> list[str]:
+    """The signed counts take any status for an answer. `errors` are from the sealed call log."""
     if counts is None:
         return []
     trouble = [
@@ -69,7 +77,17 @@ def calls(counts: dict[str, int] | None) -> list[str]:
         for name in ("failed", "refused", "too_large", "over_budget")
         if counts[name]
     ]
-    return [f"  calls: {counts['sent']} sent, {counts['answered']} answered{''.join(trouble)}"]
+    if errors:
+        replies = f"{counts['answered'] - sum(errors.values())} answered, {error_replies(errors)}"
+    elif errors is None and counts["answered"]:
+        replies = f"{counts['answered']} got a reply (of any status)"
+    else:
+        replies = f"{counts['answered']} answered"
+    return [f"  calls: {counts['sent']} sent, {replies}{''.join(trouble)}"]
+
+
+def error_replies(errors: dict[str, int]) -> str:
+    return f"{sum(errors.values())} got an error status ({printable(', '.join(errors), 60)})"
 
 
 def logs(by_container: Mapping[str, str]) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from heldout import scores
 from heldout.formats.base import printable
 from heldout.verdict import cautions
 from heldout.verdict.result import Verdict
@@ -27,19 +28,19 @@ def brief(found: Verdict) -> str:
     if failed := first_failed(found.checks):
         return f"{headline(found)}: {failed.id}: {failed.detail}"
     where = f" at {found.site.name} (kind {found.site.kind})" if found.site else ""
-    said = found.reason or ", ".join(line.strip() for line in text.metrics(found.metrics))
+    said = found.reason or scores.one_line(found.metrics)
     said += "".join(f"; claim {printable(c.name)} {c.status}" for c in found.claims)
     said += f"; CAUTION: {cautions.labels(found.cautions)}" if found.cautions else ""
     public = ", on public data" if found.public else ""
     return f"{headline(found)}, level {found.level or 'none'}{where}{public}: {said}"
 
 
-def summary(found: Verdict) -> str:
+def summary(found: Verdict, error_replies: dict[str, int] | None = None) -> str:
     """How the run ended, its score with any cautions, and its level. Or why it does not verify."""
     if not found.verified:
         return "\n".join([f"{headline(found)}: {_why_not(found)}.", *checks(found.checks)])
     lines = [headline(found), *text.metrics(found.metrics), *text.cautions(found.cautions)]
-    lines += [*text.claims(found.claims), *text.calls(found.calls)]
+    lines += [*text.claims(found.claims), *text.calls(found.calls, error_replies)]
     if found.reason:
         lines.append(f"  reason: {found.reason}: {found.message}")
     if offer := found.offer:

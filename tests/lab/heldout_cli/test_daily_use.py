@@ -36,7 +36,7 @@ def test_the_guide_and_the_python_page_work_as_written(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Rehearsal: succeeded" in done.stdout
     assert "key releases used: 0 of 3" in done.stdout
-    assert "VERIFIED: run 1 succeeded\n  accuracy = 0.75\n" in done.stdout
+    assert "VERIFIED: run 1 succeeded\n  accuracy = 0.75 (95%: 0.3 to 0.95)\n" in done.stdout
     assert len((tmp_path / "results/out/items.jsonl").read_text().splitlines()) == 4
 
     subprocess.run(["rm", "-r", "data.sealed", "results"], cwd=tmp_path, check=True)
@@ -169,8 +169,8 @@ def test_gpus_go_to_slurm_which_has_none_in_the_lab(in_lab):
 
 def test_a_failed_run_says_which_log_to_read(simulated):
     ran = simulated.run(simulated.plan(harness_program="raise SystemExit('sealed words')"))
-    assert "heldout open" in ran.stderr
-    assert "logs/harness.log" in ran.stderr
+    assert f"`heldout logs {ran.result['run']}`" in ran.stderr
+    assert "sealed words" in simulated.heldout("logs", ran.result["run"]).stdout
     assert "sealed words" not in ran.stderr
     assert "sealed words" in (simulated.open(ran.bundle) / "logs/harness.log").read_text()
 

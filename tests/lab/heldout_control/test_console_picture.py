@@ -118,7 +118,7 @@ def test_a_real_run(office):
     assert said(p.isolation) == ("loopback only", "verified")
     assert said(p.probes) == ("4 of 4", "verified")
     assert [said(way) for way in p.ways_out] == [("blocked", "verified")] * 5
-    assert by_label(p.loopback.facts) == {"calls answered": ("1", "verified")}
+    assert by_label(p.loopback.facts) == {"replies of any status": ("1", "verified")}
     assert by_label(p.metrics) == {"accuracy": ("1", "verified")}
     assert by_label(p.centre)["Exit code"] == ("0:0", "logged")
     net = [by_label(part.facts)["Namespace"] for part in (p.harness, p.relay, p.model)]

@@ -40,12 +40,14 @@ def part(k: Known, role: Role) -> Part:
 
 def socket(k: Known) -> Link:
     """Draw the link from the harness to the relay, with the count of requests."""
-    return replace(_link(k, "Unix socket", _SOCKET_BREAKS), facts=(_count(k, "requests", "sent"),))
+    return replace(
+        _link(k, "Unix socket", _SOCKET_BREAKS), facts=(_count(k, "requests sent", "sent"),)
+    )
 
 
 def loopback(k: Known) -> Link:
     """Draw the link from the relay to the model, with the counts of calls."""
-    facts = [_count(k, "calls", "answered")]
+    facts = [_count(k, "replies of any status", "answered")]
     counts = k.e.run.body.counts if k.e.run else None
     for field, label in _UNANSWERED.items():
         if number := counts and getattr(counts, field):
@@ -168,8 +170,7 @@ def _link(k: Known, name: str, breaks: tuple[str, ...]) -> Link:
     return Link(name, "connected", event("released"))
 
 
-def _count(k: Known, what: str, field: str) -> Fact:
-    label = f"{what} {field}"
+def _count(k: Known, label: str, field: str) -> Fact:
     if k.e.run and k.e.run.body.counts:
         return Fact(label, f"{getattr(k.e.run.body.counts, field):,}", member(Member.RUN))
     if traffic := _traffic(k):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from heldout.formats.record import Member
 from heldout.reasons import explain
+from heldout.scores import in_words
 from heldout.verdict.result import Verdict
 from heldout_control.console.diagram import boundary, centre, control_plane, data_plane, timeline
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, Tone, event, member
@@ -58,7 +59,7 @@ class Picture:
 def draw(k: Known, console_host: str) -> Picture:
     """Turn what is known of a run into the contents of its page."""
     headline, tone, why = _headline(k)
-    scores = k.verdict.metrics if k.verdict else {}
+    scores = in_words(k.verdict.metrics) if k.verdict else {}
     return Picture(
         headline=headline,
         tone=tone,
@@ -87,7 +88,7 @@ def draw(k: Known, console_host: str) -> Picture:
         wipe=centre.wipe(k),
         hosts=centre.hosts(k, console_host),
         timeline=timeline.steps(k.run),
-        metrics=[Fact(name, f"{n:.15g}", member(Member.RUN)) for name, n in scores.items()],
+        metrics=[Fact(name, words, member(Member.RUN)) for name, words in scores.items()],
         verdict=k.verdict,
     )
 

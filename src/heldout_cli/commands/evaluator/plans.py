@@ -62,7 +62,8 @@ def rehearse_command(plan: Path, data: Path | None, output: Path | None) -> int:
     result = done.result
     lines = [f"Rehearsal: {result.outcome}. Nothing was recorded."]
     lines += [f"  reason: {result.reason}: {result.message}"] if result.reason else []
-    lines += [*text.metrics(result.metrics), *text.claims(result.claims), *text.calls(result.calls)]
+    lines += [*text.metrics(result.metrics), *text.warnings(result.warnings)]
+    lines += [*text.claims(result.claims), *text.calls(result.calls, result.error_replies)]
     lines += [f"  /out: {printable(', '.join(done.artifacts), 300)}"] if done.artifacts else []
     lines += ["  The simulator has no GPU, so the model ran without."] * done.without_gpus
     if done.offered:

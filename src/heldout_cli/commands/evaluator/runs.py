@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from heldout import bundle, statements
+from heldout import bundle, scores, statements
 from heldout.errors import InputError
-from heldout.formats.base import ROLES, printable
+from heldout.formats.base import printable
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout.reasons import explain
@@ -109,8 +109,11 @@ def list_command(limit: int, before: int | None, as_json: bool) -> None:
     if as_json:
         text.print_json({"runs": described})
         return
-    rows = [(run.run, run.name, run.dataset, waiting.words(run)) for run in runs]
-    heads = ("RUN", "PLAN", "DATASET", "STATE")
+    rows = [
+        (run.run, run.name, run.dataset, waiting.words(run), scores.one_line(run.metrics, 80))
+        for run in runs
+    ]
+    heads = ("RUN", "PLAN", "DATASET", "STATE", "SCORE")
     none = "There are no runs" + (
         " of your offers." if home.is_providers else ". See `heldout submit`."
     )
@@ -209,13 +212,16 @@ def report_run(result: run_plan.RunResult, as_json: bool) -> int:
     """Print how a run ended, and return the exit status."""
     if as_json:
         text.print_json(result.to_json())
+        for line in text.warnings(result.warnings):
+            click.echo(line, err=True)
     else:
         level = f", at level {result.level}" if result.level else ""
         lines = [f"Run {result.run}: {result.outcome}{level}", *text.metrics(result.metrics)]
+        lines += text.warnings(result.warnings)
         lines += [*text.cautions(result.cautions), *text.claims(result.claims)]
         if result.public:
             lines.append(f"  {text.PUBLIC}")
-        lines += [*text.calls(result.calls), f"  bundle: {result.bundle}"]
+        lines += [*text.calls(result.calls, result.error_replies), f"  bundle: {result.bundle}"]
         click.echo("\n".join([*lines, see_caveats(result.bundle, Home())]))
     if result.reason:
         click.echo(explain_failure(result), err=True)
@@ -238,11 +244,7 @@ def explain_failure(result: run_plan.RunResult) -> str:
     if log and result.reason in ("model-exited", "model-never-listened"):
         lines += ["The model's last words:", *(f"  {printable(line, 300)}" for line in log[-10:])]
     if result.outcome == "failed" and Member.RESULTS in members.digests:
-        command = f"heldout open {shlex.quote(str(result.bundle))} -o FOLDER"
-        part = next((r for r in ROLES if str(result.reason).startswith(r)), "runner")
-        lines.append(
-            f"The logs are sealed to you: run `{command}` and read FOLDER/logs/{part}.log."
-        )
+        lines.append(f"The logs are sealed to you. Read them with `heldout logs {result.run}`.")
     return "\n".join(lines)
 
 
