@@ -23,6 +23,8 @@ from heldout_app.auditor import bundle_checks as _auditor
 from heldout_app.evaluator import run_plan as _evaluator
 from heldout_app.evaluator import sealing as _sealer
 from heldout_app.evaluator import waiting as _waiting
+from heldout_app.evaluator.paired import runs as _paired
+from heldout_app.evaluator.paired.significance import Paired
 from heldout_app.evaluator.run_plan import RunResult
 from heldout_app.evaluator.sealing import Dataset
 from heldout_app.home import home as _home
@@ -38,10 +40,12 @@ __all__ = [
     "HeldoutError",
     "InputError",
     "Layer",
+    "Paired",
     "Program",
     "RunResult",
     "Site",
     "Verdict",
+    "compare_paired",
     "init",
     "open_results",
     "run",
@@ -119,6 +123,15 @@ def open_results(bundle: _Path, output: _Path, *, home: _Path | None = None) -> 
     """Verify a bundle and open its results into a new folder. Returns the harness's /out there."""
     _evaluator.open_results(_opened(home), Path(bundle), Path(output))
     return Path(output, "out")
+
+
+def compare_paired(
+    first: _Path, second: _Path, *, metric: str | None = None, home: _Path | None = None
+) -> Paired:
+    """Verify two bundles, and test the second's score minus the first's, item by item."""
+    opened = _opened(home)
+    trusts = {str(opened.path / "trust.toml"): opened.trust}
+    return _paired.compare(opened, _paired.opened(Path(first), Path(second), trusts), metric)
 
 
 def _opened(home: _Path | None) -> _home.Home:

@@ -26,6 +26,7 @@ class Run:
     plan: Plan  # if the gate refused it, only the operator vouches for it, and it has no score
     flat: FlatRun
     trust: str  # the file under which it verified
+    results: str | None  # the digest of its sealed results
 
     @property
     def trusted(self) -> str:
@@ -67,7 +68,8 @@ def opened(path: Path, trusts: Mapping[str, Trust]) -> Run:
             faults[name] = error
             continue
         plan = statements.unverified(Plan, checked.content[Member.PLAN])
-        return Run(path, verdict, plan, comparison.flatten(plan, checked), name)
+        flat, results = comparison.flatten(plan, checked), checked.digests.get(Member.RESULTS)
+        return Run(path, verdict, plan, flat, name, results)
     said = "".join(f"\n  {name}: {fault}" for name, fault in faults.items())
     raise EvidenceError(f"{path} verifies under none of the trust files:{said}")
 

@@ -96,6 +96,7 @@ def test_a_finished_sweep_is_ranked_again_for_nothing(desk, tmp_path):
     assert (status, events(desk)) == (0, before)
     assert "\n1     weak " in said
     assert "Student t" in said
+    assert "with no paired test" in said and "wrote no /out/items.jsonl" in " ".join(said.split())
 
 
 def test_a_dry_run_and_a_refused_sweep_spend_and_write_nothing(desk):

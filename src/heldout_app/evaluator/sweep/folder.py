@@ -18,6 +18,7 @@ from heldout.formats.base import Count, Digest, Format, Label, Version
 from heldout.formats.plan import MetricName, Plan
 from heldout.formats.trust import Trust
 from heldout.formats.v1 import convert
+from heldout.scores import interval
 from heldout_app.auditor import comparison
 from heldout_app.evaluator.sweep import ranking
 from heldout_app.evaluator.sweep.grid import MOST_RUNS
@@ -103,4 +104,8 @@ def standings(
     scores = {
         name: [r.verdict.metrics.get(metric) for r in group] for name, group in groups.items()
     }
-    return ranking.rank(scores, better)
+    intervals = {
+        name: [interval(r.verdict.metrics, metric) for r in group if r.verdict.metrics]
+        for name, group in groups.items()
+    }
+    return ranking.rank(scores, better, intervals)

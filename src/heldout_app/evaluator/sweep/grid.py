@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from heldout import scores
 from heldout.config import config_files, planfile
 from heldout.config.planfile import Seed
 from heldout.errors import InputError
@@ -135,9 +136,10 @@ def _merged(old: Any, new: Any) -> Any:
 
 
 def chosen_metric(given: str | None, declared: list[str], how: str) -> str:
-    if given is None and len(declared) == 1:
-        return declared[0]
+    overall = scores.overall(declared)
+    if given is None and len(overall) == 1:
+        return overall[0]
     if given is None or given not in declared:
         fault = f"{given!r} is not a declared metric" if given else "there are several metrics"
-        raise InputError(f"{fault}. With {how}, rank by one of {', '.join(declared)}.")
+        raise InputError(f"{fault}. With {how}, rank by one of {', '.join(overall)}.")
     return given

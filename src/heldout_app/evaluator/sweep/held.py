@@ -11,7 +11,7 @@ from heldout.verdict import cautions
 from heldout_app.auditor import comparison
 from heldout_app.evaluator.sweep import folder
 from heldout_app.evaluator.sweep.grid import chosen_metric
-from heldout_app.evaluator.sweep.ranking import METHOD, Better, Standing
+from heldout_app.evaluator.sweep.ranking import Better, Standing, method
 
 Groups = dict[str, list[comparison.Run]]
 
@@ -87,7 +87,7 @@ def _held(first: Groups, second: Groups, metric: str | None, better: Better) -> 
         held=not moved,
         metric=metric,
         better=better,
-        method=METHOD,
+        method=method(rankings[0] + rankings[1]),
         rankings=rankings,
         moved=moved,
         differences={name: comparison.differences(first[name], second[name]) for name in first},

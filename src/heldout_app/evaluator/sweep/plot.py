@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from heldout.formats.base import printable
-from heldout_app.evaluator.sweep.ranking import METHOD, Standing
+from heldout_app.evaluator.sweep.ranking import Standing, method
 from heldout_control.console.plot import ticks_between
 
 _ROW, _TOP, _SCALE, _LETTER = 36, 48, 480, 8  # in pixels
@@ -14,7 +14,7 @@ _INK, _GREY, _BLUE, _RED = "#1b1f24", "#6a737d", "#0b5cad", "#b3261e"
 def svg(title: str, ranking: Sequence[Standing]) -> bytes:
     labels = [f"{s.rank}. {s.variant}" if s.rank else s.variant for s in ranking]
     left, bottom = 32 + _LETTER * max(map(len, labels)), _TOP + _ROW * len(ranking)
-    width, height = max(left + _SCALE + 160, 32 + _LETTER * len(title)), bottom + 60
+    width, height = max(left + _SCALE + 160, 32 + _LETTER * len(title)), bottom + 78
     root = ElementTree.Element("svg", xmlns="http://www.w3.org/2000/svg", role="img")
     root.attrib |= {"width": str(width), "height": str(height), "fill": _INK}
     root.attrib |= {"viewBox": f"0 0 {width} {height}", "style": "font: 13px sans-serif"}
@@ -51,7 +51,8 @@ def svg(title: str, ranking: Sequence[Standing]) -> bytes:
             words = f"no score in {lost} of {len(row.scores)}"
             add("text", words, x=left + _SCALE + 16, y=y + 4, fill=_RED)
     barred = any(row.low is not None for row in ranking)
-    key = f"Bar: {METHOD}." if barred else "One seed gives no interval."
-    add("text", f"Small dots: runs. Large dot: mean. {key}", x=16, y=height - 14, fill=_GREY)
+    key = f"Bar: {method(ranking)}." if barred else "These runs give no interval."
+    add("text", "Small dots: runs. Large dot: mean.", x=16, y=height - 32, fill=_GREY)
+    add("text", key, x=16, y=height - 14, fill=_GREY)
     drawn: bytes = ElementTree.tostring(root, encoding="utf-8")
     return drawn

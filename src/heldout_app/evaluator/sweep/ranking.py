@@ -2,14 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from heldout import relations
+from heldout_app.evaluator.paired.distributions import t_quantile
+from heldout_app.evaluator.paired.significance import Difference
 
 Better = Literal["higher", "lower"]
-METHOD = "95% Student t interval of the mean over seeds"
+Interval = tuple[float, float]
+OVER_SEEDS = "95% Student t interval of the mean over seeds"
+OVER_ITEMS = "runs' own 95% interval over items, widened to Student t over seeds"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,36 +25,33 @@ class Standing:
     high: float | None
     scores: list[float | None]
     overlaps: list[str]
+    over_items: bool = False  # whether the interval covers the choice of items
+    against: str | None = None  # the variant above, with which this one was compared item by item
+    paired: Difference | None = None  # this variant minus that one
 
     @property
     def scored(self) -> list[float]:
         return [score for score in self.scores if score is not None]
 
 
-def t_quantile(freedom: int) -> float:
-    """The t within which 95% of Student's distribution lies, on both sides."""
-    low, high = 0.0, math.pi / 2
-    for _ in range(60):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _within(angle, freedom) < 0.95 else (low, angle)
-    return math.sqrt(freedom) * math.tan(low)
+def method(standings: Sequence[Standing]) -> str:
+    return OVER_ITEMS if any(s.over_items for s in standings) else OVER_SEEDS
 
 
-def _within(angle: float, freedom: int) -> float:
-    """P(|T| < sqrt(freedom) * tan(angle)), a finite series for whole degrees of freedom."""
-    odd, cosine = freedom % 2, math.cos(angle)
-    total, term = 0.0, cosine**odd
-    for power in range(odd, freedom - 1, 2):
-        total += term
-        term *= cosine**2 * (power + 1) / (power + 2)
-    total *= math.sin(angle)
-    return (angle + total) * 2 / math.pi if odd else total
+def rank(
+    scores: Mapping[str, Sequence[float | None]],
+    better: Better,
+    intervals: Mapping[str, Sequence[Interval | None]] | None = None,
+) -> list[Standing]:
+    """Best first, then those with no place. Equal means share a place.
 
-
-def rank(scores: Mapping[str, Sequence[float | None]], better: Better) -> list[Standing]:
-    """Best first, then those with no place. Equal means share a place."""
+    `intervals` are those over items, one for each run that has a score.
+    """
     sign = 1 if better == "lower" else -1
-    rows = [_standing(variant, list(values)) for variant, values in scores.items()]
+    rows = [
+        _standing(name, list(each), (intervals or {}).get(name, []))
+        for name, each in scores.items()
+    ]
     keys = {r.variant: sign * r.mean for r in rows if r.mean is not None and None not in r.scores}
     placed = sorted((r for r in rows if r.variant in keys), key=lambda r: keys[r.variant])
     return [
@@ -63,7 +64,24 @@ def rank(scores: Mapping[str, Sequence[float | None]], better: Better) -> list[S
     ] + [row for row in rows if row.variant not in keys]
 
 
-def _standing(variant: str, scores: list[float | None]) -> Standing:
+def tie(standings: Sequence[Standing], test: Callable[[str, str], Difference]) -> list[Standing]:
+    """Going down, a variant shares the last place opened unless `test` puts it behind its leader.
+
+    Testing only against that leader keeps the places in the order of the means.
+    """
+    found = list(standings)
+    leader = found[0]
+    for place, row in enumerate(standings[1:], 1):
+        if row.rank is not None:
+            paired = test(leader.variant, row.variant)
+            found[place] = replace(row, against=leader.variant, paired=paired)
+            if paired.significant and row.mean != leader.mean:
+                leader = replace(row, rank=place + 1)
+            found[place] = replace(found[place], rank=leader.rank)
+    return found
+
+
+def _standing(variant: str, scores: list[float | None], own: Sequence[Interval | None]) -> Standing:
     # As decimals, so that 0.1 and 0.2 tie with 0.15 and 0.15.
     exact = [relations.exact(score) for score in scores if score is not None]
     mean = float(statistics.mean(exact)) if exact else None
@@ -71,8 +89,25 @@ def _standing(variant: str, scores: list[float | None]) -> Standing:
     if mean is not None and len(exact) > 1:
         half = t_quantile(len(exact) - 1) * math.sqrt(statistics.variance(exact) / len(exact))
         low, high = mean - half, mean + half
+    ends = [interval for interval in own if interval]
+    over_items = bool(ends) and len(ends) == len(exact)
+    if over_items:
+        # Every seed meets the same items, so more seeds do not narrow this interval.
+        lows, highs = zip(*ends, strict=True)
+        least, most = (float(statistics.mean(map(relations.exact, e))) for e in (lows, highs))
+        low = least if low is None else min(low, least)
+        high = most if high is None else max(high, most)
+    elif low == high:  # equal scores say nothing of how far they could be off
+        low = high = None
     return Standing(
-        rank=None, variant=variant, mean=mean, low=low, high=high, scores=scores, overlaps=[]
+        rank=None,
+        variant=variant,
+        mean=mean,
+        low=low,
+        high=high,
+        scores=scores,
+        overlaps=[],
+        over_items=over_items,
     )
 
 

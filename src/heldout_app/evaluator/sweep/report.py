@@ -1,17 +1,23 @@
 """A finished sweep as JSON, CSV and SVG, all from one object."""
 
 import csv
+import functools
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from heldout import files
+from heldout.errors import InputError
 from heldout.verdict import cautions
 from heldout_app.auditor import comparison
+from heldout_app.evaluator import sealed_notes
+from heldout_app.evaluator.paired import items
+from heldout_app.evaluator.paired.runs import difference
 from heldout_app.evaluator.sweep import folder, plot
-from heldout_app.evaluator.sweep.ranking import METHOD, Better, Standing
+from heldout_app.evaluator.sweep.ranking import Better, Standing, method, tie
+from heldout_app.home.home import Home
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Row:
     bundle: str
     metrics: dict[str, float]
     cautions: str  # their labels
+    error_replies: dict[str, int] | None  # by status
+    warnings: list[str]  # the harness's
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Result:
     method: str
     ranking: list[Standing]
     runs: list[Row]
+    unpaired: str | None  # why the ranks follow the means alone, without the paired test
 
     @property
     def failed(self) -> list[Row]:
@@ -45,10 +54,10 @@ class Result:
         return asdict(self)
 
 
-def result(listed: folder.Listing, runs: Sequence[comparison.Run]) -> Result:
+def result(home: Home, listed: folder.Listing, runs: Sequence[comparison.Run]) -> Result:
     rows = []
     for cell, run in zip(listed.cells, runs, strict=True):
-        v = run.verdict
+        v, notes = run.verdict, sealed_notes.read(home, run.path, run.results)
         rows.append(
             Row(
                 cell.variant,
@@ -61,10 +70,27 @@ def result(listed: folder.Listing, runs: Sequence[comparison.Run]) -> Result:
                 run.path.name,
                 v.metrics,
                 cautions.labels(v.cautions),
+                notes.error_replies,
+                notes.warnings,
             )
         )
-    ranking = folder.standings(folder.by_variant(listed, runs), listed.metric, listed.better)
-    return Result(listed.name, listed.metric, listed.better, METHOD, ranking, rows)
+    groups, metric = folder.by_variant(listed, runs), listed.metric
+    ranking, unpaired = folder.standings(groups, metric, listed.better), None
+    try:
+        ranking = _with_ties(home, groups, metric, ranking)
+    except InputError as error:
+        unpaired = str(error)
+    return Result(listed.name, metric, listed.better, method(ranking), ranking, rows, unpaired)
+
+
+def _with_ties(
+    home: Home, groups: Mapping[str, Sequence[comparison.Run]], metric: str, ranking: list[Standing]
+) -> list[Standing]:
+    @functools.lru_cache(maxsize=2)  # a place's leader, and the variant that is compared with it
+    def read(variant: str) -> list[items.Items]:
+        return [items.read(home, run, metric) for run in groups[variant]]
+
+    return tie(ranking, lambda first, second: difference(read(first), read(second)))
 
 
 def write(found: Result, output: Path) -> None:
@@ -80,11 +106,24 @@ def write(found: Result, output: Path) -> None:
     )
     _csv(
         output / "ranking.csv",
-        ["rank", "variant", "metric", "mean", "low", "high", "scored", "runs", "overlaps"],
+        [
+            "rank",
+            "variant",
+            "metric",
+            "mean",
+            "low",
+            "high",
+            "scored",
+            "runs",
+            "overlaps",
+            "against",
+            "p",
+        ],
         (
             [
                 *(s.rank, s.variant, found.metric, s.mean, s.low, s.high),
                 *(len(s.scored), len(s.scores), "; ".join(s.overlaps)),
+                *(s.against, s.paired and s.paired.p),
             ]
             for s in found.ranking
         ),

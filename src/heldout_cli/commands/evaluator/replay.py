@@ -1,16 +1,15 @@
 """The commands for running a plan again, and for comparing two runs."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import click
 
-from heldout.formats.base import printable
+from heldout.formats.trust import Trust
 from heldout_app import output_paths
 from heldout_app.auditor import bundle_checks, comparison
 from heldout_cli.commands import PATH, json_option
-from heldout_cli.output import sweep_text, text
+from heldout_cli.output import comparison_text, sweep_text, text
 
 
 @click.command("replay")
@@ -43,8 +42,13 @@ def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
     type=PATH,
     help="A trust file. Repeat it for runs from several homes.  [default: the home's]",
 )
+@click.option("--paired", is_flag=True, help="Test SECOND minus FIRST, item by item.")
 @click.option("--ranking", is_flag=True, help="Take two lists of bundles: A1 A2... B1 B2...")
-@click.option("--metric", help="The metric to rank by.  [default: the sweep's, or the only one]")
+@click.option(
+    "--metric",
+    help="The metric to rank by or to test.  [default: the sweep's, or the only one; "
+    "with --paired, accuracy or else the first]",
+)
 @click.option(
     "--better",
     type=click.Choice(["higher", "lower"]),
@@ -54,6 +58,7 @@ def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
 def compare_command(
     paths: tuple[Path, ...],
     trust: tuple[Path, ...],
+    paired: bool,
     ranking: bool,
     metric: str | None,
     better: Literal["higher", "lower"] | None,
@@ -61,60 +66,53 @@ def compare_command(
 ) -> int:
     """Verify two runs on one dataset. Status 0 if their metrics agree, and 3 if not.
 
+    With --paired, test whether one model is better than the other on the same items. That reads
+    the sealed results, so it needs the evaluator's home. The status is 0 whatever the test finds.
+
     Given two folders from `heldout sweep`, or --ranking, status 0 means that the ranking held.
     """
     sweeps = len(paths) == 2 and any(path.is_dir() for path in paths)
     if len(paths) % 2 or (len(paths) > 2 and not ranking):
         raise click.UsageError("Name two bundles, two sweeps, or --ranking and two equal lists.")
-    if (metric or better) and not (sweeps or ranking):
-        raise click.UsageError("--metric and --better are for two sweeps, or for --ranking.")
+    if paired and (sweeps or ranking or better):
+        raise click.UsageError("--paired takes two bundles, and neither --ranking nor --better.")
+    if (metric or better) and not (sweeps or ranking or paired):
+        raise click.UsageError(
+            "--metric and --better are for two sweeps, or for --ranking. --paired takes --metric."
+        )
     if not trust:
         from heldout_app.home.home import Home
 
         trust = (Home().path / "trust.toml",)
     trusts = {str(path): bundle_checks.read_trust(path) for path in trust}
+    if paired:
+        _compare_items(paths, trusts, metric, as_json)
+        return 0
     if sweeps or ranking:
         from heldout_app.evaluator.sweep import held
 
         order = (held.of_sweeps if sweeps else held.of_bundles)(paths, trusts, metric, better)
-        good, result, lines = order.held, order.to_json(), sweep_text.held_lines(order)
+        good, result = order.held, order.to_json()
+        lines = [*sweep_text.held_lines(order), comparison_text.REPLAY_LIMITS]
     else:
         found = comparison.compare(paths[0], paths[1], trusts)
-        good, result, lines = found.agree, found.to_json(), _lines(found)
+        good, result, lines = found.agree, found.to_json(), list(comparison_text.lines(found))
     if as_json:
         text.print_json(result)
     else:
-        limits = "The kernel was the host's, not the image's. Reproduced does not mean correct."
-        click.echo("\n".join([*lines, limits]))
+        click.echo("\n".join(lines))
     return 0 if good else 3
 
 
-def _lines(found: comparison.Comparison) -> Iterator[str]:
-    first, second = found.runs
-    if found.one_run:
-        yield f"Both bundles are of ONE run, number {first}, so nothing was reproduced."
+def _compare_items(
+    paths: tuple[Path, ...], trusts: dict[str, Trust], metric: str | None, as_json: bool
+) -> None:
+    from heldout_app.evaluator.paired import runs
+    from heldout_app.home.home import Home
+
+    opened = runs.opened(paths[0], paths[1], trusts)
+    found = runs.compare(Home(), opened, metric)
+    if as_json:
+        text.print_json(found.to_json())
     else:
-        yield f"Runs {first} and {second} {'agree' if found.agree else 'DO NOT agree'}."
-    if found.public:
-        yield f"  {text.PUBLIC}"
-    for run, outcome, trusted in zip(found.runs, found.outcomes, found.trusted, strict=True):
-        yield f"  Run {run} verified {trusted}."
-        if outcome != "succeeded":
-            yield f"  Run {run} has no metrics: its outcome is {outcome}."
-    cpu = "another CPU" if "CPU" in found.differences["environment"] else "the same kind of CPU"
-    for score in found.metrics:
-        values = " and ".join(
-            "none" if v is None else f"{v:.15g}" for v in (score.first, score.second)
-        )
-        words = "within" if score.agrees else f"outside, on {cpu}"
-        words = "missing" if None in (score.first, score.second) else words
-        yield f"  {printable(score.name)}: {values}, tolerance {score.tolerance:g}: {words}"
-    for run, cautions in zip(found.runs, found.cautions, strict=True):
-        if cautions:
-            yield from (f"The cautions for run {run}:", *text.cautions(cautions))
-    for run, claims in zip(found.runs, found.claims, strict=True):
-        if claims:
-            yield from (f"The claims that run {run} signed:", *text.claims(claims))
-    yield "What differed:"
-    for layer, names in found.differences.items():
-        yield f"  {layer}: {printable(', '.join(names)) or 'nothing that the bundles record'}"
+        click.echo("\n".join(comparison_text.paired_lines(found, opened)))

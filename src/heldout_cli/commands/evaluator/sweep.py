@@ -20,6 +20,7 @@ from heldout_cli.output import progress, sweep_text, text
 def sweep_command(file: Path, output: Path, dry_run: bool, as_json: bool) -> int:
     """Run several models, parameters or seeds of one plan, and rank them.
 
+    Variants share a rank unless a paired test on their items tells them apart.
     Each is a run of its own, and spends a key release. FILE is TOML:
 
     \b
@@ -37,9 +38,9 @@ def sweep_command(file: Path, output: Path, dry_run: bool, as_json: bool) -> int
     from heldout_app.evaluator.sweep import grid, report, running
     from heldout_app.home.home import Home
 
-    sweep_file = grid.Grid(file)
+    sweep_file, home = grid.Grid(file), Home()
     with progress.shown() as say:
-        sweep = running.Sweep(Home(), sweep_file, output, say)
+        sweep = running.Sweep(home, sweep_file, output, say)
     cost = (
         f"Runs: {len(sweep.listed.cells)}, of which {sweep.done} are done. "
         f"Key releases to spend: {sweep.releases}; used: {sweep.used} of "
@@ -60,7 +61,7 @@ def sweep_command(file: Path, output: Path, dry_run: bool, as_json: bool) -> int
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress.shown() as say:
-            found = report.result(sweep.listed, sweep.run(say))
+            found = report.result(home, sweep.listed, sweep.run(say))
     except KeyboardInterrupt:
         warn("stopped. Give the same command again: it goes on, and repeats no run.")
         raise

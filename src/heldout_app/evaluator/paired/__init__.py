@@ -1,0 +1,1 @@
+"""The paired test: whether one model is better than another on the same items."""
