@@ -46,6 +46,19 @@ def metrics(values: dict[str, float]) -> list[str]:
     ]
 
 
+def run_scores(headline: str, values: dict[str, float]) -> list[str]:
+    """A run's first line with its intervals, then the bare `NAME = VALUE` that scripts parse."""
+    shown, bare = scores.in_words(values), {}
+    for name in (overall := scores.overall(values)):
+        bare |= {n: values[n] for n in (name, f"{name}_low", f"{name}_high") if n in values}
+    said = [f"{printable(n, 200)} {shown[n]}" for n in overall if scores.interval(values, n)]
+    return [
+        headline + (f", with {', '.join(said)}" if said else ""),
+        *(f"  {printable(name, 200)} = {value:.15g}" for name, value in bare.items()),
+        *metrics({name: value for name, value in values.items() if name not in bare}),
+    ]
+
+
 def cautions(found: Sequence[Caution]) -> list[str]:
     return [wrapped(f"CAUTION: {caution.detail}", "  ") for caution in found]
 

@@ -17,6 +17,7 @@ from heldout_app.evaluator.paired import items, runs
 from heldout_app.home import home
 from heldout_cli import api
 from heldout_cli.main import cli
+from heldout_cli.output import text
 from rig import ANY_HOST, CLIENT, Desk
 
 # It is right about the first RIGHT items. Of the others, the last gets status 400.
@@ -131,8 +132,19 @@ def test_the_interval_is_shown_wherever_the_score_is(desk, tmp_path):
         assert "0.5 (95%: 0.3 to 0.7)" in said and "accuracy_low =" not in said
 
 
+def test_a_run_leads_with_its_intervals_and_keeps_the_lines_that_scripts_parse():
+    ends = {"": 0.875, "_high": 0.9776, "_low": 0.5291}
+    signed = {name + end: value for name in ("a/x", "a") for end, value in ends.items()}
+    assert text.run_scores("Run 1", signed) == [
+        "Run 1, with a 0.875 (95%: 0.53 to 0.98)",
+        *("  a = 0.875", "  a_low = 0.5291", "  a_high = 0.9776"),
+        "  a/x = 0.875 (95%: 0.53 to 0.98)",
+    ]
+
+
 def test_an_error_status_is_not_called_answered(desk, tmp_path):
     said = heldout(desk, "fetch", 1, "--bundle", tmp_path / "a.zip")[1]
+    assert "with accuracy 0.5 (95%: 0.3 to 0.7), " in said and "\n  accuracy = 0.5\n" in said
     assert "calls: 20 sent, 19 answered, 1 got an error status (400)\n" in said
     said = heldout(desk, "verify", desk.ten, "--trust", desk.trust)[1]
     assert "calls: 20 sent, 20 got a reply (of any status)\n" in said
@@ -174,8 +186,8 @@ def parsed(run, lines):
     """As if another harness had written these lines, and had signed an accuracy of 0.5."""
     parts = [part.model_copy(update={"env": {}}) for part in run.plan.containers]
     run = replace(run, plan=run.plan.model_copy(update={"containers": parts}))
-    text = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
-    return items.parse(run, "accuracy", text.encode())
+    data = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines)
+    return items.parse(run, "accuracy", data.encode())
 
 
 HALF = [{"task": "t", "id": n, "label": "x", "correct": n < 2} for n in range(4)]

@@ -111,20 +111,29 @@ def test_resampling_agrees_with_scipys_within_its_own_noise(seed):
     assert (found.low, found.high) == pytest.approx(tuple(ends), abs=0.03)
     test = stats.permutation_test((gaps,), np.mean, permutation_type="samples", rng=seed)
     assert found.p == pytest.approx(test.pvalue, abs=0.04)
-    own = stats.bootstrap((second,), np.mean, method="percentile", rng=seed).confidence_interval
-    assert metrics._bootstrap(fmean, second)[1:] == pytest.approx(tuple(own), abs=0.2)
+
+
+def test_the_harness_gives_the_percentile_bootstrap():
+    """One end is off by about 0.09 standard errors by chance, and a 90% interval's by 0.31."""
+    offsets = []
+    for seed in range(20):
+        sample = np.random.default_rng(seed).normal(size=40)
+        theirs = stats.bootstrap((sample,), np.mean, method="percentile", rng=seed)
+        ours = metrics._bootstrap(fmean, sample.tolist())[1:]
+        offsets.append(np.subtract(ours, theirs.confidence_interval) / theirs.standard_error)
+    assert np.mean(offsets, axis=0) == pytest.approx([0, 0], abs=0.07)
 
 
 @seeded
 @given(st.lists(numbers, min_size=2, max_size=9, unique=True))
 def test_a_sweeps_interval_over_seeds_is_students_and_widens_that_over_items(scores):
     expected = tuple(stats.ttest_1samp(scores, 0).confidence_interval())
-    for own in ([], [(score, score) for score in scores]):
+    for own in ([], [(score - 1e-4, score + 1e-4) for score in scores]):
         [found] = ranking.rank({"a": scores}, "higher", {"a": own})
         assert (found.low, found.high) == pytest.approx(expected, abs=1e-8)
 
 
 def test_equal_scores_never_get_an_interval_of_no_width():
-    own = {"a": [(0.3, 0.7)] * 3, "b": [None] * 3}
-    found = ranking.rank({"a": [0.5] * 3, "b": [0.4] * 3}, "higher", own)
-    assert [(s.low, s.high) for s in found] == [(0.3, 0.7), (None, None)]
+    own = {"a": [(0.3, 0.7)] * 3, "b": [None] * 3, "c": [(0.0, 0.0)]}
+    found = ranking.rank({"a": [0.5] * 3, "b": [0.4] * 3, "c": [0.0]}, "higher", own)
+    assert [(s.low, s.high) for s in found] == [(0.3, 0.7), (None, None), (None, None)]

@@ -89,8 +89,9 @@ def _standing(variant: str, scores: list[float | None], own: Sequence[Interval |
     if mean is not None and len(exact) > 1:
         half = t_quantile(len(exact) - 1) * math.sqrt(statistics.variance(exact) / len(exact))
         low, high = mean - half, mean + half
-    ends = [interval for interval in own if interval]
-    over_items = bool(ends) and len(ends) == len(exact)
+    # A bootstrap over items that all score alike has no width, and so says nothing.
+    ends = [interval for interval in own if interval and interval[0] < interval[1]]
+    over_items = bool(ends) and None not in own
     if over_items:
         # Every seed meets the same items, so more seeds do not narrow this interval.
         lows, highs = zip(*ends, strict=True)

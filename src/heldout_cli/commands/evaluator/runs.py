@@ -216,7 +216,7 @@ def report_run(result: run_plan.RunResult, as_json: bool) -> int:
             click.echo(line, err=True)
     else:
         level = f", at level {result.level}" if result.level else ""
-        lines = [f"Run {result.run}: {result.outcome}{level}", *text.metrics(result.metrics)]
+        lines = text.run_scores(f"Run {result.run}: {result.outcome}{level}", result.metrics)
         lines += text.warnings(result.warnings)
         lines += [*text.cautions(result.cautions), *text.claims(result.claims)]
         if result.public:
