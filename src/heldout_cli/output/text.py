@@ -48,7 +48,8 @@ def metrics(values: dict[str, float]) -> list[str]:
 
 def run_scores(headline: str, values: dict[str, float]) -> list[str]:
     """A run's first line with its intervals, then the bare `NAME = VALUE` that scripts parse."""
-    shown, bare = scores.in_words(values), {}
+    shown = scores.in_words(values)
+    bare: dict[str, float] = {}
     for name in (overall := scores.overall(values)):
         bare |= {n: values[n] for n in (name, f"{name}_low", f"{name}_high") if n in values}
     said = [f"{printable(n, 200)} {shown[n]}" for n in overall if scores.interval(values, n)]
