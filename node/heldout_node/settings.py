@@ -13,7 +13,8 @@ CONFIG = Path("/etc/heldout")
 STATE = Path("/run/heldout")
 IDLE_SECONDS = "idle-seconds"  # in CONFIG: how long a job can hold the node with no step
 BASE_IMAGE = "base.sif"  # in an install: the root on which relay and built-in harness run
-PART_UIDS = 3
+PART_UIDS = 3  # the fewest subordinate uids that will do
+_MOST_UIDS = 64  # enough for a plan with the most services and sandboxes
 
 
 @dataclass(frozen=True)
@@ -24,28 +25,29 @@ class Accounts:
     gid: int
     first_uid: int | None
     first_gid: int | None
+    subordinate_uids: int = _MOST_UIDS
 
     @classmethod
     def of(cls, uid: int) -> "Accounts":
         """Look up an account's group and subordinate ids."""
         user = pwd.getpwuid(uid)
-        first_uid, first_gid = (_first_id(f"/etc/sub{k}id", user.pw_name, uid) for k in "ug")
-        if first_uid is None or first_gid is None:
-            first_uid = first_gid = None
-        return cls(uid, user.pw_gid, first_uid, first_gid)
+        uids, gids = (_range(f"/etc/sub{k}id", user.pw_name, uid) for k in "ug")
+        if uids is None or gids is None:
+            return cls(uid, user.pw_gid, None, None)
+        return cls(uid, user.pw_gid, uids.start, gids.start, min(len(uids), _MOST_UIDS))
 
     @property
     def uids(self) -> set[int]:
         """Every uid that a run's processes can have."""
         first = self.first_uid
-        return {self.uid, *(range(first, first + PART_UIDS) if first else ())}
+        return {self.uid, *(range(first, first + self.subordinate_uids) if first else ())}
 
 
-def _first_id(path: str, name: str, uid: int) -> int | None:
+def _range(path: str, name: str, uid: int) -> range | None:
     lines = Path(path).read_text().split() if Path(path).exists() else []
     for owner, first, count in (line.split(":") for line in lines if line.count(":") == 2):
         if owner in (name, str(uid)) and int(count) >= PART_UIDS:
-            return int(first)
+            return range(int(first), int(first) + int(count))
     return None
 
 

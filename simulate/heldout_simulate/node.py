@@ -73,7 +73,7 @@ def _note_ending(ending: bytes) -> None:
 
 
 def _become_root() -> Accounts:
-    """With three more uids where this account can have them, and otherwise with none."""
+    """With more uids where this account can have them, and otherwise with none."""
     if os.geteuid() == 0:
         everyone = Path("/proc/self/uid_map").read_text().split() == ["0", "0", "4294967295"]
         first = _ROOTS_FIRST_UID if everyone else None

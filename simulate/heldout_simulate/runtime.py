@@ -88,7 +88,7 @@ class Namespaces(ProcessRuntime):
             raise ReasonError("image-unusable", result.stderr[-300:].decode(errors="replace"))
 
     def command(self, sandbox: Sandbox, init: list[str]) -> tuple[list[str], dict[str, str]]:
-        image = sandbox.folder / "image"
+        image = sandbox.image
         if sandbox.kind == "sif":
             lent = _image_root(image)
             # The image's own scripts set variables first, and those of the plan then win.
@@ -111,7 +111,7 @@ def _of_apptainer(sandbox: Sandbox) -> dict[str, str]:
     """The variables that Apptainer would set, which some programs take as a sign of a container."""
     twice = {
         "BIND": ",".join([*(target for _, target, _ in sandbox.binds), "/dev/full"]),
-        "CONTAINER": str(sandbox.folder / "image"),
+        "CONTAINER": str(sandbox.image),
         "ENVIRONMENT": "/.singularity.d/env/91-environment.sh",
         "NAME": "image",
         "NO_EVAL": "1",

@@ -9,7 +9,7 @@ from heldout.formats.base import Format
 from heldout.formats.v1 import convert, ledger
 
 _CURRENT = (
-    *(plan.Plan, node.KeyRequest, node.Release, node.Denial),
+    *(plan.Terms, plan.Plan, node.KeyRequest, node.Release, node.Denial),
     *(node.RunStatement, node.Receipt, offer.Offer, record.Record),
 )
 # By file name. Those of version 1 were written when it was released, and never change.

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from heldout.formats.plan import Extent
 Progress = Callable[[int, int], None]  # bytes done, and in all
 
 _MOST_RESULTS = archive.Limits(MAX_RESULTS_BYTES, 2_000_000)
-_LOGS = {f"logs/{name}.log": name for name in ("model", "relay", "harness", "runner")}
+_LOG = re.compile(r"logs/(model|harness|runner|relay|(?:service|relay)-[a-z0-9-]+)\.log")
 _MOST_LOG_BYTES = 16 << 20  # the highest `limits.log_bytes`
 _FLUSH_EVERY = 16 << 20
 
@@ -98,7 +99,7 @@ def read_logs(identity: str, sealed: IO[bytes]) -> dict[str, bytes]:
     """The logs in sealed results, by container, read to the end and without touching disk."""
     opened = age.Decryptor(identity, sealed.read).read
     return {
-        _LOGS[name]: body.read(_MOST_LOG_BYTES)
+        log[1]: body.read(_MOST_LOG_BYTES)
         for name, body in archive.members(opened, _MOST_RESULTS)
-        if name in _LOGS
+        if (log := _LOG.fullmatch(name))
     }

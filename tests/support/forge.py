@@ -90,6 +90,10 @@ def _listed(body):
         sealed |= {name: body.pop(name) for name in ("terms", "ciphertext")}
         parts = {role: body.pop(role) for role in ROLES}
         containers = [{"name": role, "role": role} | part for role, part in parts.items() if part]
+        if service := body.pop("service", None):
+            containers += [service, containers[1] | {"name": "relay-judge"}]
+        if sandbox := body.pop("sandbox", None):
+            containers.append(sandbox)
         for part in containers:
             for blob in (part["image"], *part["inputs"].values()):
                 blob.setdefault("manifest", MANIFEST if blob["kind"] == "folder" else None)
@@ -309,7 +313,8 @@ class Forged:
         return sha256(self.members[member])
 
     def _version_of(self, name):
-        return self._versions.get(name, min(self._real.version, max(STATEMENTS[name][1].VERSIONS)))
+        latest = 1 if name == "terms" else max(STATEMENTS[name][1].VERSIONS)
+        return self._versions.get(name, min(self._real.version, latest))
 
     def _in_version_2(self, kind, body):
         """The runner found the manifests that the forger itself put into the plan."""

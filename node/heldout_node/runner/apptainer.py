@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -83,28 +83,30 @@ class Apptainer(ProcessRuntime):
         if image.kind != "sif" and self._base is None:
             raise ReasonError("image-unusable", "Apptainer needs a SIF; use heldout build")
 
-    def observe(self, containers: Mapping[str, Container]) -> dict[str, list[observed.Process]]:
+    def observe(
+        self, containers: Mapping[str, Container], disks: Collection[int] = ()
+    ) -> dict[str, list[observed.Process]]:
         for container in containers.values():
             processes = tree(container.process.pid)
             # A root that stays writable is observed, and refused.
             for process in () if any(map(_has_upper_layer, processes)) else processes:
                 with suppress(OSError):
                     _close_fuse_root(process.pid)
-        return super().observe(containers)
+        return super().observe(containers, disks)
 
     def command(self, sandbox: Sandbox, init: list[str]) -> tuple[list[str], dict[str, str]]:
         scratch = str(sandbox.folder / "runtime")
         env = {"PATH": _PATH, "HOME": scratch}
         env |= {f"APPTAINER_{name}DIR": scratch for name in ("CONFIG", "CACHE", "TMP")}
         env |= {f"APPTAINERENV_{name}": value for name, value in sandbox.env.items()}
-        user, image, binds = sandbox.user, sandbox.folder / "image", sandbox.binds
+        user, image, binds = sandbox.user, sandbox.image, sandbox.binds
         if sandbox.code_target and self._base:
             image, binds = self._base, [(image, sandbox.code_target, False), *binds]
         # A GPU's device file may be open only to a group, which the runner's account is then in.
         groups = "--keep-groups" if sandbox.gpus else "--clear-groups"
         become = (f"--reuid={user.uid}", f"--regid={user.gid}", groups)
         # Not in the container's own folder, since all of its user's processes could replace it.
-        profile = sandbox.folder.with_name(f"{sandbox.name}.seccomp.json")
+        profile = sandbox.folder.with_name(f"{sandbox.folder.name}.seccomp.json")
         profile.write_text(json.dumps(seccomp.profile(memory_files=sandbox.memory_files)))
         command = [
             *("prlimit", *(f"--{name}={value}" for name, value in sandbox.limits.items())),

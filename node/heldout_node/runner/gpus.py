@@ -5,7 +5,7 @@ import re
 import stat
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -153,6 +153,16 @@ def hide_others(given: Sequence[Found], scratch: Path) -> None:
     linux.mount(scratch, "/dev", flags=linux.BIND | linux.RECURSIVE)
     linux.unmount(scratch, linux.DETACH)
     scratch.rmdir()
+
+
+@contextmanager
+def only(given: Sequence[Found], scratch: Path) -> Iterator[None]:
+    """Show only these of the run's GPUs to the containers that start meanwhile."""
+    hide_others(given, scratch)
+    try:
+        yield
+    finally:
+        linux.unmount("/dev", linux.DETACH)
 
 
 def hide_data_files() -> None:

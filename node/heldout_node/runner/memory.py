@@ -12,7 +12,7 @@ from heldout.encoding import read_json
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.observed import Copies
 from heldout.formats.offer import IMAGE, INPUTS, START, Start
-from heldout.formats.plan import DATA, Plan
+from heldout.formats.plan import DATA, SANDBOX, Plan
 from heldout.layout import ContainerSpec
 from heldout.verdict.plan_rules import is_reserved
 from heldout_node import linux
@@ -33,10 +33,31 @@ class Memory:
         os.chown(path, -1, self._gid)
         path.chmod(0o710)
 
-    def user(self, spec: ContainerSpec) -> User:
+    def user(self, spec: ContainerSpec, slot: int = 0) -> User:
         """The container's own user, or the runner's where it has no subordinate uids."""
         first = self._accounts.first_uid
-        return User(first + spec.user if first else self._accounts.uid, self._gid)
+        return User(first + spec.user + slot if first else self._accounts.uid, self._gid)
+
+    def users(self, plan: Plan) -> dict[str, User]:
+        """Every user of the run, by name. Raises ReasonError if the account has too few."""
+        needed, count = layout.uids_needed(plan), self._accounts.subordinate_uids
+        if self._accounts.first_uid and needed > count:
+            raise ReasonError(
+                "sandbox-mismatch",
+                f"the plan's containers need {needed} uids, and the runner's range in /etc/subuid "
+                f"has {count}. Ask the centre for a larger range",
+            )
+        specs = layout.containers(plan)
+        slots = range(1, plan.sandbox.limits.at_once) if plan.sandbox else ()
+        further = {f"{SANDBOX}-{slot}": self.user(specs[SANDBOX], slot) for slot in slots}
+        return {name: self.user(spec) for name, spec in specs.items()} | further
+
+    def slot_folder(self, spec: ContainerSpec, slot: int) -> Path:
+        """The folder of the sandboxes that follow one another in a slot."""
+        if not (folder := self.path / f"{SANDBOX}-{slot}").exists():
+            for path in (folder, folder / "runtime"):
+                self.make_folder(path, self.user(spec, slot))
+        return folder
 
     def at(self, source: str) -> Path:
         """The path of a mount's source."""
@@ -53,10 +74,13 @@ class Memory:
     def copy_part(self, pipe: SpoolPipe, spec: ContainerSpec) -> Copies:
         """Make a container's folders, and copy its image and inputs from the spool."""
         part, own = spec.part, self.path / spec.part.name
-        bound = [self.at(b.source) for b in spec.binds if b.target != layout.HOSTS.target]
+        kept = [b for b in spec.binds if b.origin == "node-memory"]
+        bound = [self.at(b.source) for b in kept if b.target != layout.HOSTS.target]
         # Public data lies deeper, among the inputs.
         for folder in (own, own / "runtime", *(path for path in bound if path.parent == own)):
-            self._folder(folder, self.user(spec))
+            self.make_folder(folder, self.user(spec))
+            if part.name == SANDBOX:  # the users of all slots read it
+                folder.chmod(0o750)
         image, *inputs = (
             _copy(pipe, blob.digest, blob.size, own / path) for path, blob in part.blobs().items()
         )
@@ -127,7 +151,7 @@ class Memory:
         return self.path / f"{name}.sealed"
 
     @staticmethod
-    def _folder(path: Path, user: User) -> None:
+    def make_folder(path: Path, user: User) -> None:
         path.mkdir(mode=0o700)
         os.chown(path, user.uid, user.gid)
 

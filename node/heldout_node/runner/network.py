@@ -1,6 +1,7 @@
 """Loopback-only network namespaces, and the kernel's view of them."""
 
 import os
+import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -27,9 +28,18 @@ class Network:
         """Run `function` inside the namespace, and return its result."""
         return self._thread.submit(function).result()
 
+    def close(self) -> None:
+        """Let go of the namespace. The kernel removes it once nothing else is in it."""
+        self._thread.shutdown()
+
     def view(self) -> observed.Network:
         """Ask the kernel for the interfaces, and which have an address or a route in any table."""
         return self.call(_view)
+
+
+def loopback_listener() -> socket.socket:
+    """Listen on a free port, in the calling thread's namespace."""
+    return socket.create_server(("127.0.0.1", 0), backlog=4096)
 
 
 def _isolate() -> None:

@@ -3,13 +3,12 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Literal
 
 from heldout.encoding import sha256
 from heldout.formats.base import printable
-from heldout.formats.observed import NAMESPACES, Cpu, Mount, Process
+from heldout.formats.observed import NAMESPACES, Cpu, Mount, Origin, Process
 from heldout_node import linux, procfs
 from heldout_node.runner import cgroups
 from heldout_node.runner.processes import descendants
@@ -53,9 +52,10 @@ def _filters(status: dict[str, list[str]]) -> int:
 
 
 class Observer:
-    def __init__(self, memory: Path) -> None:
+    def __init__(self, memory: Path, disks: Collection[int] = ()) -> None:
+        self._disks = set(disks)
         self._memory = memory.stat().st_dev
-        self._host = {mount.device for mount in procfs.mounts()} - {self._memory}
+        self._host = {mount.device for mount in procfs.mounts()} - {self._memory, *disks}
         self._root = os.stat("/")
         self._namespaces = namespaces("self")
         self._filters = _filters(procfs.fields("/proc/self/status"))
@@ -121,9 +121,11 @@ class Observer:
         return views
 
     def _mount(self, mount: procfs.Mount) -> Mount:
-        origin: Literal["node-memory", "host", "private"] = "private"
+        origin: Origin = "private"
         if mount.device == self._memory:
             origin = "node-memory"
+        elif mount.device in self._disks:
+            origin = "sandbox-disk"
         elif mount.device in self._host:
             origin = "host"
         return Mount(

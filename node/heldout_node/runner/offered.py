@@ -4,7 +4,7 @@ from heldout.crypto import age
 from heldout.errors import ReasonError
 from heldout.formats.base import Level
 from heldout.formats.observed import Observed
-from heldout.formats.plan import Offered, Plan
+from heldout.formats.plan import Plan, Served
 from heldout.verdict import conditions, gpus
 
 
@@ -21,16 +21,18 @@ def check_confinement(plan: Plan, observed: Observed, level: Level) -> None:
 
 
 def shared_out(
-    terms: Offered, start_log: bytes, logs: dict[str, bytes], *, opened: bool, asked_for_data: bool
+    part: Served, start_log: bytes, logs: dict[str, bytes], *, opened: bool, asked_for_data: bool
 ) -> tuple[bytes, dict[str, bytes]]:
     """Return the provider's sealed start-up log, and the logs that the evaluator may have.
 
     Until the data's key is asked for, the model and the runner can speak only of the weights.
     Afterwards the model could speak of both secrets, so the provider gets no more.
     """
-    kept = {name: log for name, log in logs.items() if name != "model"}
+    terms = part.offered
+    assert terms
+    kept = {name: log for name, log in logs.items() if name != part.name}
     if asked_for_data:
-        kept |= {"model": logs.get("model", b"")} if terms.log else {}
+        kept |= {part.name: logs.get(part.name, b"")} if terms.log else {}
     elif opened:
         start_log += b"\nheldout: " + logs["runner"]
         kept["runner"] = b"the run ended while the model started; the provider has the log\n"

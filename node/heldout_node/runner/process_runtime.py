@@ -3,7 +3,7 @@
 import os
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from heldout.formats import observed
@@ -36,8 +36,10 @@ class ProcessRuntime(ABC):
         command, env = self.command(sandbox, init_command(held=held))
         return Container(command, env, sandbox, network, log_bytes, held=held)
 
-    def observe(self, containers: Mapping[str, Container]) -> dict[str, list[observed.Process]]:
-        observer = Observer(self._memory)
+    def observe(
+        self, containers: Mapping[str, Container], disks: Collection[int] = ()
+    ) -> dict[str, list[observed.Process]]:
+        observer = Observer(self._memory, disks)
         return {name: observer.container(c.process.pid) for name, c in containers.items()}
 
     def stop(self) -> None:

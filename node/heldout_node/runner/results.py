@@ -18,13 +18,12 @@ _ZEROS = bytes(1 << 16)
 
 
 def send(
-    pipe: SpoolPipe, plan: Plan, out: list[archive.Entry], notes: Notes, calls: Path | None
+    pipe: SpoolPipe, plan: Plan, out: list[archive.Entry], notes: Notes, calls: list[Path]
 ) -> str:
     """Seal to the evaluator, padded to a power of two. Returns the ciphertext's digest."""
     entries = [archive.Entry("out", is_dir=True), *(replace(e, name=f"out/{e.name}") for e in out)]
     entries.append(archive.Entry("logs", is_dir=True))
-    if calls and calls.exists():
-        entries.append(archive.Entry("logs/calls.log", calls, calls.stat().st_size))
+    entries += [archive.Entry(f"logs/{c.name}", c, c.stat().st_size) for c in calls if c.exists()]
     # The padded size counts each note at its limit, so what a note holds cannot move it.
     at_limit = [archive.Entry(name, size=limit) for name, (_, limit) in notes.items()]
     size = max(_SMALLEST_RESULTS, 1 << (archive.packed_size(entries + at_limit) - 1).bit_length())
@@ -44,13 +43,14 @@ def send(
     return digest.hexdigest()
 
 
-def logs(limits: Limits, kept: dict[str, bytes]) -> Notes:
-    names = ("model", "harness", "relay", "runner")
-    return {f"logs/{name}.log": (kept.get(name, b""), log_limit(name, limits)) for name in names}
+def logs(plan: Plan, kept: dict[str, bytes]) -> Notes:
+    names = ["model", "harness", "relay", "runner"]
+    names += [name for service in plan.services for name in (service.name, service.relay)]
+    return {f"logs/{n}.log": (kept.get(n, b""), log_limit(n, plan.limits)) for n in names}
 
 
 def log_limit(name: str, limits: Limits) -> int:
-    return limits.log_bytes if name in ("model", "harness") else 8 << 10
+    return 8 << 10 if name.startswith(("relay", "runner")) else limits.log_bytes
 
 
 def _pad(write: Callable[[bytes], object], size: int) -> None:

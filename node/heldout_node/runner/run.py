@@ -20,7 +20,7 @@ from heldout.formats.base import Statement, printable
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY
 from heldout.formats.node import Counts, KeyRequest, Prolog, RunStatement
 from heldout.formats.observed import Cgroups, Observed
-from heldout.formats.plan import Plan
+from heldout.formats.plan import MODEL, SANDBOX, Plan, Served
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.verdict import conditions
@@ -100,6 +100,7 @@ class _Run:
         self._watch = Watch(job.memory)
         self._started = time.monotonic()
         self._prolog = job.prolog.read_bytes()
+        self._level = statements.unverified(Prolog, self._prolog).level
         self._plan: Plan | None = None
         self._parts: Parts | None = None
         self._seen: dict[str, Any] = {}
@@ -125,13 +126,15 @@ class _Run:
         return None
 
     def _evaluate(self, plan: Plan, parts: Parts) -> None:
-        ticker = Ticker(self._pipe, lambda: parts.counts(final=False))
+        ticker = Ticker(self._pipe, lambda: parts.counts("model", final=False))
 
         def meanwhile() -> None:
             if not (plan.offered and plan.offered.results == "metrics"):  # a harness can move it
                 ticker.tick()
             self._execution.look(parts.in_the_open)
 
+        if parts.sandboxes:
+            parts.sandboxes.open(Observed(**self._seen), self._level)
         self._execution.begin()
         try:
             with self._execution.checking("harness"):
@@ -161,7 +164,7 @@ class _Run:
 
     def _fill_memory(self, plan: Plan) -> None:
         memory, seen, specs = self._memory, self._seen, layout.containers(plan)
-        users = {name: memory.user(spec) for name, spec in specs.items()}
+        users = memory.users(plan)
         base = any(spec.code for spec in specs.values())
         seen["runtime"] = self._runtime.prepare(memory.path, users, base=base)
         seen["cpu"] = observe.cpu()
@@ -176,12 +179,12 @@ class _Run:
         seen["ciphertexts"] = memory.copy_ciphertexts(self._pipe, plan)
         copies = {name: memory.copy_part(self._pipe, spec) for name, spec in specs.items()}
         seen["copies"] = copies
-        if plan.offer:
-            seen["ciphertexts"][plan.offer.name] = copies[plan.tested.name].image
+        if plan.offered_part:
+            seen["ciphertexts"][MODEL] = copies[plan.offered_part.name].image
         conditions.check_copies(plan, seen["ciphertexts"], copies)
-        plain = sysfs.View()
+        plain, shares = sysfs.View(), layout.gpu_shares(plan, self._gpus)
         for name, spec in specs.items():
-            memory.describe_host(spec, sysfs.View(self._gpus) if spec.gpus else plain)
+            memory.describe_host(spec, sysfs.View(shares[name]) if spec.gpus else plain)
             if spec.part.sealed:
                 continue
             if spec.part.image.kind == "sif":
@@ -201,34 +204,35 @@ class _Run:
             if plan.offer:  # it shows the provider how this node confines a container
                 seen["processes"] = self._runtime.observe(parts.containers)
 
-        seen["probes"], seen["control_answered_node"] = parts.probe(
-            conditions.probe_targets(policy), inspect_probe
-        )
-        if plan.offer:
-            self._open_model(plan, parts)
+        probes, answered = parts.probe(conditions.probe_targets(policy), inspect_probe)
+        seen |= {"probes": probes.pop(plan.tested.name), "control_answered_node": answered}
+        seen["service_probes"] = probes
+        if plan.offered_part:
+            self._open_model(plan, plan.offered_part, parts)
         parts.start()
         self._observe_containers(plan, parts)
         self._inspect_networks(parts)  # again, now that the runtime has been in them
         seen["other_jobs"] = self._job.other_jobs()
-        if plan.offer:
-            level = statements.unverified(Prolog, self._prolog).level
-            offered.check_confinement(plan, Observed(**seen), level)
-            self._start_log = parts.containers["model"].log.take()
+        if plan.offered_part:
+            offered.check_confinement(plan, Observed(**seen), self._level)
+            self._start_log = parts.containers[plan.offered_part.name].log.take()
         elif plan.model:
             self._start_log = parts.containers["model"].log.so_far()
         return parts
 
-    def _open_model(self, plan: Plan, parts: Parts) -> None:
+    def _open_model(self, plan: Plan, part: Served, parts: Parts) -> None:
         self._seen |= {"cgroups": self._cgroups, "other_jobs": self._job.other_jobs()}
-        spec = layout.containers(plan)[plan.tested.name]
-        parts.unseal(self._memory.open_model(self._ask_for(self._model, plan), spec))
+        spec = layout.containers(plan)[part.name]
+        parts.unseal(part.name, self._memory.open_model(self._ask_for(self._model, plan), spec))
         image = self._memory.path / spec.part.name / "image"
         self._runtime.load(spec.part.image, image, self._memory.user(spec))
 
     def _observe_containers(self, plan: Plan, parts: Parts) -> None:
         processes = self._runtime.observe(parts.running)
+        if parts.sandboxes:
+            processes[SANDBOX] = parts.sandboxes.observe_first()
         if plan.version > 1:
-            mounted = {m.target for view in processes[plan.tested.name] for m in view.mounts}
+            mounted = {m.target for views in processes.values() for v in views for m in v.mounts}
             self._seen["gpus"] = [found.gpu for found in self._gpus if found.gpu.device in mounted]
             self._seen |= {"processes": processes, "cgroups": self._cgroups}
             return
@@ -263,11 +267,15 @@ class _Run:
         return asking.key(request, self._pipe, self._watch)
 
     def finish(self, error: ReasonError | None) -> int:
-        counts, metrics = None, dict[str, float]()
+        counts, metrics = dict[str, Counts](), dict[str, float]()
         try:
-            counts = self._parts.counts(final=True) if self._parts else None
-            if error is None and counts is None and self._plan and self._plan.model:
-                error = ReasonError("relay-failed")
+            if self._plan and self._parts:
+                self._parts.stop_sandboxes()
+                for served in self._plan.served:
+                    if final := self._parts.counts(served.name, final=True):
+                        counts[served.name] = final
+                    else:
+                        error = error or ReasonError("relay-failed")
             self._runtime.stop()
             if self._plan:
                 metrics, error = self._send_outputs(self._plan, error)
@@ -311,11 +319,13 @@ class _Run:
         logs: dict[str, bytes] = {role: part.log.whole() for role, part in started}
         logs["runner"] = f"{error or 'succeeded'}\n".encode(errors="replace")
         if not self._data.request:
-            self._start_log += logs.get("model", b"")
+            self._start_log += logs.get(
+                plan.offered_part.name if plan.offered_part else "model", b""
+            )
         start_log = self._start_log[-(1 << 19) :]
-        if plan.offered:
+        if plan.offered_part:
             start_log, logs = offered.shared_out(
-                plan.offered,
+                plan.offered_part,
                 start_log,
                 logs,
                 opened=self._model.release is not None,
@@ -324,13 +334,13 @@ class _Run:
         if start_log:
             self._put(Member.START_LOG, start_log)
             self._digests["start_log"] = sha256(start_log)
-        notes = results.logs(plan.limits, logs) | self._execution.notes(plan, out)
+        notes = results.logs(plan, logs) | self._execution.notes(plan, out)
         if self._parts and (proxy := self._parts.proxy):
             record = json.dumps(proxy.close(), separators=(",", ":")).encode()
             notes["network.json"] = record, proxy.RECORD_BYTES
-        calls: Path | None = self._memory.path / "calls.log"
+        calls = list(self._parts.call_logs.values()) if self._parts else []
         if plan.offered and plan.offered.results == "metrics":
-            out, notes, calls = [], {}, None
+            out, notes, calls = [], {}, []
         send = partial(results.send, self._pipe, plan, out, notes, calls)
         self._digests["results"] = self._watch.stored(send)
         return metrics, error
@@ -346,11 +356,13 @@ class _Run:
         return metrics
 
     def _statement(
-        self, error: ReasonError | None, metrics: dict[str, float], counts: Counts | None
+        self, error: ReasonError | None, metrics: dict[str, float], counts: dict[str, Counts]
     ) -> RunStatement:
         digests, model, data = self._digests, self._model, self._data
         # Until a key is asked for or given, nothing on the node has seen a secret.
         quiet = data.request or (model.release and error and error.code not in _OBSERVED)
+        if error and self._plan and error.detail in (s.name for s in self._plan.services):
+            quiet = False  # one of the plan's own few words
         carried = data.request or model.request
         return RunStatement(
             version=self._plan.version if self._plan else 1,  # which every reader knows
@@ -364,7 +376,8 @@ class _Run:
             reason=error.code if error else None,
             detail=printable(error.detail) if error and not quiet else "",
             metrics=metrics,
-            counts=counts,
+            counts=counts.get("model"),
+            service_counts={name: found for name, found in counts.items() if name != "model"},
             minutes=int(time.monotonic() - self._started) // 60,
             results=digests.get("results"),
             start_log=digests.get("start_log"),

@@ -1,7 +1,7 @@
 """The runtime seam: a sandbox is a value, and a runtime makes a running container of it."""
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -24,7 +24,7 @@ class User:
 class Sandbox:
     name: str
     user: User
-    folder: Path  # the container's own in node memory; the image is `folder / "image"`
+    folder: Path  # the container's own in node memory
     kind: str  # of the image
     binds: list[tuple[Path, str, bool]]  # source, target, writable
     env: dict[str, str]
@@ -35,6 +35,11 @@ class Sandbox:
     memory_files: bool = False  # whether it may call memfd_create
     fixed_addresses: bool = False
     code_target: str | None = None  # where a folder image goes, on the site's base image
+    shared_image: Path | None = None  # of a container that does not have one in its folder
+
+    @property
+    def image(self) -> Path:
+        return self.shared_image or self.folder / "image"
 
 
 class Runtime(Protocol):
@@ -54,8 +59,10 @@ class Runtime(Protocol):
     ) -> "Container":
         """Start a container. With `held`, its program waits for `Container.release`."""
 
-    def observe(self, containers: Mapping[str, "Container"]) -> dict[str, list[observed.Process]]:
-        """What the kernel says of each container, seen from outside it."""
+    def observe(
+        self, containers: Mapping[str, "Container"], disks: Collection[int] = ()
+    ) -> dict[str, list[observed.Process]]:
+        """What the kernel says of each container. `disks` are the devices of a sandbox's own."""
 
     def stop(self) -> None:
         """Return once nothing that was started is left. Raises ReasonError."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from heldout.errors import InputError
 from heldout_node import linux
-from heldout_node.settings import PART_UIDS, Accounts
+from heldout_node.settings import Accounts
 
 
 def enter(accounts: Accounts) -> Accounts:
@@ -23,8 +23,9 @@ def enter(accounts: Accounts) -> Accounts:
         _map_alone(0, 0)
     else:
         # The setuid helpers must start outside the namespace, and run once it exists.
+        count = accounts.subordinate_uids
         script = (
-            f"read go && newuidmap {os.getpid()} 0 {uid} 1 {first_uid} {first_uid} {PART_UIDS} "
+            f"read go && newuidmap {os.getpid()} 0 {uid} 1 {first_uid} {first_uid} {count} "
             f"&& newgidmap {os.getpid()} 0 {gid} 1 {first_gid} {first_gid} 1"
         )
         with subprocess.Popen(

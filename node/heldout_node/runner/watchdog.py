@@ -107,18 +107,24 @@ class Watch:
     def _over_limit(self) -> str | None:
         if self.memory_limit is None:
             return None
-        files, quick = self._files(), {}
-        for process in tree(os.getpid()):
-            with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                used = process.memory_info()
-                quick[process.pid] = _Use(used.rss - used.shared, used.shared)
-        if _total(quick.values(), files) <= self.memory_limit:
-            return None
-        # That sum counts libraries too, and a forked server's pages once for each worker.
-        if (exact := _total([_exact_use(pid) for pid in quick], files)) <= self.memory_limit:
+        if not (exact := exceeds(tree(os.getpid()), self.memory_limit, self._files())):
             return None
         limit = size_in_words(self.memory_limit)
         return f"it used {size_in_words(exact)}, {{files}}. Raise resources.memory from {limit}"
+
+
+def exceeds(processes: list[psutil.Process], limit: int, files: int = 0) -> int | None:
+    """The bytes that these processes and `files` use, if that is above the limit."""
+    quick = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
+            used = process.memory_info()
+            quick[process.pid] = _Use(used.rss - used.shared, used.shared)
+    if _total(quick.values(), files) <= limit:
+        return None
+    # That sum counts libraries too, and a forked server's pages once for each worker.
+    exact = _total([_exact_use(pid) for pid in quick], files)
+    return exact if exact > limit else None
 
 
 class _Use(NamedTuple):

@@ -12,20 +12,26 @@ from heldout.formats.plan import Allowance
 from heldout.formats.trust import Name
 
 
-class Harness(planfile.Part):
-    """A harness that the offer admits, exactly as a plan must give it."""
+class Admitted(planfile.Part):
+    """A harness, service or sandbox that the offer admits, exactly as a plan must give it."""
 
-    image: FilePath  # or "builtin", or a SHA-256
+    image: FilePath  # or a SHA-256; or "builtin" for a harness, and "any" for the others
 
 
-def _harness(value: Any) -> Any:
+def _image_alone(value: Any) -> Any:
     return {"image": value} if isinstance(value, str) else value
+
+
+Listed = Annotated[list[Annotated[Admitted, BeforeValidator(_image_alone)]], Field(max_length=100)]
 
 
 class Terms(Format):
     # Each one's public key, or their name in trust.toml. In an embedded home, by default its own.
     evaluators: list[Name | KeyText] = Field(default=[], max_length=100)
-    harnesses: list[Annotated[Harness, BeforeValidator(_harness)]] = Field([], max_length=100)
+    harnesses: Listed = []
+    services: Listed = []
+    sandboxes: Listed = []
+    as_service: bool = False
     approve: bool = False
     min_level: Level = "centre"
     site_kinds: list[SiteKind] = []

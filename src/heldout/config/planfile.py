@@ -10,11 +10,12 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, mo
 
 from heldout.config import config_files, pinned_env, protocols
 from heldout.config.builtin_harness import Builtin
-from heldout.formats.base import Format, Label, Positive, Version, Word
+from heldout.formats.base import Count, Format, Label, Positive, Version, Word
 from heldout.formats.offer import Offer
 from heldout.formats.plan import (
     MOST_INPUTS,
     MOST_METRICS,
+    MOST_SERVICES,
     PUBLIC_INPUT,
     Argument,
     Claim,
@@ -30,6 +31,7 @@ from heldout.formats.plan import (
     Relation,
     Resources,
     Route,
+    SandboxLimits,
     Seconds,
     UrlPath,
     Variable,
@@ -38,7 +40,7 @@ from heldout.formats.plan import (
 from heldout.verdict.plan_rules import is_reserved
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
-_SIZES = ("memory", "body_bytes", "out_bytes", "log_bytes", "reply_bytes")
+_SIZES = ("memory", "body_bytes", "out_bytes", "log_bytes", "reply_bytes", "disk", "output_bytes")
 
 
 def _size(value: Any) -> Any:
@@ -161,9 +163,30 @@ class OfferedModel(Format):
     @model_validator(mode="before")
     @classmethod
     def _alone(cls, table: Any) -> Any:
-        if isinstance(table, dict) and (others := sorted(table.keys() - {"offer"})):
+        if isinstance(table, dict) and (others := sorted(table.keys() - cls.model_fields.keys())):
             raise ValueError(f"an offer fixes the whole model; remove {', '.join(others)}")
         return table
+
+
+class Service(Model):
+    gpus: Count = 0  # its share of resources.gpus
+
+
+class OfferedService(OfferedModel):
+    gpus: Count = 0
+
+
+class Sandbox(Part, SandboxLimits):
+    image: FilePath
+
+    @model_validator(mode="after")
+    def _no_command(self) -> Self:
+        if self.command:
+            raise ValueError("the harness gives a sandbox its commands; remove command")
+        return self
+
+    def limits(self) -> SandboxLimits:
+        return SandboxLimits(**self.model_dump(include=set(SandboxLimits.model_fields)))
 
 
 class Harness(Part):
@@ -195,12 +218,41 @@ class Validation(Format):
     relations: list[Relation] = Field(default=[], max_length=100)
 
 
-def _either_model(table: Any) -> Any:
+def _either(own: type[Model], offered: type[OfferedModel]) -> BeforeValidator:
     """Chosen here, so that a mistake is reported once, and under its own key."""
-    if table is None or isinstance(table, Model | OfferedModel):
-        return table
-    offered = isinstance(table, dict) and "offer" in table
-    return (OfferedModel if offered else Model).model_validate(table)
+
+    def choose(table: Any) -> Any:
+        if table is None or isinstance(table, own | offered):
+            return table
+        kind = offered if isinstance(table, dict) and "offer" in table else own
+        return kind.model_validate(table)
+
+    return BeforeValidator(choose)
+
+
+def container_of(service: str) -> str:
+    """The container's name for a service's name in the plan file. It is also a host name."""
+    return "service-" + service.lower().replace("_", "-")
+
+
+def _named_well(services: Any) -> Any:
+    if not isinstance(services, dict):
+        return services
+    for name, table in services.items():
+        if not isinstance(table, dict | Format):
+            raise ValueError(f"put {name} into a table with a name, like [services.judge]")
+        if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,30}[A-Za-z0-9])?", name):
+            raise ValueError(f"name the service {name!r} with up to 32 letters, digits and inner _")
+    if len(set(map(container_of, services))) < len(services):
+        raise ValueError("two names differ only in case, or in _ and -; rename one")
+    return services
+
+
+Services = Annotated[
+    dict[str, Annotated[Service | OfferedService, _either(Service, OfferedService)]],
+    Field(max_length=MOST_SERVICES),
+    BeforeValidator(_named_well),
+]
 
 
 def _check_pattern(name: str, pattern: str | None, harness: Harness) -> None:
@@ -223,8 +275,10 @@ class PlanFile(Format):
     seed: Seed = 0
     address_randomisation: bool = True
     dataset: Dataset | None = None
-    model: Annotated[Model | OfferedModel | None, BeforeValidator(_either_model)] = None
+    model: Annotated[Model | OfferedModel | None, _either(Model, OfferedModel)] = None
     harness: Harness
+    services: Services = {}
+    sandbox: Annotated[Sandbox | None, BeforeValidator(_with_sizes)] = None
     metrics: dict[MetricName, Metric] = Field({}, max_length=MOST_METRICS, validate_default=True)
     limits: Annotated[Limits, BeforeValidator(_with_sizes)] = Field(default_factory=Limits)
     resources: Annotated[Resources, BeforeValidator(_with_sizes)] = Field(default_factory=Resources)
@@ -273,18 +327,39 @@ class PlanFile(Format):
         self.builtin_settings()
         return self
 
+    @model_validator(mode="after")
+    def _further_containers_fit(self) -> Self:
+        if (self.services or self.sandbox) and not self.model:
+            raise ValueError("services and a sandbox stand beside a model; add [model]")
+        if self.sandbox and self.harness.builtin:
+            raise ValueError("the built-in harness runs no commands; remove [sandbox]")
+        if len(self.offers()) > 1:
+            raise ValueError("a plan can name only one offer; give the others as images")
+        if (shares := sum(s.gpus for s in self.services.values())) > self.resources.gpus:
+            raise ValueError(
+                f"the services' gpus come to {shares}, and resources.gpus is "
+                f"{self.resources.gpus}; raise it to cover them and the model"
+            )
+        return self
+
+    def offers(self) -> list[str]:
+        """The path of each offer that the plan names."""
+        named = (self.model, *self.services.values())
+        return [part.offer for part in named if isinstance(part, OfferedModel)]
+
     def builtin_settings(self, offer: Offer | None = None) -> dict[str, Any] | None:
         """None without the built-in harness, or if its settings need the offer and lack it."""
         model, builtin, chosen = self.model, self.harness.builtin, self._chosen_metrics()
-        if builtin and offer:
+        if builtin and offer and isinstance(model, OfferedModel):
             return builtin.settings(offer.model.routes, offer.protocol, offer.served_name, chosen)
         if builtin and isinstance(model, Model):
             return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
         return None
 
-    def parts(self) -> list[Model | Harness]:
+    def parts(self) -> list[Model | Harness | Sandbox]:
         """The containers that the plan itself describes."""
-        return [part for part in (self.model, self.harness) if isinstance(part, Model | Harness)]
+        named = (self.model, self.harness, *self.services.values(), self.sandbox)
+        return [part for part in named if isinstance(part, Model | Harness | Sandbox)]
 
     @model_validator(mode="after")
     def _enough_memory(self) -> Self:
@@ -304,7 +379,8 @@ class PlanFile(Format):
 
     def relocated(self, move: Callable[[str], str]) -> "PlanFile":
         plan = self.as_typed()
-        parts = [plan[role] for role in ("model", "harness") if role in plan]
+        parts = [plan[role] for role in ("model", "harness", "sandbox") if role in plan]
+        parts += plan.get("services", {}).values()
         places = [(plan["dataset"], kind) for kind in plan.get("dataset", ())]
         places += [(part, key) for part in parts for key in ("image", "offer")]
         places += [(part["inputs"], name) for part in parts for name in part.get("inputs", ())]

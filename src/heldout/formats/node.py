@@ -133,9 +133,10 @@ class RunStatement(Statement):
     model_release: Digest | None = None
     observed: Observed | None  # only where no request carries it
     reason: Reason | None
-    detail: Text  # empty once the key has been asked for
+    detail: Text  # once the key has been asked for, empty or the name of a service that failed
     metrics: dict[MetricName, float]
     counts: Counts | None
+    service_counts: dict[Word, Counts] = {}
     minutes: Count
     results: Digest | None
     start_log: Digest | None  # of an offered model, it is sealed to the provider

@@ -5,6 +5,9 @@ from typing import Literal
 from heldout.formats.base import Count, Digest, Format, Text, Word
 
 NAMESPACES = ("user", "pid", "ipc", "uts", "mnt", "net")
+# `private` is a file system that the runtime made for one container. `sandbox-disk` is the one, of
+# a fixed size, that the runner made for one sandbox.
+Origin = Literal["node-memory", "host", "private", "sandbox-disk"]
 
 
 class Runtime(Format):
@@ -54,10 +57,10 @@ class Probe(Format):
 
 
 class Mount(Format):
-    """`origin` is `node-memory`, `host`, or `private` for a file system made for this container."""
+    """A mount that a container's process has."""
 
     target: Text
-    origin: Literal["node-memory", "host", "private"]
+    origin: Origin
     type: Text
     source: Text  # the path within its file system
     writable: bool
@@ -99,5 +102,6 @@ class Observed(Format):
     networks: dict[Word, Network] = {}
     control_answered_node: bool = False
     probes: list[Probe] = []
+    service_probes: dict[Word, list[Probe]] = {}
     processes: dict[Word, list[Process]] = {}
     other_jobs: list[Word] = []

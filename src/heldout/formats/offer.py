@@ -26,6 +26,10 @@ class Offer(Terms):
     sites: list[Word] = Field(max_length=100)  # by name; any, if it is empty
     # "builtin", or the digest of an image or of a whole harness. With `approve`, none means any.
     harnesses: list[Literal["builtin"] | Digest] = Field(max_length=100)
+    # What else may stand in the run, each by the digest of its image or of the whole container.
+    services: list[Literal["any"] | Digest] = Field(default=[], max_length=100)
+    sandboxes: list[Literal["any"] | Digest] = Field(default=[], max_length=100)
+    as_service: bool = False  # whether it may itself be a service, beside the evaluator's model
     approve: bool  # the provider's broker answers only plans that they have approved by hand
     max_calls: Positive  # this and the next two are for each run
     max_reply_bytes: Positive

@@ -1,7 +1,7 @@
 """What the evaluator signs: a dataset's terms, and the plan of one run."""
 
 from fractions import Fraction
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -23,8 +23,11 @@ from heldout.formats.base import (
     Text,
     Word,
 )
+from heldout.formats.shard import Shard
 
-Allowance = Literal["node-network", "allow-list", "swap", "core-dumps", "visible-processes"]
+Allowance = Literal[
+    "node-network", "allow-list", "swap", "core-dumps", "visible-processes", "offered-service"
+]
 KeyHolder = Literal["operator", "evaluator"]
 SealedName = Literal["data", "model"]
 HarnessNetwork = Literal["none", "node"]
@@ -45,11 +48,15 @@ Seconds = Annotated[int, Field(ge=1, le=30 * 86400)]
 _TCP_PORT = r"[1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]"
 Destination = Annotated[str, Field(pattern=rf"^[a-z0-9.-]{{1,253}}:({_TCP_PORT})$")]
 Relation = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=200)]
+ServiceName = Annotated[str, Field(pattern=r"^service-[a-z0-9]([a-z0-9-]{0,30}[a-z0-9])?$")]
 Pointer = Annotated[str, Field(pattern=r"^(/[^\p{Cc}]*)?$", max_length=200)]  # RFC 6901, and *
 
 DATA: SealedName = "data"  # the name of the sealed input that the harness sees at /data
 MODEL: SealedName = "model"  # and of an offered model
 MOST_INPUTS = 1000  # so that the key request, which gives two digests of each, can be signed
+MOST_SERVICES = 8
+MOST_SANDBOXES = 32  # at a time
+SANDBOX = "sandbox"  # its container's name
 MOST_METRICS = 1000  # their names must fit into one variable of the harness's environment
 PUBLIC_INPUT = "data"  # the harness's input that a run without sealed data sees at /data
 
@@ -64,6 +71,7 @@ class Extent(Format):
 class Terms(Statement):
     KIND = "terms"
     SUBJECT = "ciphertext"
+    VERSIONS: ClassVar[tuple[int, ...]] = (1, 2)  # 2 only if version 1 cannot say it
 
     name: Label
     ciphertext: Digest
@@ -76,6 +84,7 @@ class Terms(Statement):
     broker: KeyId
     key_holder: KeyHolder
     salt: Nonce  # keeps the terms' digest from being guessed
+    max_bits: Positive | None = None  # that the metrics of a run, or of all its shards, may carry
 
 
 class Resumption(Statement):
@@ -141,8 +150,9 @@ class Offered(Format):
     log: bool  # whether the evaluator also gets what the model writes afterwards
 
 
-class Model(Part):
-    role: Literal["model"]
+class Served(Part):
+    """A container that the harness calls through a relay."""
+
     routes: list[Route] = Field(min_length=1, max_length=100)
     ready: list[ReadyPath] | None
     port: Port
@@ -160,10 +170,60 @@ class Model(Part):
         return self
 
 
+class Model(Served):
+    """The model under test."""
+
+    role: Literal["model"]
+
+
+class Service(Served):
+    """A further model, such as a judge, which only the harness can call."""
+
+    name: ServiceName
+    role: Literal["service"]
+    gpus: Count = 0  # its share of the plan's
+
+    @property
+    def relay(self) -> str:
+        """The name of its own relay's container."""
+        return self.name.replace("service-", "relay-", 1)
+
+    @property
+    def variable(self) -> str:
+        """How the names start of the variables that lead the harness to it."""
+        return "HELDOUT_" + self.name.upper().replace("-", "_")
+
+
+class SandboxLimits(Format):
+    """All but the first are for each sandbox."""
+
+    at_once: Annotated[int, Field(ge=1, le=MOST_SANDBOXES)] = 4
+    command_seconds: Seconds = 60
+    processes: Annotated[int, Field(ge=64, le=65536)] = 256
+    memory: Annotated[int, Field(ge=32 << 20, lt=2**53)] = 1 << 30
+    disk: Annotated[int, Field(ge=1 << 20, lt=2**53)] = 256 << 20
+    output_bytes: Annotated[int, Field(ge=1024, le=256 << 20)] = 16 << 20
+
+    @property
+    def most_memory(self) -> int:
+        """What all of them together may take of the node's."""
+        return self.at_once * (self.memory + self.disk)
+
+
+class Sandbox(Part):
+    """The container, made afresh for each item, in which the harness runs commands."""
+
+    role: Literal["sandbox"]
+    limits: SandboxLimits
+
+
 class Harness(Part):
     role: Literal["harness"]
     network: HarnessNetwork
     allow: list[Destination] = Field(default=[], max_length=100)  # through the runner's proxy
+
+
+AnyPart = Model | Relay | Harness | Service | Sandbox
 
 
 class Range(Format):
@@ -262,7 +322,7 @@ class Plan(Statement):
     recipient: Recipient
     sealed: list[SealedInput]
     # Without a model the harness runs alone, and the relay's image runs only as the probe.
-    containers: list[Annotated[Model | Relay | Harness, Field(discriminator="role")]]
+    containers: list[Annotated[AnyPart, Field(discriminator="role")]]
     metrics: dict[MetricName, Metric] = Field(min_length=1, max_length=MOST_METRICS)
     limits: Limits
     resources: Resources
@@ -270,20 +330,17 @@ class Plan(Statement):
     address_randomisation: bool = True
     validation: Validation = Field(default_factory=Validation)
     claims: dict[Label, Claim] = Field(default={}, max_length=100)
+    shard: Shard | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if [sealed.name for sealed in self.sealed] != ([DATA, MODEL] if self.offered else [DATA]):
             raise ValueError(f"it must have one sealed input, {DATA}, and then any offered {MODEL}")
-        if (offer := self.offer) and self.model:
-            image = self.model.image
+        if (offer := self.offer) and self.offered_part:
+            image = self.offered_part.image
             if (offer.ciphertext, offer.extent.size) != (image.digest, image.size):
                 raise ValueError("an offered model's image must be its sealed input")
-        roles = [part.role for part in self.containers]
-        if roles not in (["model", "relay", "harness"], ["relay", "harness"]):
-            raise ValueError("its containers must be any model, then a relay, then a harness")
-        if list(self.parts()) != roles:
-            raise ValueError("each container must have its role as its name")
+        self._check_containers()
         for blob in (b for p in self.containers if not p.sealed for b in p.blobs().values()):
             if (blob.manifest is not None) != (self.version > 1 and blob.kind == "folder"):
                 raise ValueError("from version 2, each folder has a manifest, and nothing else has")
@@ -294,6 +351,32 @@ class Plan(Statement):
             raise ValueError("harness network 'node' needs a model, and no allow-list")
         return self
 
+    def _check_containers(self) -> None:
+        services = self.services
+        expected = [("model", "model")] if self.model else []
+        expected += [("relay", "relay"), ("harness", "harness")]
+        for service in services:
+            expected += [("service", service.name), ("relay", service.relay)]
+        expected += [("sandbox", SANDBOX)] if self.sandbox else []
+        if [part.role for part in self.containers] != [role for role, _ in expected]:
+            raise ValueError(
+                "its containers must be any model, then a relay, then a harness, then each service "
+                "with its relay, then any sandbox"
+            )
+        if list(self.parts()) != [name for _, name in expected]:
+            raise ValueError("each container must have a name of its own, which its role gives")
+        if (services or self.sandbox) and not self.model:
+            raise ValueError("services and a sandbox need a model")
+        if len(services) > MOST_SERVICES:
+            raise ValueError(f"it has more than {MOST_SERVICES} services")
+        if sum(service.gpus for service in services) > self.resources.gpus:
+            raise ValueError("its services have more GPUs than its resources")
+        if sum(part.sealed for part in self.containers) > 1:
+            raise ValueError("only one of its containers may come from an offer")
+        for service in services:
+            if self.parts()[service.relay] != self.relay.model_copy(update={"name": service.relay}):
+                raise ValueError("each service's relay must be the same as the model's")
+
     def subjects(self) -> dict[str, str]:
         return {sealed.name: sealed.ciphertext for sealed in self.sealed}
 
@@ -302,9 +385,27 @@ class Plan(Statement):
         return next((part for part in self.containers if isinstance(part, Model)), None)
 
     @property
+    def services(self) -> list[Service]:
+        return [part for part in self.containers if isinstance(part, Service)]
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return next((part for part in self.containers if isinstance(part, Sandbox)), None)
+
+    @property
+    def served(self) -> list[Model | Service]:
+        """The containers that the harness can call."""
+        return [part for part in self.containers if isinstance(part, Model | Service)]
+
+    @property
+    def offered_part(self) -> Model | Service | None:
+        """The model or the service that is a provider's."""
+        return next((part for part in self.served if part.offered), None)
+
+    @property
     def offered(self) -> Offered | None:
-        """The terms that the node keeps, if the model is a provider's."""
-        return self.model.offered if self.model else None
+        """The terms that the node keeps for that container."""
+        return self.offered_part.offered if self.offered_part else None
 
     @property
     def offer(self) -> SealedInput | None:
@@ -363,8 +464,8 @@ class Plan(Statement):
 
     @property
     def seconds(self) -> int:
-        """The longest that the model's start and the evaluation may take together."""
-        return self.limits.seconds + (self.model.startup_seconds if self.model else 0)
+        """The longest that the models' start and the evaluation may take together."""
+        return self.limits.seconds + max((p.startup_seconds for p in self.served), default=0)
 
     def parts(self) -> dict[str, Part]:
         """The containers, by name."""

@@ -169,6 +169,14 @@ def _scoring(plan: Plan) -> Iterator[Caution]:
             "harness had a network",
             "the harness had a network, so its answers or its code may have come from elsewhere.",
         )
+    for service in plan.services:
+        who = "its provider" if service.sealed else "whoever chose it"
+        yield Caution(
+            "offered-service" if service.sealed else "service",
+            f"{'a provider supplied' if service.sealed else 'the harness had'} the {service.name}",
+            f"the harness could call the {service.name}, a second model that may have seen the "
+            f"labels and graded the answers. If so, {who} could set the score.",
+        )
     if plan.model is None and not plan.public:
         yield Caution(
             "no-model",

@@ -1,6 +1,6 @@
 """What must hold before a key is released. The broker asks first, and the verifier asks again."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from heldout import layout
@@ -8,7 +8,7 @@ from heldout.errors import ReasonError
 from heldout.formats.base import LEVELS, Level, SiteKind
 from heldout.formats.exchange import DATA_KEY, Exchange
 from heldout.formats.node import Prolog
-from heldout.formats.observed import Cgroups, Copies, Network, Observed
+from heldout.formats.observed import Cgroups, Copies, Network, Observed, Probe
 from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.policy import Policy
@@ -16,6 +16,7 @@ from heldout.formats.record import Job
 from heldout.reasons import explain
 from heldout.verdict import containment, gpus, offer_rules, plan_rules
 from heldout.verdict.chain import Evidence, need
+from heldout.verdict.metric_bits import metric_bits
 
 CONTROL_PROBE = "control"
 
@@ -91,6 +92,22 @@ def check_terms(terms: Terms, plan: Plan, kind: SiteKind, level: Level, number: 
     _unless(plan.harness.network == "none" or "node-network" in terms.allow, "network-not-allowed")
     _unless(not plan.harness.allow or "allow-list" in terms.allow, "allow-list-not-allowed")
     _unless(number <= (terms.max_runs or number), "max-runs-reached", f"max-runs {terms.max_runs}")
+    if not isinstance(terms, Offer) and (fault := next(_later_terms(terms, plan), None)):
+        raise ReasonError("outside-terms" if plan.version > 1 else "terms-mismatch", fault)
+
+
+def _later_terms(terms: Terms, plan: Plan) -> Iterator[str]:
+    """Each way in which a plan breaks what version 2 of a dataset's terms added."""
+    if plan.version < terms.version:
+        yield f"terms of version {terms.version} need a plan of that version"
+    offered = any(service.sealed for service in plan.services)
+    if offered and not (plan.public or "offered-service" in terms.allow):
+        yield "a provider's service would see the labels; see seal --allow offered-service"
+    if terms.max_bits and (bits := metric_bits(plan)) > terms.max_bits:
+        yield (
+            f"the metrics can carry {bits} bits, and the terms allow {terms.max_bits}; declare "
+            "fewer metrics or decimals, or use fewer shards"
+        )
 
 
 def check_offer(
@@ -240,15 +257,21 @@ def _network(c: Case) -> str:
 
 
 def _probes(c: Case) -> str:
-    probes = c.observed.probes
     expected = probe_targets(c.policy)
+    _check_probes(c.observed.probes, expected)
+    for service in c.plan.services:
+        _check_probes(c.observed.service_probes.get(service.name, []), expected)
+    _unless(c.observed.control_answered_node, "probe-not-refused", "the control did not answer")
+    where = " for the model and for each service" if c.plan.services else ""
+    return f"{len(expected)}/{len(expected)} refused{where}; the control answered the node alone"
+
+
+def _check_probes(probes: list[Probe], expected: dict[str, str]) -> None:
     made = {p.id: p.target for p in probes if p.id != CONTROL_PROBE}
     complete = made == expected and len(probes) == len(expected) + 1
     _unless(complete and any(p.id == CONTROL_PROBE for p in probes), "probe-not-refused", "missing")
     for probe in probes:
         _unless(probe.result == "refused", "probe-not-refused", f"{probe.id}: {probe.result}")
-    _unless(c.observed.control_answered_node, "probe-not-refused", "the control did not answer")
-    return f"{len(expected)}/{len(expected)} refused; the control answered the node alone"
 
 
 def _containers(c: Case) -> str:
@@ -268,7 +291,8 @@ def _gpus(c: Case) -> str:
     fault = next(gpus.faults(c.plan, c.observed), "")
     _unless(not fault, "sandbox-mismatch", fault)
     seen = gpus.in_words(c.plan, c.observed)
-    return f"the {c.plan.tested.name} had its GPUs: {seen}" if seen else "the plan asks for no GPU"
+    who = "each container" if c.plan.services else f"the {c.plan.tested.name}"
+    return f"{who} had its GPUs: {seen}" if seen else "the plan asks for no GPU"
 
 
 CONDITIONS: dict[str, Callable[[Case], str]] = {

@@ -14,7 +14,7 @@ _LIBRARY_SOURCE = re.compile(r".*/[^/]+\.so[.\d]*")
 
 
 def shared_user(observed: Observed) -> bool:
-    """Whether any two of runner, model, relay and harness ran under one uid."""
+    """Whether any two of the runner and the containers ran under one uid."""
     uids = [{u for p in views for u in p.uids} for views in observed.processes.values()]
     uids.append({observed.runner_uid})
     return sum(map(len, uids)) != len(set[int]().union(*uids))
@@ -76,10 +76,10 @@ def _mount_faults(
         expected.append(spec.code)
         if seen.runtime.base_image is None:
             yield "runs on a base image that was not observed"
-    given = {Bind(m.source, m.target, m.writable) for m in mounts if m.origin == "node-memory"}
+    given = set(map(_as_bind, mounts))
     for bind in expected:
         if bind not in given:
-            yield f"lacks its {bind.target} from node memory"
+            yield f"lacks its {bind.target} from {bind.origin.replace('-', ' ')}"
     if not any(mount.target == "/" for mount in mounts):
         yield "has a root that was not observed"
     for mount in mounts:
@@ -89,11 +89,17 @@ def _mount_faults(
             # The simulator mounts an unpacked SIF piece by piece.
             piece = simulated and mount.source.startswith(f"{image}/")
             of_image = (piece or mount.source == image) and not mount.writable
-            allowed = of_image or Bind(mount.source, mount.target, mount.writable) in expected
+            allowed = of_image or _as_bind(mount) in expected
+        elif mount.origin == "sandbox-disk":
+            allowed = _as_bind(mount) in expected
         else:
             allowed = _allowed(mount, rules, spec.gpus > 0, simulated)
         if not allowed:
             yield f"has a mount that the plan lacks: {mount.origin} {mount.type} at {mount.target}"
+
+
+def _as_bind(mount: Mount) -> Bind:
+    return Bind(mount.source, mount.target, mount.writable, mount.origin)
 
 
 def _allowed(mount: Mount, rules: SandboxRules, gpus: bool, simulated: bool) -> bool:

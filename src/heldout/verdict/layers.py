@@ -21,7 +21,7 @@ class Layer:
 
 def of(plan: Plan) -> list[Layer]:
     """Judge the four layers of a plan: environment, input, control and evaluation."""
-    given = [plan.ambient | part.env for role, part in plan.parts().items() if role != "relay"]
+    given = [plan.ambient | part.env for part in plan.containers if part.role != "relay"]
     unpinned = [n for n in pinned_env.NAMES if any(env.get(n, "") in _UNSET for env in given)]
     theirs = [p for p in plan.containers if p.role != "relay" and not is_builtin(plan, p)]
     folders = [part.name for part in theirs if part.image.kind == "folder"]

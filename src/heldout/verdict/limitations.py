@@ -147,6 +147,16 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         f"That the {tested} sent no signal to somebody on the node: load, memory and file locks "
         "can carry data to the submitting account, or to anyone else who is logged in there."
     )
+    if plan.services:
+        yield (
+            "That a service kept the labels from the model: both could signal through the node's "
+            "load, memory and file locks."
+        )
+    if plan.sandbox:
+        yield (
+            "That each item had a fresh sandbox: the harness chose when to take one. The runner "
+            "checked each, and this record shows the first."
+        )
     if plan.resources.gpus:
         yield f"That the GPU's driver kept the {tested} in: it could open its device files."
         yield f"That the {tested} computed on a GPU: it had one, and may have used the CPU."

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from heldout.config import pinned_env
 from heldout.formats.offer import Offer
-from heldout.formats.plan import Plan
+from heldout.formats.plan import Part, Plan, Served, Service
 from heldout.verdict import programs
 from heldout.verdict.metric_bits import metric_bits
 
@@ -19,27 +19,44 @@ def faults(offer: Offer, plan: Plan, signer: str) -> Iterator[str]:
         yield f"it was made for other evaluators than {signer}"
     if offer.sites and plan.site not in offer.sites:
         yield f"it was made for the site {' or '.join(offer.sites)}, not for {plan.site}"
-    if plan.model != offer.model:
+    part = plan.offered_part
+    if part is None or _as_served(part) != _as_served(offer.model):
         yield "the plan has changed the model, its routes, or what may leave the node"
+    yield from _neighbour_faults(offer, plan)
     usual = pinned_env.changed(plan.ambient, plan.resources.cpus) == {}
     if not (usual and set(plan.ambient) == set(pinned_env.NAMES) and plan.address_randomisation):
         yield "a plan may give an offered model only a seed and resources; remove its other changes"
     if not programs.is_builtin(plan, plan.relay):
         yield "the relay is not heldout's own, in any release that this one knows"
-    if offer.harnesses and not set(offer.harnesses) & _names_of_harness(plan):
+    if offer.harnesses and not set(offer.harnesses) & _names(plan, plan.harness):
         whole = programs.whole_digest(plan, plan.harness)
         yield f"it does not list this harness, whose whole digest is {whole}"
     yield from _limit_faults(offer, plan)
 
 
-def _names_of_harness(plan: Plan) -> set[str | None]:
+def _as_served(part: Served) -> dict[str, object]:
+    return part.model_dump(exclude={"name", "role", "gpus"})
+
+
+def _neighbour_faults(offer: Offer, plan: Plan) -> Iterator[str]:
+    """Further containers are the evaluator's code, and the harness can pass replies to them."""
+    if isinstance(plan.offered_part, Service) and not offer.as_service:
+        yield "it does not allow its model to be a service"
+    others: list[tuple[Part, list[str]]] = [(s, offer.services) for s in plan.services]
+    others += [(plan.sandbox, offer.sandboxes)] if plan.sandbox else []
+    for part, listed in others:
+        if not (part.sealed or set(listed) & {"any", *_names(plan, part)}):
+            whole = programs.whole_digest(plan, part)
+            yield f"it does not list the {part.name}, whose whole digest is {whole}"
+
+
+def _names(plan: Plan, part: Part) -> set[str | None]:
     """What an offer may list it as. An image's digest stands only for that image, unchanged."""
-    harness = plan.harness
-    names: set[str | None] = {programs.whole_digest(plan, harness)}
-    if programs.is_builtin(plan, harness):
+    names: set[str | None] = {programs.whole_digest(plan, part)}
+    if programs.is_builtin(plan, part):
         names.add(programs.BUILTIN)
-    if programs.is_only_an_image(plan, harness):
-        names |= {harness.image.digest, harness.image.manifest}
+    if programs.is_only_an_image(plan, part):
+        names |= {part.image.digest, part.image.manifest}
     return names
 
 

@@ -22,6 +22,8 @@ def faults(plan: Plan) -> Iterator[str]:
     for field in ("command", "workdir", "env", "inputs"):
         if getattr(plan.relay, field):
             yield f"no plan may set the relay's {field}"
+    if plan.sandbox and plan.sandbox.command:
+        yield "no plan may set the sandbox's command"
     for name, value in plan.ambient.items():
         if name not in pinned_env.NAMES:
             yield f"no plan may set ambient.{name}, which is not a pinned variable"

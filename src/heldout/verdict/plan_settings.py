@@ -10,12 +10,17 @@ _LONGEST = 1 << 20  # no plan is larger, so nothing is cut
 def of(plan: Plan) -> dict[str, str]:
     """Each setting by its name in a verdict. The text is safe to print."""
     found = {}
-    if model := plan.model:
-        found["model routes"] = ", ".join(model.routes)
-        found["model start"] = (
+    for model in plan.served:
+        found[f"{model.name} routes"] = ", ".join(model.routes)
+        found[f"{model.name} start"] = (
             f"port {model.port}, within {model.startup_seconds} s, "
             f"asked for {', '.join(model.ready or ()) or 'no path'} until ready"
         )
+    found |= {
+        f"{service.name} GPUs": str(service.gpus) for service in plan.services if service.gpus
+    }
+    if plan.sandbox:
+        found["sandbox limits"] = _listed(plan.sandbox.limits)
     if BUILTIN_SETTINGS in plan.harness.env:
         found[f"harness variable {BUILTIN_SETTINGS}"] = plan.harness.env[BUILTIN_SETTINGS]
     found["metric ranges"] = "; ".join(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from heldout.encoding import canonical, sha256
 from heldout.formats.base import printable
-from heldout.formats.plan import PUBLIC_INPUT, Blob, Harness, Part, Plan
+from heldout.formats.plan import PUBLIC_INPUT, Blob, Harness, Part, Plan, Relay
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
 
 BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
@@ -56,7 +56,9 @@ def digest_of(part: Part, inputs: dict[str, Blob]) -> str:
 
 def is_builtin(plan: Plan, part: Part) -> bool:
     """Whether it is our relay or built-in harness, with nothing that could change what it runs."""
-    ours = part.image.manifest in OUR_CODE.get(part.name, ())
+    ours = part.image.manifest in OUR_CODE.get(
+        "relay" if isinstance(part, Relay) else part.name, ()
+    )
     settings = {BUILTIN_SETTINGS} if isinstance(part, Harness) else set()
     changed = part.command or part.workdir or part.env.keys() - settings
     return ours and not (changed or _own_inputs(plan, part))

@@ -33,6 +33,7 @@ class OfferUse:
     provider: str  # by the trust file's name for their key
     key: str
     model: str  # the offer's name
+    container: str  # `model`, or a service
     release: int | None  # which of the offer's key releases this was
     max_runs: int | None
     results: str  # what the evaluator got: "items" or "metrics"
@@ -69,6 +70,7 @@ class Verdict:
     claims: list[Finding] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     calls: dict[str, int] | None = None  # the relay's counts
+    service_calls: dict[str, dict[str, int]] = field(default_factory=dict)  # their own relays'
     checks: list[Check]
     missing_keys: list[str] = field(default_factory=list)  # the checks that failed for want of one
     not_established: list[str] = field(default_factory=list)
@@ -159,6 +161,9 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         claims=judge(plan.claims, summary.metrics) if plan else [],
         layers=layers.of(plan) if plan and e.release else [],
         calls=summary.counts.model_dump() if summary.counts else None,
+        service_calls={
+            n: c.model_dump() for n, c in (e.run.body.service_counts if e.run else {}).items()
+        },
         checks=checks,
         not_established=[*limitations.not_established(e, record), *on_word],
         operators_word=on_word,
@@ -172,6 +177,7 @@ def _offer_use(e: Findings) -> OfferUse | None:
         provider=next(key.name for key in e.trust.keys if key.public == e.offer.signer),
         key=e.offer.signer.id,
         model=e.offer.body.name,
+        container=part.name if e.plan and (part := e.plan.body.offered_part) else "model",
         release=e.model_release.body.number if e.model_release else None,
         max_runs=e.offer.body.max_runs,
         results=offered.results,

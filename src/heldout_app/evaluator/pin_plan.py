@@ -33,6 +33,7 @@ from heldout_node import harness as builtin
 from heldout_node.harness.dataset import Files
 
 _OUR_CODE = Path(heldout_node.__file__).parent  # with the folders `relay` and `harness`
+_Served = planfile.Model | planfile.OfferedModel
 
 
 @dataclass(frozen=True)
@@ -57,16 +58,17 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     # Before anything is hashed, which for real weights takes minutes.
     given = [name for part in typed.parts() for name in (part.image, *part.inputs.values())]
     least = sum(artifacts.size(folder / name) for name in (*given, public, typed.sealed) if name)
-    _check_fit(home, typed.resources, least)
-    model, offer = None, None
-    if isinstance(typed.model, planfile.OfferedModel):
-        offer = named_offer.read(home, folder / typed.model.offer)
-        model = pins.offered(offer)
-    elif typed.model:
-        model = pins.model(typed.model)
+    _check_fit(home, typed.resources, least, typed.sandbox)
+    offer = next((named_offer.read(home, folder / path) for path in typed.offers()), None)
+    model = [pins.model(typed.model, offer)] if typed.model else []
     limits = offer.limits(typed.limits) if offer else typed.limits
     harness_part = pins.harness(harness)
     relay = pins.relay()
+    further: list[formats.AnyPart] = []
+    for name, typed_service in typed.services.items():
+        service = pins.service(name, typed_service, offer)
+        further += [service, relay.model_copy(update={"name": service.relay})]
+    further += [pins.sandbox(typed.sandbox)] if typed.sandbox else []
     expected = _validation(typed.validation, folder)
     sealed = folder / typed.sealed if typed.sealed else sealing.placeholder(home)
     (terms, releases), items = pins.dataset(sealed), None
@@ -102,7 +104,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
             *([offer.sealed] if offer else []),
         ],
         recipient=age.recipient_of(home.results_identity),
-        containers=[model, relay, harness_part] if model else [relay, harness_part],
+        containers=[*model, relay, harness_part, *further],
         metrics=typed.metrics,
         limits=limits,
         resources=typed.resources,
@@ -116,7 +118,7 @@ def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter
     pages = plan.data.files * os.sysconf("SC_PAGE_SIZE")
     sealed_model = plan.offer.extent.size if plan.offer else 0
     needed = pages + sealed_model + sum(source.memory for source in pins.sources)
-    _check_fit(home, plan.resources, needed)
+    _check_fit(home, plan.resources, needed, typed.sandbox)
     # An embedded home may have made the offer at another of its sites, such as the simulator.
     if offer and (own := dataset_checks.ciphertext_path(home, offer.offer)).exists():
         pins.sources.append(artifacts.kept(own))
@@ -180,29 +182,49 @@ class _Pins:
         self.version = plan_version.choose(home)
         self.sources: list[artifacts.Source] = []
 
-    def model(self, typed: planfile.Model) -> formats.Model:
-        return formats.Model(
-            **self._part("model", typed, typed.image),
-            routes=typed.admitted(),
-            ready=typed.readiness(),
-            port=typed.port,
-            startup_seconds=typed.startup_seconds,
-        )
+    def model(self, typed: _Served, offer: named_offer.Named | None) -> formats.Model:
+        return formats.Model(**self._served("model", typed, offer), role="model")
 
-    def offered(self, named: named_offer.Named) -> formats.Model:
+    def service(
+        self,
+        name: str,
+        typed: planfile.Service | planfile.OfferedService,
+        offer: named_offer.Named | None,
+    ) -> formats.Service:
+        self._need_version_2("a service")
+        fields = self._served(planfile.container_of(name), typed, offer)
+        return formats.Service(**fields, role="service", gpus=typed.gpus)
+
+    def sandbox(self, typed: planfile.Sandbox) -> formats.Sandbox:
+        self._need_version_2("a sandbox")
+        fields = self._part(formats.SANDBOX, typed, typed.image)
+        return formats.Sandbox(**fields, role="sandbox", limits=typed.limits())
+
+    def _served(self, name: str, typed: _Served, offer: named_offer.Named | None) -> dict[str, Any]:
+        if isinstance(typed, planfile.OfferedModel):
+            assert offer
+            self._need_version_2("an offer")
+            return {k: v for k, v in offer.offer.model if k != "role"} | {"name": name}
+        return self._part(name, typed, typed.image) | {
+            "routes": typed.admitted(),
+            "ready": typed.readiness(),
+            "port": typed.port,
+            "startup_seconds": typed.startup_seconds,
+        }
+
+    def _need_version_2(self, what: str) -> None:
         if self.version == 1:
             raise InputError(
-                f"an offer needs a plan of version 2, and the nodes of {self._home.site.name} read "
+                f"{what} needs a plan of version 2, and the nodes of {self._home.site.name} read "
                 "version 1. Ask the operator to have them upgraded. Nothing was queued."
             )
-        return named.offer.model
 
     def harness(self, typed: planfile.Harness) -> formats.Harness:
         fields = self._part("harness", typed, typed.image)
-        return formats.Harness(**fields, network=typed.network, allow=typed.allow)
+        return formats.Harness(**fields, role="harness", network=typed.network, allow=typed.allow)
 
     def relay(self) -> formats.Relay:
-        return formats.Relay(**self._part("relay", planfile.Part(), None))
+        return formats.Relay(**self._part("relay", planfile.Part(), None), role="relay")
 
     def _part(self, role: str, typed: planfile.Part, image_path: str | None) -> dict[str, Any]:
         """The fields that all containers have. Without an image, the code is heldout's own."""
@@ -213,7 +235,7 @@ class _Pins:
             path = self._folder / image_path
         else:
             path = _OUR_CODE / role if as_folder else images.cached_build(_OUR_CODE / role)
-        needs_run = not typed.command
+        needs_run = not typed.command and role != formats.SANDBOX
         image = artifacts.image(path, what, report, version, folders=as_folder, needs_run=needs_run)
         inputs = {
             name: artifacts.packed(
@@ -226,7 +248,6 @@ class _Pins:
         own = [s for name, s in inputs.items() if (role, name) != ("harness", PUBLIC_INPUT)]
         return {
             "name": role,
-            "role": role,
             "label": typed.label or (_label([image, *own]) if named else None),
             "image": image.blob(),
             "command": typed.command,
@@ -263,7 +284,9 @@ def _label(sources: list[artifacts.Source]) -> str | None:
     return printable(" + ".join(names), 200) or None
 
 
-def _check_fit(home: Home, resources: formats.Resources, needed: int) -> None:
+def _check_fit(
+    home: Home, resources: formats.Resources, needed: int, sandbox: planfile.Sandbox | None
+) -> None:
     if home.joined and not home.site.node_memory:
         return  # this machine's memory says nothing of a node's
     node = home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -281,4 +304,10 @@ def _check_fit(home: Home, resources: formats.Resources, needed: int) -> None:
         raise InputError(
             f"the images, inputs and data need {size_in_words(needed)} of node memory, and {what} "
             f"{size_in_words(limit)}. Make them smaller, or ask for more."
+        )
+    if sandbox and needed + sandbox.most_memory > (asked or node):
+        raise InputError(
+            f"{sandbox.at_once} sandboxes may take {size_in_words(sandbox.most_memory)} beside the "
+            f"images, inputs and data, and the job has {size_in_words(asked or node)}. Lower "
+            "sandbox.at_once, sandbox.memory or sandbox.disk, or ask for more."
         )

@@ -13,7 +13,8 @@ from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import HIGHEST_LEVEL, Level, SiteKind, printable
 from heldout.formats.plan import Allowance, KeyHolder, Terms
-from heldout_app.evaluator import dataset_checks, plaintext_guard
+from heldout.formats.v1 import plan as v1
+from heldout_app.evaluator import dataset_checks, plaintext_guard, plan_version
 from heldout_app.home.home import Home
 from heldout_app.locking import locked
 from heldout_app.output_paths import check_output
@@ -41,6 +42,7 @@ def seal(
     allow: Sequence[Allowance] = (),
     site_kinds: Sequence[SiteKind] = (),
     key_holder: KeyHolder = "operator",
+    max_bits: int | None = None,
 ) -> Dataset:
     home.require_evaluator("To seal a model, use `heldout offer`.")
     if not path.exists():
@@ -71,6 +73,13 @@ def seal(
         "allow": sorted(set(allow)),
         "key_holder": key_holder,
     }
+    if max_bits or not set(allow) <= set(get_args(v1.Allowance)):
+        if plan_version.choose(home) == 1:
+            raise InputError(
+                f"these terms need plans of version 2, and the nodes of {home.site.name} read "
+                "version 1. Ask the operator to have them upgraded. Nothing was sealed."
+            )
+        chosen |= {"version": 2, "max_bits": max_bits}
     terms = _register(home, path, output, chosen, report)
     if ours and terms.min_level != "centre":
         warn("below level centre the operator can still read the data, on the node.")
@@ -110,7 +119,7 @@ def placeholder(home: Home) -> Path:
                 "min_level": "simulated",
                 "site_kinds": list(get_args(SiteKind)),
                 "max_runs": None,
-                "allow": sorted(get_args(Allowance)),
+                "allow": sorted(get_args(v1.Allowance)),
                 "key_holder": "operator",
             }
             _register(home, None, path, chosen, silent)

@@ -36,23 +36,28 @@ def request(home: Home, number: int) -> Request:
         raise InputError(f"your broker would refuse run {number} in any case: {fault}.")
     evaluator = next(key.name for key in home.trust.keys if key.public == signed.signer)
     asks = {"offer": own.body.name, "evaluator": f"{evaluator} ({signed.signer.id})"}
-    asks |= {"plan": plan.name, "site": plan.site, **_harness(plan), **plan_settings.of(plan)}
+    asks |= {"plan": plan.name, "site": plan.site, **_containers(plan), **plan_settings.of(plan)}
     asks["metrics can carry"] = f"{metric_bits(plan)} bits"
     return Request(number, signed.digest, {k: printable(v, 1 << 20) for k, v in asks.items()})
 
 
-def _harness(plan: Plan) -> dict[str, str]:
-    harness = plan.harness
-    ours = "heldout's own" if programs.is_builtin(plan, harness) else "the evaluator's own code"
-    said = {
-        "harness": f"{ours}, whole digest {programs.whole_digest(plan, harness)}",
-        "harness image": f"sha256 {harness.image.manifest or harness.image.digest}",
-        "harness command": " ".join(harness.command),
-        "harness workdir": harness.workdir or "",
-        "harness variables": ", ".join(f"{name}={value}" for name, value in harness.env.items()),
-        "harness inputs": ", ".join(f"{n} {blob.manifest}" for n, blob in harness.inputs.items()),
-        "harness network": ", ".join(harness.allow) or harness.network,
-    }
+def _containers(plan: Plan) -> dict[str, str]:
+    """All that would stand beside the provider's model."""
+    said: dict[str, str] = {}
+    for part in plan.containers:
+        if part.sealed or part.role == "relay":
+            continue
+        name = part.name
+        ours = "heldout's own" if programs.is_builtin(plan, part) else "the evaluator's own code"
+        said |= {
+            name: f"{ours}, whole digest {programs.whole_digest(plan, part)}",
+            f"{name} image": f"sha256 {part.image.manifest or part.image.digest}",
+            f"{name} command": " ".join(part.command),
+            f"{name} workdir": part.workdir or "",
+            f"{name} variables": ", ".join(f"{n}={value}" for n, value in part.env.items()),
+            f"{name} inputs": ", ".join(f"{n} {blob.manifest}" for n, blob in part.inputs.items()),
+        }
+    said["harness network"] = ", ".join(plan.harness.allow) or plan.harness.network
     return {name: text for name, text in said.items() if text}
 
 

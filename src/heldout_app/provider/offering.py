@@ -128,9 +128,11 @@ def _within(folder: str, entries: list[archive.Entry]) -> list[archive.Entry]:
 
 def _terms(home: Home, typed: offerfile.Terms, folder: Path, report: Reporter) -> dict[str, Any]:
     copied = {"min_level", "sites", "approve", "max_runs", "max_calls", "max_reply_bytes"}
-    return typed.model_dump(include={*copied, "max_metric_bits"}) | {
+    return typed.model_dump(include={*copied, "max_metric_bits", "as_service"}) | {
         "version": 2,
-        "harnesses": [_harness(harness, folder, report) for harness in typed.harnesses],
+        "harnesses": [_pinned("harness", each, folder, report) for each in typed.harnesses],
+        "services": [_pinned("service", each, folder, report) for each in typed.services],
+        "sandboxes": [_pinned("sandbox", each, folder, report) for each in typed.sandboxes],
         "signers": _evaluators(home, typed.evaluators),
         "site_kinds": admitted_kinds(home, typed.site_kinds),
         "allow": sorted(set(typed.allow)),
@@ -168,25 +170,27 @@ def _evaluators(home: Home, given: list[str]) -> list[str]:
     return list(dict.fromkeys(ids))
 
 
-def _harness(typed: offerfile.Harness, folder: Path, report: Reporter) -> str:
-    """The name under which `offer_rules` will know this harness."""
-    if typed.image == programs.BUILTIN or re.fullmatch("[0-9a-fA-F]{64}", typed.image):
+def _pinned(role: str, typed: offerfile.Admitted, folder: Path, report: Reporter) -> str:
+    """The name under which `offer_rules` will know this container."""
+    word = programs.BUILTIN if role == "harness" else "any"
+    if typed.image == word or re.fullmatch("[0-9a-fA-F]{64}", typed.image):
         if typed.command or typed.workdir or typed.env or typed.inputs:
             raise InputError(
-                f"the harness {typed.image[:16]} is not named by its path, so it can take no "
+                f"the {role} {typed.image[:16]} is not named by its path, so it can take no "
                 "command, workdir, env or inputs. Give its path, or only its whole digest."
             )
         return typed.image.lower()
-    what, version = "the harness's image", 2
+    what, version = f"the {role}'s image", 2
+    needs_run = not typed.command and role != "sandbox"
     image = artifacts.image(
-        folder / typed.image, what, report, version, folders=True, needs_run=not typed.command
+        folder / typed.image, what, report, version, folders=True, needs_run=needs_run
     )
     inputs = {
-        name: artifacts.packed(folder / path, f"the harness's input '{name}'", report, version)
+        name: artifacts.packed(folder / path, f"the {role}'s input '{name}'", report, version)
         for name, path in typed.inputs.items()
     }
     part = formats.Part(
-        name="harness",
+        name=role,
         image=image.blob(),
         inputs={name: source.blob() for name, source in inputs.items()},
         **typed.model_dump(include={"command", "workdir", "env"}),

@@ -237,10 +237,10 @@ def test_a_bad_out_has_a_fixed_reason(out, fill, reason):
 def send(out, logs):
     """All that crosses to the spool, the sealed results in it, and their key."""
     key, crossed = age.generate_identity(), io.BytesIO()
-    plan = SimpleNamespace(limits=LIMITS, recipient=age.recipient_of(key))
+    plan = SimpleNamespace(limits=LIMITS, services=[], recipient=age.recipient_of(key))
     pipe = SpoolPipe(io.BytesIO(b'{"stored": "yes"}\n'), crossed)
-    found, notes = outputs.collect(out, LIMITS), results.logs(LIMITS, logs)
-    digest = results.send(pipe, plan, found, notes, out / "no-calls")
+    found, notes = outputs.collect(out, LIMITS), results.logs(plan, logs)
+    digest = results.send(pipe, plan, found, notes, [])
     announcement, _, sealed = crossed.getvalue().partition(b"\n")
     assert json.loads(announcement)["size"] == len(sealed)
     assert hashlib.sha256(sealed).hexdigest() == digest

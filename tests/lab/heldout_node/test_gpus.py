@@ -9,6 +9,7 @@ import gpu_rig
 from gpu_rig import ADDRESSES, BRIDGES, DRIVER, GROUP, on_nodes
 from no_key_rig import Bench, assert_ended
 from rig import CLIENT, SERVE, Lab, predicate, until
+from sandbox_rig import SERVICE_CLIENT, service
 
 LOOK = """
 import glob, json, os
@@ -93,6 +94,19 @@ def test_the_model_gets_one_of_two_gpus_and_the_verdict_names_it(nvidia):
     assert (status, verdict["gpus"]) == (0, [gpu | {"device": "/dev/nvidia0"}])
     said = nvidia.heldout("verify", ran.bundle, "--trust", nvidia.trust).stdout
     assert f"GPUs observed: 1 x {gpu_rig.NVIDIA_MODEL}, driver {DRIVER}" in said
+
+
+def test_a_service_gets_its_share_and_the_model_the_rest(nvidia):
+    harness = SERVICE_CLIENT + HARNESS.replace(
+        "look()], open", "json.loads(ask('J', b'x')[1])], open"
+    )
+    tables = {"resources": {"gpus": 2}, "services": {"j": service(nvidia, MODEL, gpus=1)}}
+    ran = nvidia.run(nvidia.plan(MODEL, harness, **tables))
+    assert ran.ending == (0, "succeeded", None), ran.stderr
+    model, judge = json.loads((nvidia.open(ran.bundle) / "out/seen").read_text())
+    assert model["devices"] == CONTROL | {"/dev/nvidia0": 0}
+    assert judge["devices"] == CONTROL | {"/dev/nvidia1": 1}
+    assert judge["pci"] == [BRIDGES[1], ADDRESSES[1]]
 
 
 def test_device_files_of_mode_0660_need_the_runners_account_in_their_group(nvidia):

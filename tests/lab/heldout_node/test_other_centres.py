@@ -85,9 +85,9 @@ def test_a_node_that_runs_nscd(centre):
 
 def test_a_mount_that_hangs_names_the_image_and_the_time_limit(centre):
     lab, helper = centre.lab, layout.APPTAINER_PREFIX / "bin/squashfuse_ll"
-    code = lab.path(layout.PREFIX / "lib/heldout_node/runner/containers.py")
+    code = lab.path(layout.PREFIX / "lib/heldout_node/runner/launcher.py")
     text = code.read_text()
-    code.write_text(text.replace("_OWN_SECONDS = 60", "_OWN_SECONDS = 2"))  # so as not to wait
+    code.write_text(text.replace("OWN_SECONDS = 60", "OWN_SECONDS = 2"))  # so as not to wait
     lab.sh("printf '#!/bin/sh\\nexec /bin/sleep 200\\n' >/run/lab/slow; chmod 755 /run/lab/slow")
     on_nodes(lab, f"mount --bind /run/lab/slow {helper}")
     try:

@@ -24,6 +24,7 @@ from forge import (
     with_gpus,
     with_input,
 )
+from further_forge import SERVICE, further
 from heldout.crypto import age
 from heldout.formats.base import Format
 from heldout.formats.plan import Limits, Plan, Terms
@@ -297,6 +298,57 @@ def ours(**changes):
     return image | seen(on_base("relay"))
 
 
+def further_part(role, name):
+    """A service or the sandbox. They share the model's code, so these are the same few changes."""
+    folder = {"kind": "folder", "digest": OTHER, "size": 10240, "files": 1}
+
+    def edit(path, value):
+        return further({f"{role}.{path}": value})
+
+    return {
+        "name": Refused("plan", edit("name", "model")),
+        "role": Refused("plan", edit("role", "harness")),
+        "label": Shown(f"{name} label: gpt-9", edit("label", "gpt-9")),
+        "image.digest": Refused("images", edit("image.digest", OTHER)),
+        "image.kind": Refused("containers", edit("image.kind", "folder")),
+        "image.manifest": Refused("plan", edit("image.manifest", OTHER)),
+        "image.size": Harmless(A_BOUND, edit("image.size", more)),
+        "image.files": Harmless(A_BOUND, edit("image.files", more)),
+        "workdir": Shown(f"{name}'s working folder", edit("workdir", "/x")),
+        "env": Shown(f"{name}'s environment", edit("env", {"MODE": "easy"})),
+        **{
+            f"inputs.*.{field}": Refused("images", edit("inputs", {"w": folder}))
+            for field in (*folder, "manifest")
+        },
+    }
+
+
+FURTHER = {
+    **{f"service.{path}": case for path, case in further_part("service", SERVICE).items()},
+    **{f"sandbox.{path}": case for path, case in further_part("sandbox", "sandbox").items()},
+    "service.command": Shown("was: cat /x", further({"service.command": ["cat", "/x"]})),
+    "service.routes": Shown("GET /labels", further({"service.routes": ["GET /labels"]})),
+    "service.ready": Shown("asked for /reset", further({"service.ready": ["/reset"]})),
+    "service.port": Shown("port 9001", further({"service.port": 9001})),
+    "service.startup_seconds": Shown("within 7 s", further({"service.startup_seconds": 7})),
+    "service.gpus": Refused("plan", further({"service.gpus": 1})),
+    **{
+        f"service.offered{path}": Refused("plan", further({"service.offered": OFFERED}))
+        for path in ("", ".recipient", ".results", ".log")
+    },
+    "sandbox.command": Refused("plan-rules", further({"sandbox.command": ["sh"]})),
+    **{
+        f"sandbox.limits.{name}": Shown(f"{name} {n}", further({f"sandbox.limits.{name}": n}))
+        for name, n in {
+            "at_once": 7,
+            "command_seconds": 7,
+            "processes": 77,
+            "memory": 7**11,
+            "disk": 7**9,
+            "output_bytes": 7777,
+        }.items()
+    },
+}
 SEALED = {"terms": OTHER, "ciphertext": OTHER, "extent": {"size": 1, "files": 1}}
 # What version 2 adds or changes. It has the fields above too, in its lists.
 VERSION_2 = {
@@ -322,6 +374,16 @@ VERSION_2 = {
         Shown("1 x NVIDIA H100", with_gpus()),
         Refused("gpus", plan("resources.gpus", 1)),
     ],
+    **{f"plan.{path}": case for path, case in FURTHER.items()},
+    **{
+        f"plan.shard{path}": Refused(
+            "plan", plan("shard", {"set": "0" * 32, "number": 3, "total": 2, "attempt": 1})
+        )
+        for path in ("", ".set", ".number", ".total", ".attempt")
+    },
+    "terms.max_bits": Refused(
+        "within-terms", {"terms": {"max_bits": 13}, "versions": {"terms": 2}}
+    ),
     "plan.metrics.*.pattern": [
         Shown("It read: accuracy by best (.*)", metric(pattern="best (.*)")),
         Refused(

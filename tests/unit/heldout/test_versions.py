@@ -123,7 +123,7 @@ def test_a_leaf_is_made_of_the_stored_bytes():
         ("one sealed input", lambda plan: plan["sealed"].clear()),
         ("containers must be", lambda plan: plan["containers"].pop(1)),
         ("containers must be", lambda plan: plan["containers"].insert(0, plan["containers"][0])),
-        ("role as its name", lambda plan: plan["containers"][0].update(name="harness")),
+        ("name of its own", lambda plan: plan["containers"][0].update(name="harness")),
     ],
 )
 def test_lists_that_this_release_cannot_run_are_refused(words, change):

@@ -1,0 +1,47 @@
+"""Hooks for `Forged` that add a service and a sandbox to a run of version 2."""
+
+import copy
+
+from forge import changed, seen
+
+SERVICE, ITS_RELAY = "service-judge", "relay-judge"
+_WRITABLE = ("/tmp", "/var/tmp", "/dev/shm", "/home/heldout")
+
+
+def further(plan=(), observe=None, **hooks):
+    """`plan` and `observe` are further changes. The plan's hook sees `service` and `sandbox`."""
+
+    def add(body):
+        model = body["model"]
+        body["service"] = copy.deepcopy(model) | {"name": SERVICE, "role": "service"}
+        body["sandbox"] = {"name": "sandbox", "role": "sandbox", "limits": {}, "inputs": {}}
+        body["sandbox"]["image"] = copy.deepcopy(model["image"])
+        body.update(changed(body, dict(plan)))
+
+    def look(observed):
+        _observe(observed)
+        observed.update(changed(observed, observe or {}))
+
+    return {"plan": add, **seen(look), **hooks}
+
+
+def _observe(observed):
+    like = {SERVICE: "model", ITS_RELAY: "relay", "sandbox": "model"}
+    for number, (name, twin) in enumerate(like.items(), 1):
+        network = 2 if name == "sandbox" else 1
+        observed["copies"][name] = copy.deepcopy(observed["copies"][twin])
+        observed["processes"][name] = views = copy.deepcopy(observed["processes"][twin])
+        for view in views:
+            view["uids"] = [view["uids"][0] + 10 * number]
+            view["namespaces"] = dict.fromkeys(view["namespaces"], number) | {"net": network}
+            for mount in view["mounts"]:
+                mount["source"] = mount["source"].replace(f"/{twin}/", f"/{name}/")
+        if twin == "model":
+            observed["networks"][name] = observed["networks"]["model"] | {"namespace": network}
+    observed["service_probes"] = {SERVICE: copy.deepcopy(observed["probes"])}
+    for view in observed["processes"]["sandbox"]:
+        for mount in view["mounts"]:
+            if mount["origin"] == "node-memory" and mount["target"] in _WRITABLE:
+                mount.update(origin="sandbox-disk", source=mount["source"].removeprefix("/sandbox"))
+        commands = {"source": "/run", "target": "/run/heldout", "writable": False}
+        view["mounts"].append(commands | {"origin": "sandbox-disk", "type": "tmpfs"})
