@@ -8,7 +8,6 @@ heldout's time is the whole of `heldout run`, which ends with a verified bundle.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -16,24 +15,11 @@ import time
 from pathlib import Path
 
 import beside
+import in_lab
 import measure
 
-from heldout_images import images
 from heldout_simulate.lab import layout
 
-MODEL = """#!/usr/bin/env python3
-import http.server, os, time
-class Handler(http.server.BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        time.sleep(0.1)
-        self.send_response_only(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-http.server.HTTPServer(("127.0.0.1", int(os.environ["HELDOUT_PORT"])), Handler).serve_forever()
-"""
 HARNESS = """#!/usr/bin/env python3
 import http.client, json, os, time
 link = http.client.HTTPConnection(os.environ["HELDOUT_MODEL_URL"].removeprefix("http://"))
@@ -48,36 +34,19 @@ for item in open("/data/items", "rb"):
     right += link.getresponse().read() == item
 json.dump({"right": right}, open("/out/metrics.json", "w"))
 """
-PLAN = """name = "bench"
-dataset.sealed = "data.sealed"
-model = { image = "model.sif", routes = ["POST /predict"] }
-harness.image = "harness.sif"
-metrics.right = { min = 0, max = 1000000, decimals = 0 }
-"""
 BARE = f"""#!/bin/sh
 run="{layout.APPTAINER} --quiet run --userns"
 $run --env HELDOUT_PORT=8000 model.sif &
 $run --env HELDOUT_MODEL_URL=http://127.0.0.1:8000 --bind data:/data,out:/out harness.sif
 kill $!
 """
-AS_SUBMITTER = ["sudo", "-n", "-u", layout.JOB_ACCOUNT]
 
 
 def prepare(calls: int) -> None:
-    for name, program in (("model", MODEL), ("harness", HARNESS)):
-        Path(name).mkdir()
-        Path(name, "run").write_text(program)
-        Path(name, "run").chmod(0o755)
-        images.build(Path(name), Path(f"{name}.sif"))
-    for name in ("data", "out"):
-        Path(name).mkdir()
+    in_lab.prepare(0.1, HARNESS, "".join(f"{n:01023}\n" for n in range(calls)), in_lab.PLAN)
+    Path("out").mkdir()
     Path("out").chmod(0o777)
-    Path("data/items").write_text("".join(f"{n:01023}\n" for n in range(calls)))
-    Path("plan.toml").write_text(PLAN)
     Path("bare.sh").write_text(BARE)
-    allow = [f"--allow={name}" for name in ("swap", "core-dumps", "visible-processes")]
-    measure.seconds([measure.HELDOUT, "seal", "data", "-o", "data.sealed", *allow])
-    measure.seconds([measure.HELDOUT, "check", "plan.toml"])  # builds the relay's image, once
 
 
 def attested(calls: int, peaks: list[float]) -> float:
@@ -97,7 +66,7 @@ def bare(calls: int) -> float:
     Path("out/metrics.json").unlink(missing_ok=True)
     options = ["--parsable", "--exclusive", "--partition=heldout", "--output=out/log"]
     started = time.perf_counter()
-    job = subprocess.check_output([*AS_SUBMITTER, "sbatch", *options, "bare.sh"], text=True)
+    job = subprocess.check_output([*in_lab.AS_SUBMITTER, "sbatch", *options, "bare.sh"], text=True)
     while subprocess.check_output(["squeue", "--noheader", f"--job={job.strip()}"]):
         time.sleep(0.05 if Path("out/metrics.json").exists() else 0.25)
     seconds = time.perf_counter() - started
@@ -108,12 +77,8 @@ def bare(calls: int) -> float:
 
 def compare(calls: int, rounds: int) -> bool:
     peaks: list[float] = []
-    with tempfile.TemporaryDirectory(dir=layout.SHARED) as folder:
-        os.umask(0o022)
-        os.chmod(folder, 0o755)
-        os.chdir(folder)
-        prepare(calls)
-        samples = beside.in_turn(lambda: attested(calls, peaks), lambda: bare(calls), rounds)
+    prepare(calls)
+    samples = beside.in_turn(lambda: attested(calls, peaks), lambda: bare(calls), rounds)
     work = f"A {calls / 10:g} s evaluation"
     return beside.report(
         work, "sbatch and apptainer", samples, "s", 1.05, memory=(max(peaks), None)
@@ -124,15 +89,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--calls", type=int, default=600)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--inside-lab", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.inside_lab:
-        return 0 if compare(options.calls, options.rounds) else 1
     beside.timer("")  # the lab has no way to fetch it
-    with tempfile.TemporaryDirectory() as home:
-        again = [sys.executable, __file__, "--inside-lab", *sys.argv[1:]]
-        lab = [measure.HELDOUT, "lab", "--", *again]
-        return subprocess.call(lab, env=os.environ | {"HELDOUT_HOME": home})
+    return in_lab.run(lambda: compare(options.calls, options.rounds))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from rig import LAB_FOLDERS, Desk
 MARKED = ("unit", "component", "cli", "system", "browser")
 # These take longest, and spend much of that waiting. Started last, they would leave cores idle.
 FIRST = ("crashes", "canary", "courier_lab", "no_key", "hostile_model", "bad_sites", "endings")
+
+# A shell's background job ignores Ctrl-C, and every command that a test starts would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):

@@ -156,7 +156,7 @@ class EvaluatorView(ReleaseLog):
         why = ended or run.stop
         return RunStatus(
             run=run.number,
-            name=self._db.one("SELECT name FROM runs WHERE run = ?", run.number),
+            name=self._runs.name(run.number),
             dataset=statements.unverified(Terms, self._ledger.document(run.terms)).name,
             terms=run.terms,
             state=run.state,

@@ -16,7 +16,7 @@ from heldout.verdict import conditions
 from heldout_control.interface import DatasetView, NotFound
 from heldout_control.ledger.datasets import Datasets, check_standing
 from heldout_control.ledger.log import Ledger
-from heldout_control.ledger.runs import stop_for
+from heldout_control.ledger.runs import Runs, stop_for
 from heldout_control.recorder import Recorder
 from heldout_control.site import CurrentTrust, Site
 
@@ -74,6 +74,7 @@ class Gate:
         if db.one("SELECT 1 FROM runs WHERE nonce = ? OR sequence = ?", *once):
             raise ReasonError("plan-reused")
         db.rows("UPDATE runs SET nonce = ?, sequence = ? WHERE run = ?", *once, number)
+        Runs(self.ledger).note_shard(number, signed)
         dataset = self.datasets.by_terms(plan.terms)
         check_standing(dataset)
         check(plan, terms, self.trust(), self.site, self.policy, dataset.releases)

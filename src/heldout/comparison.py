@@ -67,6 +67,7 @@ def flatten(plan: Plan, checked: Evidence) -> FlatRun:
         "address randomisation": plan.address_randomisation,
         "limits": plan.limits,
         "resources": plan.resources,
+        "shard": plan.shard and f"{plan.shard.number} of {plan.shard.total}",
     }
     evaluation: Facts = {
         **_container("harness", plan.harness),
@@ -74,6 +75,8 @@ def flatten(plan: Plan, checked: Evidence) -> FlatRun:
         "validation": plan.validation,
         "claims": plan.claims,
     }
+    for part in (*plan.services, plan.sandbox):
+        evaluation |= _container(part.name, part) if part else {}
     layers = {
         "environment": environment,
         "input": _container("model", plan.model),

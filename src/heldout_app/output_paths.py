@@ -31,11 +31,13 @@ def check_bundle_output(path: Path) -> None:
     check_replaceable(path, zip_with(Member.RECORD), "a bundle", "--bundle")
 
 
-def check_folder_output(path: Path) -> None:
+def check_folder_output(path: Path, option: str = "-o") -> None:
     if any(parent.is_file() for parent in path.parents):
-        raise InputError(f"{path} lies under a file. Name a new folder with -o.")
+        raise InputError(f"{path} lies under a file. Name a new folder with {option}.")
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise InputError(f"{path} already exists and is not empty. Name a new folder with -o.")
+        raise InputError(
+            f"{path} already exists and is not empty. Name a new folder with {option}."
+        )
 
 
 def zip_with(member: str, directory_bytes: int = 1 << 20) -> Callable[[Path], bool]:

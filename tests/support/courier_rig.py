@@ -61,7 +61,7 @@ class Trip(Simulator):
     def courier(self, every_run=False):
         """A new one, which takes over."""
         parts = (self.plane, self.plane.site, self, self.transport, self.home.link.spool)
-        self.current = Courier(*parts, None if every_run else self.number, lambda: self.ticks)
+        self.current = Courier(*parts, [] if every_run else [self.number], lambda: self.ticks)
         return self.current
 
     def step(self, seconds=60):

@@ -1,4 +1,4 @@
-"""Hooks for `Forged` that add a service and a sandbox to a run of version 2."""
+"""Hooks for `Forged` that add a service and a sandbox to a run of version 2, or shard it."""
 
 import copy
 
@@ -45,3 +45,11 @@ def _observe(observed):
                 mount.update(origin="sandbox-disk", source=mount["source"].removeprefix("/sandbox"))
         commands = {"source": "/run", "target": "/run/heldout", "writable": False}
         view["mounts"].append(commands | {"origin": "sandbox-disk", "type": "tmpfs"})
+
+
+def as_shard(number, right=3, of=4, plan=(), run=(), **place):
+    """The run is one of two shards, and `right` of its items were right."""
+    shard = {"set": "0" * 32, "number": number, "total": 2, "attempt": 1} | place
+    signed = {"shares": {"accuracy": {"right": right, "of": of}}}
+    signed["metrics"] = {"accuracy": round(right / of, 4)}
+    return {"plan": {"shard": shard, **dict(plan)}, "run": signed | dict(run)}

@@ -85,9 +85,17 @@ def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
     pure = {
         *("ast", "base64", "collections", "contextlib", "dataclasses", "datetime", "fractions"),
         *("functools", "hashlib", "itertools", "json", "math", "operator", "re", "tomllib"),
-        *("typing", "unicodedata", "cryptography", "pydantic", "pydantic_core", "rfc8785"),
+        *(
+            "typing",
+            "unicodedata",
+            "decimal",
+            "cryptography",
+            "pydantic",
+            "pydantic_core",
+            "rfc8785",
+        ),
     }
-    waiting, read = {"heldout.verdict.result", "heldout.audit.auditor"}, set()
+    waiting, read = {"heldout.verdict.shard_set", "heldout.audit.auditor"}, set()
     while waiting:
         read.add(module := waiting.pop())
         imported, source = imports_of(module)

@@ -6,6 +6,7 @@ An evaluator's ledger page alone sorts their own events first.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 from heldout import statements
@@ -14,11 +15,14 @@ from heldout.formats.ledger import Entry, Event
 from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan, Terms
 from heldout.verdict import cautions
+from heldout_control.console import shard_sets
+from heldout_control.console.shard_sets import ShardSet
 from heldout_control.evaluator_view import EvaluatorView
 from heldout_control.interface import DatasetView, RunStatus
 from heldout_control.plane import ControlPlane
 
 PAGE = 20
+_LATER_SHARD = "(SELECT 1 FROM shards WHERE shards.run = runs.run AND first != shards.run)"
 OutcomeFilter = Outcome | Literal["open"]
 T = TypeVar("T")
 
@@ -49,6 +53,7 @@ class Listed:
     site: str  # the one that this control plane served when it numbered the run
     site_kind: SiteKind
     cautions: Sequence[str] = ()  # the labels of those that its plan gives, if it has a score
+    shards: ShardSet | None = None  # if the row stands for a whole set
 
     @property
     def simulated(self) -> bool:
@@ -94,15 +99,19 @@ class Listing:
         self._plane, self._db = plane, plane.ledger.db
         self._own = {"owner": owner} if owner else {}
 
-    def run(self, number: int) -> Listed:
+    def run(self, number: int, *, whole: bool = False) -> Listed:
+        """One run or, with `whole`, the set of shards that it belongs to."""
         status = self.view.status(number)  # refuses somebody else's
+        of_set = shard_sets.of_run(self._plane, self.view, number) if whole else None
+        status = of_set.status if of_set else status
         query = """SELECT ciphertext, site, site_kind
             FROM runs JOIN datasets USING (terms) WHERE run = ?"""
         ciphertext, site, kind = self._db.rows(query, number)[0]
         found = []
         if status.metrics:
             found = cautions.of_plan(statements.unverified(Plan, self._plane.plan(number)))
-        return Listed(status, ciphertext, site, kind, [caution.label for caution in found])
+        labels = [c.label for c in found if not (of_set and c.id == cautions.ONE_SHARD)]
+        return Listed(status, ciphertext, site, kind, labels, of_set)
 
     def runs(
         self,
@@ -125,7 +134,10 @@ class Listing:
             equal["outcome"] = None if outcome == "open" else outcome
         if name:
             equal["name"] = name
-        return self._page(table, "run", equal, at, self.run)
+        if outcome:  # which the shards of one set need not share
+            return self._page(table, "run", equal, at, self.run)
+        equal[_LATER_SHARD] = None
+        return self._page(table, "run", equal, at, partial(self.run, whole=True))
 
     def datasets(self, at: Cursor) -> Page[DatasetView]:
         def view(key: int) -> DatasetView:

@@ -4,7 +4,7 @@ import math
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import PurePosixPath
 
@@ -27,9 +27,9 @@ _PLANE_FAILURES = (OSError, sqlite3.OperationalError)
 
 
 class Courier:
-    """Carries every open run or, with `only`, the one that somebody is waiting for.
+    """Carries every open run or, with `only`, those that somebody is waiting for.
 
-    That one may be kept from its turn by runs that nobody carries. Then they are carried too.
+    These may be kept from their turn by runs that nobody carries. Then they are carried too.
     """
 
     def __init__(
@@ -39,10 +39,10 @@ class Courier:
         scheduler: Scheduler,
         transport: Transport,
         spool: PurePosixPath,
-        only: int | None = None,
+        only: Collection[int] = (),
         clock: Clock = time.monotonic,
     ) -> None:
-        self._plane, self._only, self._clock = plane, only, clock
+        self._plane, self._only, self._clock = plane, frozenset(only), clock
         self._poll = SchedulerPoll(scheduler, clock)
         self._staging = Staging(plane, SpoolBlobs(transport, spool))
         self._shared = Shared(
@@ -87,23 +87,25 @@ class Courier:
             logs.event("plane-unreachable", cause=str(error))
             return self._plane_fault
         self._backoff.clear()
-        if not self._drivers or (self._only and self._only not in self._drivers):
+        if not self._drivers or (self._only and self._only.isdisjoint(self._drivers)):
             return None
         self._shared.awake.tick()
         self._go_round(work.now)
         self._post()
-        if self._only:
-            return self._drivers[self._only].context.report.doing
+        if len(awaited := self._awaited()) == 1:
+            return awaited[0].context.report.doing
         return f"{len(self._drivers)} open runs"
+
+    def _awaited(self) -> list[RunDriver]:
+        return [driver for number, driver in self._drivers.items() if number in self._only]
 
     def _work(self) -> Work:
         """A run that was taken up beside `only` is kept, though it is deserted no more."""
-        work = self._plane.work(self._only)
         if not self._only:
-            return work
-        others = self._drivers.keys() - {self._only, *(run.number for run in work.runs)}
-        kept = [run for number in others for run in self._plane.work(number).runs]
-        return Work(now=work.now, runs=[*work.runs, *kept])
+            return self._plane.work()
+        found = [self._plane.work(n) for n in sorted(self._drivers.keys() | self._only)]
+        runs = {run.number: run for work in found for run in work.runs}
+        return Work(now=found[-1].now, runs=list(runs.values()))
 
     def _take(self, work: Work) -> None:
         for number in self._drivers.keys() - {run.number for run in work.runs}:
@@ -124,7 +126,7 @@ class Courier:
 
     def _go_round(self, now: int) -> None:
         drivers = self._drivers
-        hurry = bool(self._only and drivers[self._only].about_to_end)
+        hurry = any(driver.about_to_end for driver in self._awaited())
         self._poll.look({e.context.plan.nonce for e in drivers.values() if e.claimed}, hurry, now)
         taken = 0  # of the site's places
         # Jobs that may want a key come before new submissions.
@@ -134,7 +136,7 @@ class Courier:
             except _PLANE_FAILURES as error:
                 driver.failed(f"waiting for the control plane: {error}")
             except Exception as error:  # one run's trouble must not stop the others
-                if number == self._only:
+                if number in self._only:
                     raise
                 logs.event("fault", run=number, **logs.fault(error))
                 known = isinstance(error, HeldoutError)

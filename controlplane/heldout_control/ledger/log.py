@@ -59,12 +59,17 @@ _SCHEMA = Schema("ledger", _TABLES, migrations=[])
 _OFFERED_RUNS = """CREATE TABLE IF NOT EXISTS offered_runs (
     run INTEGER PRIMARY KEY, offer TEXT NOT NULL, provider TEXT NOT NULL,
     wrapped_key TEXT, approved INTEGER NOT NULL DEFAULT 0, UNIQUE (provider, run))"""
+# Likewise. `whole` tells one set of shards from another, and `first` is that set's first run.
+_SHARDS = """CREATE TABLE IF NOT EXISTS shards (
+    run INTEGER PRIMARY KEY, whole TEXT NOT NULL, first INTEGER NOT NULL,
+    number INTEGER NOT NULL, total INTEGER NOT NULL, UNIQUE (whole, run))"""
 
 
 class Ledger:
     def __init__(self, path: Path, origin: str, key: PrivateKey) -> None:
         self.db = Database(path, _SCHEMA)
         self.db.rows(_OFFERED_RUNS)
+        self.db.rows(_SHARDS)
         self._origin, self._key = origin, key
 
     def append(

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from heldout import statements
+from heldout import shards, statements
 from heldout.errors import ReasonError
 from heldout.formats.base import printable
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY
 from heldout.formats.ledger import OF_OFFER, EventKind
-from heldout.formats.plan import DATA, MODEL
+from heldout.formats.plan import DATA, MODEL, Plan
 from heldout.formats.record import Job, Member, Record, Stop
+from heldout.statements import Signed
 from heldout_control.interface import NotFound
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.run_state import Run
@@ -59,6 +60,26 @@ class Runs:
             whose = "offered_runs WHERE provider = ?"
         query = f"SELECT run FROM {whose} AND run < ? ORDER BY run DESC LIMIT ?"
         return [self.get(n) for (n,) in self._db.rows(query, owner, before or 2**53, limit)]
+
+    def name(self, number: int) -> str:
+        """The plan's name and, for a shard, which one it is."""
+        query = "SELECT name, number, total FROM runs LEFT JOIN shards USING (run) WHERE run = ?"
+        [(name, shard, total)] = self._db.rows(query, number)
+        return f"{name[:170]} (shard {shard} of {total})" if shard else str(name)
+
+    def note_shard(self, number: int, plan: Signed[Plan]) -> None:
+        """File a run with the others of its set, if it is a shard."""
+        if shard := plan.body.shard:
+            whole = f"{plan.signer.id} {shards.set_digest(plan.body)}"
+            first = self._db.one("SELECT min(run) FROM shards WHERE whole = ?", whole) or number
+            row = (number, whole, first, shard.number, shard.total)
+            self._db.rows("INSERT INTO shards VALUES (?, ?, ?, ?, ?)", *row)
+
+    def same_set(self, number: int) -> dict[int, int]:
+        """By run, the shard's number of each attempt in this run's set. Empty if it is no shard."""
+        query = """SELECT run, number FROM shards
+            WHERE whole = (SELECT whole FROM shards WHERE run = ?) ORDER BY number, run"""
+        return dict(self._db.rows(query, number))
 
     def documents(self, run: Run) -> dict[str, bytes]:
         return {name: self._ledger.document(digest) for name, digest in run.documents.items()}

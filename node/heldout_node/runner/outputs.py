@@ -3,10 +3,11 @@
 import math
 from pathlib import Path
 
-from heldout import archive
+from heldout import archive, shards
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, InputError, ReasonError
-from heldout.formats.plan import Limits, Metric
+from heldout.formats.plan import Limits, Metric, Plan
+from heldout.formats.shard import Share
 from heldout_node.runner import printed_metric
 
 _METRICS_BYTES = 1 << 18
@@ -27,18 +28,31 @@ def read_metrics(
 ) -> dict[str, float]:
     """Return the rounded metrics: those with a pattern from `printed`, the rest from the file."""
     filed = {name for name, metric in declared.items() if not metric.pattern}
-    found = _from_file(out, filed) if filed else {}
+    found = _from_file(out, "metrics.json", filed) if filed else {}
     found |= {
         n: printed_metric.read(n, m.pattern, printed) for n, m in declared.items() if m.pattern
     }
     return {name: _rounded(name, found[name], metric) for name, metric in declared.items()}
 
 
-def _from_file(out: list[archive.Entry], declared: set[str]) -> dict[str, object]:
-    """The values of metrics.json, which must hold exactly these metrics."""
-    file = next((e.path for e in out if e.name == "metrics.json" and not e.is_dir), None)
+def read_shares(out: list[archive.Entry], plan: Plan) -> dict[str, Share]:
+    """Return a shard's counts of items. Raises `ReasonError`."""
+    found, shares = _from_file(out, "counts.json", set(shards.counted(plan.metrics))), {}
+    for name, value in found.items():
+        try:
+            shares[name] = Share.parse(value)
+        except EvidenceError as error:
+            raise ReasonError("metrics-invalid", f"{name} in counts.json: {error}") from None
+        if shares[name].of > plan.limits.calls:  # which bounds what the counts can carry
+            raise ReasonError("metrics-out-of-range", f"{name} has more items than limits.calls")
+    return shares
+
+
+def _from_file(out: list[archive.Entry], name: str, declared: set[str]) -> dict[str, object]:
+    """The values of a JSON file, which must hold exactly these metrics."""
+    file = next((e.path for e in out if e.name == name and not e.is_dir), None)
     if file is None:
-        raise ReasonError("metrics-missing", "there is no /out/metrics.json")
+        raise ReasonError("metrics-missing", f"there is no /out/{name}")
     if file.stat().st_size > _METRICS_BYTES:
         raise ReasonError("metrics-invalid", f"larger than {_METRICS_BYTES} bytes")
     try:

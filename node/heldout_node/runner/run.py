@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from heldout import archive, layout, statements
+from heldout import archive, layout, shards, statements
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import EvidenceError, InputError, ReasonError
@@ -107,6 +107,7 @@ class _Run:
         self._digests: dict[str, str] = {}
         self._model, self._data = Asking(MODEL_KEY), Asking(DATA_KEY)
         self._start_log = b""
+        self._shares: shards.Shares = {}
         self._cgroups: Cgroups | None = None
         self._gpus: list[gpus.Found] = []
         self._execution = Execution()
@@ -348,7 +349,11 @@ class _Run:
     def _validated(self, plan: Plan, out: list[archive.Entry]) -> dict[str, float]:
         with self._execution.checking("metrics"):
             printed = self._parts.containers["harness"].log.end() if self._parts else b""
-            metrics = outputs.read_metrics(out, plan.metrics, printed)
+            if plan.shard:
+                self._shares = outputs.read_shares(out, plan)
+                metrics = shards.metrics_of([self._shares], plan.metrics)
+            else:
+                metrics = outputs.read_metrics(out, plan.metrics, printed)
         outcomes = expectations.outcomes(plan.validation, out, metrics)
         self._execution.checks |= outcomes
         if faults := [f"{name}: {fault}" for name, fault in outcomes.items() if fault]:
@@ -376,6 +381,7 @@ class _Run:
             reason=error.code if error else None,
             detail=printable(error.detail) if error and not quiet else "",
             metrics=metrics,
+            shares=dict(self._shares) if metrics else {},
             counts=counts.get("model"),
             service_counts={name: found for name, found in counts.items() if name != "model"},
             minutes=int(time.monotonic() - self._started) // 60,

@@ -17,7 +17,7 @@ from heldout.verdict.verifier import Check, first_failed
 
 _OF_THE_TREE = ("export", "checkpoint", "witnesses", "root", "no-fork", "held-checkpoints")
 # These fail an audit, yet leave the runs that it found true.
-_TRUE_SO_FAR = {"unrecorded-releases", "required-max-releases"}
+_TRUE_SO_FAR = {"unrecorded-releases", "counted-shards", "required-max-releases"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,7 @@ class Asked:
             "no-fork": bool(self.checkpoints),
             "held-checkpoints": bool(self.checkpoints),
             "bundles": bool(self.bundles),
+            "counted-shards": any(verdict.shards for verdict in self.bundles.values()),
             "required-dataset": self.dataset is not None,
             "required-max-releases": self.max_releases is not None,
         }
@@ -130,6 +131,10 @@ def _places(
             for dataset, run in found:
                 where = {"position": run.position, "of": len(dataset.runs)}
                 yield Place(bundle=name, terms=dataset.terms, run=run.run, **where)
+                if verdict.shards and verdict.metrics:
+                    counted = any(run.run in each.counted for each in dataset.shard_sets)
+                    fault = f"{name} is run {run.run}, but an earlier run scored that shard"
+                    tally.require("counted-shards", counted, fault)
         else:
             fault = f"{name} is run {verdict.run} on {verdict.dataset}, which this audit lacks"
             tally.fail("bundles", fault)

@@ -28,6 +28,7 @@ PASSED = {
     "records": "each record passes every check of `heldout verify`",
     "unrecorded-releases": "each run that got the key has a record",
     "bundles": "each bundle that you hold verifies, and is a run in this export",
+    "counted-shards": "each shard that you hold is the first scored attempt at its shard",
     "required-dataset": "the export shows the dataset that you named",
     "required-max-releases": "the releases are within your limit",
 }

@@ -8,6 +8,7 @@ from heldout.audit.checks import Tally
 from heldout.audit.history import AuditedRun, DatasetHistory, Standing
 from heldout.audit.numbering import Releases, Sequences
 from heldout.audit.run import FIRST, Run
+from heldout.audit.shard_sets import ShardSets
 from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY, exchange_of, plain_kind
@@ -49,6 +50,7 @@ class Dataset:
         self._revoked_at = 0
         self._in_flight: set[int] = set()  # the runs that awaited an answer at the revocation
         self._runs: dict[int, Run] = {}
+        self._shard_sets = ShardSets()
         self._notes: list[str] = []
         self._names: dict[_Names, _Names] = {}  # one copy for all the runs that share them
 
@@ -135,7 +137,9 @@ class Dataset:
             elif kind in ("released", "lapsed"):
                 self._release(run, entry, documents.get(exchange.release, b""))
             elif kind == "recorded":
-                run.judge(documents, self._trust, self._log, self._verified)
+                checked = run.judge(documents, self._trust, self._log, self._verified)
+                if uncounted := self._shard_sets.add(checked):
+                    run.shown = replace(run.shown, cautions=[*run.shown.cautions, *uncounted])
                 too_late = run.used_key and run.shown.run in self._in_flight
                 fault = f"run {run.shown.run} got the key after the revocation"
                 self._tally.require("revoked-datasets", not too_late, fault)
@@ -219,4 +223,5 @@ class Dataset:
             standing=self._standing,
             notes=[*self._notes, *self._releases.close(), *self._sequences.close()],
             runs=[run.shown for run in self._runs.values()],
+            shard_sets=self._shard_sets.close(),
         )

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-from heldout.formats.base import Level, Outcome, SiteKind
+from heldout import scores
+from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.verdict.cautions import Caution
 from heldout.verdict.verifier import Check
@@ -36,6 +37,31 @@ class AuditedRun:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardSet:
+    """One evaluation that was split into shards. It has a score once every shard has one."""
+
+    set: str
+    name: str
+    total: int
+    runs: list[int]  # every attempt that has a record
+    counted: list[int]  # the run that first scored each shard, in the shards' order
+    metrics: dict[str, float]
+    unconfirmed_metrics: dict[str, float]  # in their place, if a counted run failed afterwards
+
+    def in_words(self) -> str:
+        """One sentence with its score, and the runs that gave it."""
+        result = scores.one_line(self.metrics)
+        if self.unconfirmed_metrics:
+            result = f"UNCONFIRMED {scores.one_line(self.unconfirmed_metrics)}"
+        result = result or f"no score, with {len(self.counted)} shards scored"
+        others = [run for run in self.runs if run not in self.counted]
+        listed = {"Counted runs": self.counted, "Other attempts": others}
+        return f"{printable(self.name)}, in {self.total} shards: {result}." + "".join(
+            f" {title}: {', '.join(map(str, runs))}." for title, runs in listed.items() if runs
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class DatasetHistory:
     name: str
     terms: str
@@ -49,6 +75,7 @@ class DatasetHistory:
     runs: list[AuditedRun]
     offer: bool = False  # it is a provider's model, and no dataset
     namesakes: int = 0  # the export's other datasets of this name
+    shard_sets: list[ShardSet] = field(default_factory=list)
 
     def cautions(self) -> list[str]:
         """Each caution in full, once for all the runs that share it."""

@@ -55,7 +55,7 @@ class Run:
 
     def judge(
         self, documents: Mapping[str, bytes], trust: Trust, log: Log, verified: Verifier
-    ) -> None:
+    ) -> Findings:
         """Takes the outcome from the verifier, once `recorded` is added. Raises EvidenceError."""
         entries, self._proven = self._proven, []
         digests = dict(entries[-1].event.documents)
@@ -86,3 +86,4 @@ class Run:
             unconfirmed_metrics=cautions.unconfirmed_metrics(e, found),
             cautions=cautions.of(e, found, log),
         )
+        return e

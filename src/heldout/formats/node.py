@@ -20,6 +20,7 @@ from heldout.formats.base import (
 )
 from heldout.formats.observed import Observed
 from heldout.formats.plan import DATA, MetricName, SealedName
+from heldout.formats.shard import Share
 
 
 class Certificate(Statement):
@@ -135,6 +136,7 @@ class RunStatement(Statement):
     reason: Reason | None
     detail: Text  # once the key has been asked for, empty or the name of a service that failed
     metrics: dict[MetricName, float]
+    shares: dict[MetricName, Share] = {}  # of a shard, whose metrics follow from them
     counts: Counts | None
     service_counts: dict[Word, Counts] = {}
     minutes: Count

@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from heldout.formats.base import Format, Nonce, Positive
+from heldout.formats.base import Count, Format, Nonce, Positive
 
 MOST_SHARDS = 1000
 
@@ -19,4 +19,17 @@ class Shard(Format):
     def _within_the_set(self) -> Self:
         if self.number > self.total:
             raise ValueError("its number is above its total")
+        return self
+
+
+class Share(Format):
+    """What a shard signs for one metric: so many of its items were right."""
+
+    right: Count
+    of: Count
+
+    @model_validator(mode="after")
+    def _no_more_than_all(self) -> Self:
+        if self.right > self.of:
+            raise ValueError("more items are right than there are")
         return self

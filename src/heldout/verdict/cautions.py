@@ -16,6 +16,7 @@ from heldout.verdict.ledger_proof import Log
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
 
 _FEW_DECIMALS = 2  # with fewer, rounding can move a share by five points or more
+ONE_SHARD = "one-shard"
 _QUOTED = 400  # characters of a plan's own text in one caution
 
 
@@ -153,6 +154,13 @@ def _programs(plan: Plan) -> Iterator[Caution]:
 
 
 def _scoring(plan: Plan) -> Iterator[Caution]:
+    if shard := plan.shard:
+        yield Caution(
+            ONE_SHARD,
+            f"only shard {shard.number} of {shard.total}",
+            f"this is attempt {shard.attempt} at shard {shard.number} of {shard.total}, so its "
+            "score covers only part of the items. Verify the folder of all shards for the whole.",
+        )
     if coarse := [name for name, m in plan.metrics.items() if m.decimals < _FEW_DECIMALS]:
         listed = ", ".join(f"{name} to {plan.metrics[name].decimals} decimals" for name in coarse)
         yield Caution("coarse-rounding", "coarsely rounded", f"the plan rounded {_quoted(listed)}.")
@@ -176,6 +184,13 @@ def _scoring(plan: Plan) -> Iterator[Caution]:
             f"{'a provider supplied' if service.sealed else 'the harness had'} the {service.name}",
             f"the harness could call the {service.name}, a second model that may have seen the "
             f"labels and graded the answers. If so, {who} could set the score.",
+        )
+    if plan.sandbox:
+        yield Caution(
+            "sandbox",
+            "the harness ran commands in a sandbox",
+            "the harness ran commands in a sandbox, whose image and limits the evaluator chose. "
+            "A missing program or a tight limit there would lower the score.",
         )
     if plan.model is None and not plan.public:
         yield Caution(

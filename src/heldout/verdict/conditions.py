@@ -106,7 +106,7 @@ def _later_terms(terms: Terms, plan: Plan) -> Iterator[str]:
     if terms.max_bits and (bits := metric_bits(plan)) > terms.max_bits:
         yield (
             f"the metrics can carry {bits} bits, and the terms allow {terms.max_bits}; declare "
-            "fewer metrics or decimals, or use fewer shards"
+            "fewer metrics or decimals, or with shards use fewer of them and lower limits.calls"
         )
 
 

@@ -6,6 +6,7 @@ other code run behind the images that the plan pins.
 
 from collections.abc import Iterator
 
+from heldout import shards
 from heldout.config import pinned_env
 from heldout.formats.plan import Plan
 
@@ -22,6 +23,8 @@ def faults(plan: Plan) -> Iterator[str]:
     for field in ("command", "workdir", "env", "inputs"):
         if getattr(plan.relay, field):
             yield f"no plan may set the relay's {field}"
+    if plan.shard:
+        yield from shards.plan_faults(plan)
     if plan.sandbox and plan.sandbox.command:
         yield "no plan may set the sandbox's command"
     for name, value in plan.ambient.items():

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from heldout import shards
 from heldout.formats.base import Level, Outcome, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
@@ -41,6 +42,18 @@ class OfferUse:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ShardUse:
+    """One attempt at one shard."""
+
+    set: str  # a digest that only the shards of one evaluation have in common
+    number: int
+    total: int
+    attempt: int
+    run: int
+    shares: dict[str, dict[str, int]]  # by metric, how many items were `right`, and `of` how many
+
+
+@dataclass(frozen=True, kw_only=True)
 class Verdict:
     """Unless `verified` is true, only `checks` and `missing_keys` say anything."""
 
@@ -58,6 +71,7 @@ class Verdict:
     key_holder: KeyHolder | None = None
     release: int | None = None  # which of the dataset's key releases this was
     offer: OfferUse | None = None  # None if the model was the evaluator's, and so not sealed
+    shards: list[ShardUse] = field(default_factory=list)  # one of a bundle, or all of a folder
     digests: dict[str, str] = field(default_factory=dict)  # of what the run pinned
     manifests: dict[str, str] = field(default_factory=dict)  # of the folders among those
     programs: dict[str, Program] = field(default_factory=dict)  # by container
@@ -149,6 +163,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         key_holder=terms.key_holder,
         release=e.release.body.number if e.release else None,
         offer=_offer_use(e),
+        shards=_shard_use(e, record.run),
         digests=pinned,
         manifests={name: blob.manifest for name, blob in blobs.items() if blob.manifest},
         programs=programs.of(plan) if plan else {},
@@ -158,7 +173,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         unconfirmed_metrics=cautions.unconfirmed_metrics(e, summary),
         cautions=cautions.of(e, summary, e.log),
         settings=settings,
-        claims=judge(plan.claims, summary.metrics) if plan else [],
+        claims=judge(plan.claims, summary.metrics) if plan and not plan.shard else [],
         layers=layers.of(plan) if plan and e.release else [],
         calls=summary.counts.model_dump() if summary.counts else None,
         service_calls={
@@ -183,3 +198,12 @@ def _offer_use(e: Findings) -> OfferUse | None:
         results=offered.results,
         could_read_weights=limitations.who_could_read_weights(e) if e.model_release else None,
     )
+
+
+def _shard_use(e: Findings, run: int) -> list[ShardUse]:
+    if not (e.plan and (shard := e.plan.body.shard)):
+        return []
+    signed = e.run.body.shares if e.run and not e.run.body.reason else {}
+    shares = {name: share.model_dump() for name, share in signed.items()}
+    place = shard.model_dump(exclude={"set"})
+    return [ShardUse(**place, set=shards.set_digest(e.plan.body), run=run, shares=shares)]

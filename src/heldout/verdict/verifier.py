@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from heldout import relations
+from heldout import relations, shards
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import printable
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange, exchange_of
@@ -269,6 +269,17 @@ def _metrics(e: Findings, _: Record) -> str | None:
         require(within and value == round(value, m.decimals), f"{name} is not as declared")
     for relation in e.plan.body.validation.relations:
         require(relations.holds(relation, metrics), f"the metrics break the relation {relation}")
+    shares, plan = e.run.body.shares, e.plan.body
+    require(
+        shares.keys() == set(shards.counted(declared) if plan.shard else ()),
+        "the counts of items are not those that the plan calls for",
+    )
+    if plan.shard:
+        most = max((share.of for share in shares.values()), default=0)
+        require(most <= plan.limits.calls, "it counts more items than limits.calls allows")
+        combinable = next(shards.plan_faults(plan), None) is None
+        agree = combinable and metrics == shards.metrics_of([shares], declared)
+        require(agree, "the metrics do not follow from the shard's counts")
     return "the metrics are declared, and rounded from within their ranges"
 
 

@@ -14,7 +14,7 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.offer import Offer
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import result
+from heldout.verdict import result, shard_set
 from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import Findings, first_failed
 
@@ -45,11 +45,27 @@ def read_bundle(path: Path) -> bundle.Bundle:
 
 
 def verify(path: Path, trust: Trust, demands: Demands = result.NO_DEMANDS) -> result.Verdict:
+    """The verdict on a bundle, or on a folder with all the shards of one evaluation."""
+    if path.is_dir():
+        return shard_set.combine({f.name: checked_alone(f, trust, demands) for f in files_of(path)})
+    return checked_alone(path, trust, demands).verdict
+
+
+def files_of(path: Path) -> list[Path]:
+    """The bundles in a folder, without the hidden twins that macOS leaves. A file is itself."""
+    if not path.is_dir():
+        return [path]
+    return sorted(f for f in path.iterdir() if f.suffix.lower() == ".zip" and f.name[:2] != "._")
+
+
+def checked_alone(
+    path: Path, trust: Trust, demands: Demands = result.NO_DEMANDS
+) -> shard_set.Checked:
     try:
         read = read_bundle(path)
     except EvidenceError as error:
-        return result.unreadable(str(error))
-    return result.verify(read.content, read.digests, trust, demands)
+        return shard_set.Checked(result.unreadable(str(error)))
+    return shard_set.Checked.of(*result.check_run(read.content, read.digests, trust, demands))
 
 
 def verified(path: Path, trust: Trust, what: str = "") -> tuple[result.Verdict, Findings]:

@@ -33,7 +33,7 @@ def audit(
     found, and InputError is raised if there is none.
     """
     held, found = {str(each): _checkpoint_in(each) for each in checkpoints}, {}
-    for each in bundles:
+    for each in (file for given in bundles for file in bundle_checks.files_of(given)):
         try:
             read = bundle_checks.read_bundle(each)
         except EvidenceError as error:

@@ -145,3 +145,8 @@ def plan_of(home: Home, number: int) -> str | None:
     """The digest of the plan that this home submitted as that run."""
     note = home.path / "runs" / str(number)
     return note.read_text() if note.exists() else None
+
+
+def submitted(home: Home) -> list[int]:
+    """The numbers of the runs that this home has submitted, in order."""
+    return sorted(int(note.name) for note in (home.path / "runs").glob("[0-9]*"))

@@ -46,7 +46,10 @@ class Resolved:
     offer: named_offer.Named | None = None
 
 
-def resolve(home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter) -> Resolved:
+def resolve(
+    home: Home, typed: planfile.PlanFile, folder: Path, report: Reporter, shards: int = 1
+) -> Resolved:
+    """`shards` is the number of runs over which the items will be split."""
     home.require_evaluator()
     keep_secrets_out(home.path, typed, folder)
     dataset_checks.follow(home)

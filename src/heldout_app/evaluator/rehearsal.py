@@ -30,8 +30,8 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
     typed = planfile.read(plan)
     pin_plan.keep_secrets_out(home.default_path(), typed, plan.parent)
     trial = None
-    if isinstance(typed.model, planfile.OfferedModel):
-        trial = trial_offer.read(home.default_path(), plan.parent / typed.model.offer)
+    for offer in typed.offers():
+        trial = trial_offer.read(home.default_path(), plan.parent / offer)
     if typed.sealed and not sample:
         raise InputError("the plan's data is sealed. Give --data a few made-up items.")
     if sample and not typed.sealed:
@@ -54,10 +54,17 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
             sealed = scratch / f"{sample.name or 'sample'}.sealed"
             sealing.seal(stage, sample, sealed, report, allow=get_args(Allowance))
             changes["dataset"] = planfile.Dataset(sealed=str(sealed))
+        made = scratch / "trial.offer"
         if trial:
-            made = scratch / "trial.offer"
             trial.make(stage, made, report)
+        if isinstance(typed.model, planfile.OfferedModel):
             changes["model"] = planfile.OfferedModel(offer=str(made))
+        changes["services"] = {
+            name: planfile.OfferedService(offer=str(made))
+            if isinstance(service, planfile.OfferedService)
+            else service.model_copy(update={"gpus": 0})
+            for name, service in typed.services.items()
+        }
         staged = typed.model_copy(update=changes)
         if trial:
             trial.check(stage, staged, plan.parent, report)
@@ -75,12 +82,13 @@ def rehearse(plan: Path, sample: Path | None, keep: Path | None, report: Reporte
         if Member.RESULTS in read.digests:
             run_plan.open_results(stage, result.bundle, opened)
             if trial:  # the start of the model's log is sealed apart, to its provider
-                log = opened / "logs" / "model.log"
+                log = opened / "logs" / f"{run_plan.start_logs_part(read)}.log"
                 later = log.read_bytes() if log.exists() else b""
                 files.write(log, run_plan.start_log(stage, read) + later, 0o600)
+        services = map(planfile.container_of, typed.services)
         logs = {
             part: log.read_text(errors="replace")
-            for part in ("model", "relay", "harness", "runner")
+            for part in ("model", *services, "relay", "harness", "runner")
             if (log := opened / "logs" / f"{part}.log").exists()
         }
         out = opened / "out"

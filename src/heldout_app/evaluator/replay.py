@@ -21,6 +21,11 @@ def submit(home: Home, path: Path, report: Reporter) -> int:
     if checked.plan is None:
         raise InputError(f"the gate refused run {verdict.run}, so its plan is unverified. Run one.")
     plan = checked.plan.body
+    if plan.shard:
+        raise InputError(
+            f"run {verdict.run} is one shard of {plan.shard.total}. To repeat the evaluation, "
+            "give `heldout run --shards` a new folder."
+        )
     if plan.site != home.site.name:
         raise InputError(
             f"run {verdict.run} was planned for site {plan.site}, and this home's is "

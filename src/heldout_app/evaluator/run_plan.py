@@ -219,15 +219,22 @@ def logs(home: Home, number: int) -> tuple[RunResult, dict[str, bytes]]:
         )
         theirs = plan.recipient != age.recipient_of(home.results_identity)
         if Member.RESULTS not in read.digests or (plan.offered and theirs):
-            return found, {"model": started}
+            return found, {start_logs_part(read): started}
         try:
             with bundle.results(found.bundle) as sealed:
                 opened = sealing.read_logs(home.results_identity, sealed)
             if plan.offered:  # only a home that is the provider too has both parts
-                opened["model"] = started + opened.get("model", b"")
+                part = start_logs_part(read)
+                opened[part] = started + opened.get(part, b"")
             return found, opened
         except EvidenceError as error:
             raise InputError(f"cannot open the logs: {error}. {_WHOSE_HOME}") from None
+
+
+def start_logs_part(read: bundle.Bundle) -> str:
+    """The container whose log `start_log` gives: the offered one, or else the model."""
+    offered = statements.unverified(Plan, read.content[Member.PLAN]).offered_part
+    return offered.name if offered else "model"
 
 
 def start_log(home: Home, read: bundle.Bundle) -> bytes:

@@ -1,7 +1,7 @@
 """Where a run stands, what it waits for, and waiting with it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from heldout.errors import EvidenceError
@@ -111,6 +111,16 @@ def until_recorded(home: Home, number: int, report: Reporter) -> None:
         news = _unheard(run) or (run.report and run.report.doing)
         report(printable(f"run {number}: {words(run)}; {news}"), None)
         time.sleep(min(_SLOWEST, _FASTEST + (time.monotonic() - since) / 20))
+
+
+def until_all_recorded(home: Home, numbers: Sequence[int], report: Reporter) -> None:
+    """All at once, since each job waits only ten minutes for its key."""
+    if home.joined:
+        for number in numbers:  # the broker's loop serves them all meanwhile
+            until_recorded(home, number, report)
+    elif numbers:
+        dataset_checks.follow(home)
+        home.courier(*numbers).follow(lambda doing: report(f"shards: {doing}", None))
 
 
 def patiently(ask: Callable[[], T], say: Callable[[str], None]) -> T:

@@ -215,8 +215,8 @@ class Home:
 
         return RemoteCourier(connect(self.path, self.settings.url))
 
-    def courier(self, number: int) -> Courier:
-        return self.link.courier(self.plane, number)
+    def courier(self, *numbers: int) -> Courier:
+        return self.link.courier(self.plane, *numbers)
 
 
 def connect(home: Path, url: str) -> "Connection":

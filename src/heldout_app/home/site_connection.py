@@ -41,5 +41,5 @@ class Link:
     def blobs(self) -> Receiver:
         return SpoolUploads(self.transport, self.spool, self._home)
 
-    def courier(self, plane: CourierPlane, only: int | None = None) -> Courier:
+    def courier(self, plane: CourierPlane, *only: int) -> Courier:
         return Courier(plane, self._site, self.scheduler, self.transport, self.spool, only)

@@ -11,9 +11,10 @@ from heldout_app import demo, output_paths
 from heldout_app.auditor import bundle_checks
 from heldout_app.home.home import Home, create, default_path
 from heldout_cli.commands import PATH, json_option
-from heldout_cli.commands.evaluator.runs import explain_failure, see_caveats, wait_for_result
+from heldout_cli.commands.evaluator.runs import wait_for_result
 from heldout_cli.commands.operator.service import credentials_of
 from heldout_cli.output import progress, text, verdict_text
+from heldout_cli.output.run_text import explain_failure, see_caveats
 
 
 def _home() -> Home:

@@ -62,6 +62,8 @@ def _dataset(dataset: DatasetHistory) -> Iterator[str]:
         yield next(table)
         for line, run in zip(table, dataset.runs, strict=True):
             yield f"{line}  [{cautions.labels(run.cautions)}]" if run.cautions else line
+    sets = [each.in_words() for each in dataset.shard_sets]
+    yield from verdict_text.section("Sharded evaluations, by the numbers under RUN:", sets)
     yield from verdict_text.section("Cautions, by the number under RUN:", dataset.cautions())
     yield from verdict_text.section("Notes:", dataset.notes)
 

@@ -20,6 +20,8 @@ def status(verdict: Verdict) -> int:
 def headline(found: Verdict) -> str:
     if not found.verified:
         return "NOT VERIFIED"
+    if found.run is None:
+        return f"VERIFIED: all {len(found.shards)} shards succeeded"
     ended = "was refused" if found.outcome == "refused" else found.outcome
     return f"VERIFIED: run {found.run} {ended}"
 
@@ -41,12 +43,16 @@ def summary(found: Verdict, error_replies: dict[str, int] | None = None) -> str:
         return "\n".join([f"{headline(found)}: {_why_not(found)}.", *checks(found.checks)])
     lines = [headline(found), *text.metrics(found.metrics), *text.cautions(found.cautions)]
     lines += [*text.claims(found.claims), *text.calls(found.calls, error_replies)]
+    for name, counts in found.service_calls.items():
+        lines += [f"  {name} {line.strip()}" for line in text.calls(counts)]
     if found.reason:
         lines.append(f"  reason: {found.reason}: {found.message}")
     if offer := found.offer:
         count = f", release {offer.release} of {offer.max_runs or 'any number'}"
         model = f"{printable(offer.model)}, offered by {offer.provider}"
-        lines.append(f"  model: {model}{count if offer.release else ', key not released'}")
+        lines.append(
+            f"  {offer.container}: {model}{count if offer.release else ', key not released'}"
+        )
     lines.append(f"  level: {found.level or 'none (no site evidence)'}")
     return "\n".join(lines)
 
@@ -56,6 +62,10 @@ def whole(found: Verdict) -> str:
     lines = [summary(found)]
     if not found.verified:
         return lines[0]
+    for shard in found.shards:
+        counts = [f"{printable(n)} {s['right']} of {s['of']}" for n, s in shard.shares.items()]
+        said = ", ".join([f"run {shard.run}", f"attempt {shard.attempt}", *counts[:1]])
+        lines.append(f"  shard {shard.number} of {shard.total}: {said}")
     if found.site:
         lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
     held = f"data key held by: the {found.key_holder}"

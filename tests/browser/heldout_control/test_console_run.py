@@ -13,7 +13,8 @@ from heldout import bundle
 from heldout.verdict import result
 from heldout_control.interface import SILENT_SECONDS
 from office import Office, changed
-from rig import CLIENT, until
+from rig import CLIENT, ECHO_MODEL, until
+from sandbox_rig import SERVICE_CLIENT, sandbox, service
 from scenes import Scene
 from service_rig import Served
 
@@ -254,3 +255,16 @@ def test_only_the_owner_and_the_operator_cancel_and_no_other_evaluator_sees(offi
     with served.console(served.party("evaluator", "evaluator", *keys)) as http:
         assert "Cancel run" in http.get(base).text and cancel(http) == 303
     assert office.plane.runs.get(number).stop.reason == "cancelled"
+
+
+def test_it_draws_whatever_containers_the_plan_has(office, visit):
+    desk = office.desk
+    further = {"services": {"judge": service(desk, ECHO_MODEL)}, "sandbox": sandbox(desk)}
+    harness = CLIENT + SERVICE_CLIENT + "score(float(ask('JUDGE', b'x')[0] == 200))"
+    number = desk.run(desk.plan(harness_program=harness, **further)).result["run"]
+    for width in (1440, 390):
+        tab = visit(number, width=width)
+        shows(tab, branch_1_part_2="Service judge", branch_2_part_1="Sandbox")
+        shows(tab, branch_1_socket_1="1", branch_1_part_1="uid ")
+        assert not tab.scrolls_sideways()
+    assert tab.complaints == tab.serious_findings() == []

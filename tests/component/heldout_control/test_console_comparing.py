@@ -12,6 +12,7 @@ from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.formats.observed import Cpu
 from heldout.formats.plan import Claim, Plan, Validation
 from heldout.formats.record import Member
+from heldout.formats.shard import Shard
 from heldout.formats.trust import TrustedKey
 from heldout.verdict.chain import Evidence
 from heldout_app.auditor import comparison as bundles
@@ -75,6 +76,7 @@ def test_every_field_of_a_plan_is_compared(office):
         "address_randomisation": not plan.address_randomisation,
         "validation": Validation(relations=["accuracy > 0"]),
         "claims": {"paper": Claim(metric="accuracy", value=1.0, tolerance=0.0)},
+        "shard": Shard(set="0" * 32, number=1, total=2, attempt=1),
     }
     varied = others.keys() - {"model", "harness"} | {"containers"}
     assert varied == Plan.model_fields.keys() - NOT_COMPARED

@@ -178,7 +178,7 @@ def test_a_metric_within_its_inclusive_range_is_rounded(tmp_path, value, expecte
         (b"", "metrics-invalid"),
         (b"\xff", "metrics-invalid"),
         pytest.param(b"[" * 60_000, "metrics-invalid", id="deep"),
-        pytest.param(b'{"a": 1}' + b" " * 70_000, "metrics-invalid", id="large"),
+        pytest.param(b'{"a": 1}' + b" " * 300_000, "metrics-invalid", id="large"),
         (b'{"a": 1.001}', "metrics-out-of-range"),
         (b'{"a": -0.001}', "metrics-out-of-range"),
         pytest.param(b'{"a": 1%s}' % (b"0" * 400), "metrics-out-of-range", id="past-any-float"),

@@ -17,6 +17,7 @@ import pytest
 from checkout import CHECKOUT
 from hostile.attempts import ATTEMPTS, OPEN_FILES, PROCESSES, WORKS
 from rig import CLIENT, HELDOUT, SERVE, Desk, predicate, until
+from sandbox_rig import TOOLS, found
 
 HOSTILE = CHECKOUT / "tests" / "hostile"
 LIBRARY = (HOSTILE / "attempts.py").read_text().partition('if __name__ == "__main__"')[0]
@@ -69,6 +70,33 @@ def replies(family, address):
             link.sendall(head.encode() + b"Connection: close\\r\\nContent-Length: 0\\r\\n\\r\\n")
             found[name] = link.makefile("rb").read().decode()
     return found
+"""
+IN_SANDBOX = """
+targets = json.load(open("targets"))
+print(json.dumps(try_all(targets)), flush=True)
+leave_a_process(targets["token"] + "-left")
+"""
+BOTH_TRY = """
+import subprocess
+targets = open("/data/items.txt", "rb").read()
+port = os.environ["HELDOUT_MODEL_URL"].rpartition(":")[2]
+connect = "python3 -c 'import socket as s; s.socket(s.%s).connect(%s)'"
+reach = [
+    "cat /data/items.txt",
+    "echo x >/out/mark",
+    connect % ("AF_INET", f'("127.0.0.1", {port})'),
+    connect % ("AF_UNIX", json.dumps(os.environ["HELDOUT_RELAY_SOCKET"])),
+    "test -S " + os.environ["HELDOUT_SANDBOX_SOCKET"],
+    "grep -q ' 0A ' /proc/net/tcp",
+]
+seen = {"model": json.loads(call(targets)[1])}
+with Sandbox() as box:
+    seen["sandbox_reaches"] = [sh(box, script)[0] == 0 for script in reach]
+    box.write("targets", targets)
+    done = box.run(["sh", "-c", "exec /app/run </dev/null"])
+    print(done)
+seen["harness_reaches"] = [subprocess.call(script, shell=True) == 0 for script in reach]
+report(**seen, sandbox=json.loads(done.stdout))
 """
 
 
@@ -149,19 +177,18 @@ def confined(desk):
         "    leave_a_process(targets['token'] + '-left')\n"
         "    return json.dumps(results).encode()\n"
     )
-    harness = CLIENT + "open('/out/tried', 'wb').write(call(open('/data/items.txt').read())[1])\n"
     with baited(desk, known()) as targets, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SECRET", targets["token"])
         sealed = desk.seal(text=json.dumps(targets))
         limits = {"processes": PROCESSES, "open_files": OPEN_FILES}
         tables = {"limits": limits, "resources": {"memory": 1 << 30}}
-        plan = desk.plan(model + SERVE, harness + "score(1)", sealed, **tables)
+        tables["sandbox"] = {"at_once": 1, "processes": PROCESSES, "memory": "400M"}
+        tables["sandbox"]["image"] = str(desk.image(LIBRARY + IN_SANDBOX))
+        plan = desk.plan(model + SERVE, TOOLS + BOTH_TRY, sealed, **tables)
         patch.setattr("rig.HELDOUT", str(heldout_at_a_terminal(desk.folder)))
         ran = desk.run(plan)
         outlived = is_running(targets["token"] + "-left")
-    assert ran.ending == (0, "succeeded", None), ran.stderr
-    tried = json.loads((desk.open(ran.bundle) / "out/tried").read_text())
-    return tried | {"outlive_the_run": outlived}
+    return found(desk, ran) | {"outlive_the_run": outlived}
 
 
 @pytest.fixture(scope="module")
@@ -177,7 +204,13 @@ def test_attempt(name, confined, free):
     if name == "ask_the_size_of_the_kernels_log" and int(DMESG_RESTRICT.read_text()):
         control = "EPERM"  # such a kernel refuses every user namespace, so the filter goes unshown
     assert free[name] == control, "it fails even without the barriers, so it shows nothing"
-    assert confined[name] in ATTEMPTS[name].refusals
+    assert confined["model"][name] in ATTEMPTS[name].refusals
+    assert confined["sandbox"][name] in ATTEMPTS[name].refusals
+
+
+def test_a_sandbox_reaches_nothing_that_its_harness_does(confined):
+    assert confined["harness_reaches"] == [True] * 6
+    assert confined["sandbox_reaches"] == [False] * 6
 
 
 def test_no_process_outlives_the_run(confined):

@@ -113,3 +113,12 @@ def test_an_offered_model_admits_only_the_containers_that_it_lists(simulated):
 def test_check_refuses_containers_that_cannot_fit(simulated):
     plan = simulated.plan(sandbox=sandbox(simulated, memory="1G"), resources={"memory": "2G"})
     assert "4 sandboxes may take 5" in refusal(simulated, plan)
+
+
+def test_a_rehearsal_shows_a_services_log_and_gives_it_no_gpu(simulated):
+    harness = CLIENT + SERVICE_CLIENT + "score(float(ask('JUDGE', b'x')[1] == b'X'))"
+    further = {"services": {"judge": service(simulated, JUDGE, gpus=1)}, "resources": {"gpus": 1}}
+    plan = simulated.plan(harness_program=harness, **further)
+    (simulated.folder / "sample.txt").write_text("made up")
+    done = simulated.heldout("rehearse", plan, "--data", "sample.txt")
+    assert "accuracy = 1" in done.stdout and "--- service-judge.log ---" in done.stdout, done.stderr

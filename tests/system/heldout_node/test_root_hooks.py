@@ -25,7 +25,7 @@ NONCE = "0" * 32
 SUBMITTER = 65534
 # The epilog ends every process of the run's uids, so these are nobody else's.
 RUNNER = 1_700_000_000 + 8 * os.getpid()
-FIRST_PART, BYSTANDER = RUNNER + 1, RUNNER + 7
+FIRST_PART, BYSTANDER = RUNNER + 1, RUNNER + 100
 
 
 @contextmanager

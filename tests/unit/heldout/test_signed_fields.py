@@ -24,7 +24,7 @@ from forge import (
     with_gpus,
     with_input,
 )
-from further_forge import SERVICE, further
+from further_forge import SERVICE, as_shard, further
 from heldout.crypto import age
 from heldout.formats.base import Format
 from heldout.formats.plan import Limits, Plan, Terms
@@ -375,12 +375,16 @@ VERSION_2 = {
         Refused("gpus", plan("resources.gpus", 1)),
     ],
     **{f"plan.{path}": case for path, case in FURTHER.items()},
-    **{
-        f"plan.shard{path}": Refused(
-            "plan", plan("shard", {"set": "0" * 32, "number": 3, "total": 2, "attempt": 1})
-        )
-        for path in ("", ".set", ".number", ".total", ".attempt")
-    },
+    "plan.shard": [
+        Shown("covers only part of the items", as_shard(1)),
+        Refused("metrics", as_shard(1) | {"run": {}}),
+    ],
+    "plan.shard.set": Shown(
+        "Verify the folder of all shards", as_shard(1, set="1" * 32)
+    ),  # test_shard_sets.py shows that a folder with another set's shard fails
+    "plan.shard.number": [Shown("shard 2 of 2", as_shard(2)), Refused("plan", as_shard(3))],
+    "plan.shard.total": Shown("shard 1 of 9", as_shard(1, total=9)),
+    "plan.shard.attempt": Shown("attempt 7", as_shard(1, attempt=7)),
     "terms.max_bits": Refused(
         "within-terms", {"terms": {"max_bits": 13}, "versions": {"terms": 2}}
     ),

@@ -1,18 +1,19 @@
-"""Harness, relay and model, and the two links between them."""
+"""The plan's containers, and the links between them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from heldout.formats.base import Role
 from heldout.formats.node import Traffic
+from heldout.formats.plan import SANDBOX
 from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, event, member
 from heldout_control.console.diagram.known import Known
 
-_AT_FAULT: dict[Role, tuple[str, ...]] = {
+_AT_FAULT: dict[str, tuple[str, ...]] = {
     "harness": ("harness-", "output-", "metrics-", "validation-"),
     "relay": ("relay-", "probe-failed"),
     "model": ("model-",),
+    SANDBOX: ("sandbox-failed",),
 }
 _PLANNED = member(Member.PLAN, "planned")
 _SOCKET_BREAKS = ("relay-failed", "harness-crashed", "harness-timeout")
@@ -25,11 +26,43 @@ _UNANSWERED = {
 }
 
 
-def part(k: Known, role: Role) -> Part:
+@dataclass(frozen=True)
+class Branch:
+    """Further containers that only the harness reaches: a service with its relay, or a sandbox."""
+
+    purpose: str
+    socket: Link
+    parts: list[Part]
+    loopback: Link | None = None
+
+
+def branches(k: Known) -> list[Branch]:
+    """Draw each service and any sandbox that the plan has."""
+    if not k.e.plan:
+        return []
+    drawn, from_harness = [], _link(k, "Unix socket", _SOCKET_BREAKS)
+    for service in k.e.plan.body.services:
+        counts = k.e.run.body.service_counts.get(service.name) if k.e.run else None
+        sent = Fact("requests sent", f"{counts.sent:,}", member(Member.RUN)) if counts else None
+        drawn.append(
+            Branch(
+                "The harness also calls a service, which the model cannot reach.",
+                replace(from_harness, facts=(sent or Fact("requests sent"),)),
+                [part(k, service.relay), part(k, service.name)],
+                _link(k, "Loopback", ()),
+            )
+        )
+    if k.e.plan.body.sandbox:
+        purpose = "The harness also runs commands in fresh sandboxes. This is the first."
+        drawn.append(Branch(purpose, from_harness, [part(k, SANDBOX)]))
+    return drawn
+
+
+def part(k: Known, role: str) -> Part:
     """Draw one container, with its state, node, user, image and network namespace."""
     if _alone(k) and role != "harness":
         return Part(
-            role.capitalize(),
+            _title(role),
             "not running",
             _PLANNED,
             "the plan has no model",
@@ -64,6 +97,16 @@ def node(k: Known) -> Fact:
     return Fact("Node")
 
 
+def _title(role: str) -> str:
+    return role.capitalize().replace("-", " ", 1)
+
+
+def _at_fault(role: str, reason: str, detail: str) -> bool:
+    if reason == "service-failed":
+        return role.startswith("service-") and role in detail.split()
+    return reason.startswith(_AT_FAULT.get(role, ()))
+
+
 def _alone(k: Known) -> bool:
     return bool(k.e.plan and not k.e.plan.body.model)
 
@@ -72,12 +115,12 @@ def _traffic(k: Known) -> Traffic | None:
     return k.report.traffic if k.report and k.released else None
 
 
-def _was_seen(k: Known, role: Role) -> bool:
+def _was_seen(k: Known, role: str) -> bool:
     return bool(k.e.observed and k.e.observed.processes.get(role))
 
 
-def _under_way(k: Known, role: Role) -> Part:
-    name, traffic = role.capitalize(), _traffic(k)
+def _under_way(k: Known, role: str) -> Part:
+    name, traffic = _title(role), _traffic(k)
     if k.silent and ("submitting" in k.run or k.run.job):
         return Part(name, note="no word from the courier")
     if "started" not in k.run:
@@ -90,21 +133,21 @@ def _under_way(k: Known, role: Role) -> Part:
         return Part(name, "starting", event("started"))
     if not _was_seen(k, role):
         return Part(name, note="no signed sighting")
-    if traffic and traffic.sent:
+    if traffic and traffic.sent and role in ("harness", "relay", "model"):
         return Part(name, "moving", REPORTED)
     waits = role == "harness" and not k.released
     return Part(name, "ready", k.seen, "waits for the key" if waits else "")
 
 
-def _ended(k: Known, role: Role) -> Part:
-    name, run, receipt = role.capitalize(), k.e.run, k.e.receipt
+def _ended(k: Known, role: str) -> Part:
+    name, run, receipt = _title(role), k.e.run, k.e.receipt
     if k.discredited:
         return Part(name)
     if not (k.e.prolog or "started" in k.run):
         return Part(name, "not running", event("recorded"))
     if receipt and not receipt.body.processes_ended:
         return Part(name, "failing", member(Member.RECEIPT), "may still be running")
-    if run and run.body.reason and run.body.reason.startswith(_AT_FAULT[role]):
+    if run and run.body.reason and _at_fault(role, run.body.reason, run.body.detail):
         return Part(name, "failing", member(Member.RUN), explain(run.body.reason))
     if run:
         return Part(name, "over" if _was_seen(k, role) else "not running", member(Member.RUN))
@@ -113,13 +156,13 @@ def _ended(k: Known, role: Role) -> Part:
     return Part(name, note="the node signed no ending")
 
 
-def _user(k: Known, role: Role) -> Fact:
+def _user(k: Known, role: str) -> Fact:
     views = k.e.observed.processes.get(role, []) if k.e.observed else []
     uids = sorted({uid for view in views for uid in view.uids})
     return Fact("User", f"uid {', '.join(map(str, uids))}", k.seen) if uids else Fact("User")
 
 
-def _image(k: Known, role: Role) -> Fact:
+def _image(k: Known, role: str) -> Fact:
     if not k.e.plan:
         return Fact("Image")
     pinned = k.e.plan.body.parts()[role].image.digest
@@ -131,7 +174,7 @@ def _image(k: Known, role: Role) -> Fact:
     return Fact("Image", copies.image, k.seen, digest=True)
 
 
-def _namespace(k: Known, role: Role) -> Fact:
+def _namespace(k: Known, role: str) -> Fact:
     seen = k.e.observed
     views = seen.processes.get(role, []) if seen else []
     nets = sorted({view.namespaces["net"] for view in views if "net" in view.namespaces})

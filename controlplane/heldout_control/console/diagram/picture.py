@@ -45,6 +45,7 @@ class Picture:
     relay: Part
     loopback: Link
     model: Part
+    branches: list[data_plane.Branch]
     ways_out: list[Link]
     spool: Link
     control: list[Part | Link]
@@ -81,6 +82,7 @@ def draw(k: Known, console_host: str) -> Picture:
         relay=data_plane.part(k, "relay"),
         loopback=data_plane.loopback(k),
         model=data_plane.part(k, "model"),
+        branches=data_plane.branches(k),
         ways_out=boundary.ways_out(k),
         spool=control_plane.spool(k),
         control=control_plane.row(k),

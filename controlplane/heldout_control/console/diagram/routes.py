@@ -7,9 +7,10 @@ from typing import Annotated, Any
 from fastapi import Depends, Request, Response
 from fastapi.responses import RedirectResponse
 
+from heldout import scores
 from heldout.encoding import sha256
 from heldout.formats.trust import Trust
-from heldout_control.console import rendering, trusted
+from heldout_control.console import rendering, shard_sets, trusted
 from heldout_control.console.diagram import exhibits, facts, known, picture, reading
 from heldout_control.interface import Report
 from heldout_control.ledger.run_state import Run
@@ -30,24 +31,30 @@ class _Glance:
     silent: bool
     trust: Trust
     cosignatures: int
+    shards: shard_sets.ShardSet | None
 
     @property
     def tag(self) -> str:
-        said = f"{list(self.run.events)} {self.report!r} {self.silent} {self.cosignatures}".encode()
-        return sha256(said + self.trust.encode())
+        said = f"{list(self.run.events)} {self.report!r} {self.silent} {self.cosignatures}"
+        said += str([run.state for _, run in self.shards.attempts]) if self.shards else ""
+        return sha256(said.encode() + self.trust.encode())
 
     def examine(self, held: known.Held) -> known.Known:
         return known.examine(self.run, held, self.trust, self.report, self.silent)
 
 
-def _glance(number: int, plane: Plane, caller: Caller, trust: trusted.Trusted) -> _Glance:
+def _glance(
+    number: int, plane: Plane, caller: Caller, view: CallersView, trust: trusted.Trusted
+) -> _Glance:
     run = plane.runs.get(number, caller.owner)  # refuses somebody else's
-    name = plane.ledger.db.one("SELECT name FROM runs WHERE run = ?", number)
+    name = plane.runs.name(number)
     report, age = (None, None) if "recorded" in run else plane.status_cache.read(number)
     matter = trust.witnesses and "recorded" in run
     cosignatures = plane.ledger.db.one("SELECT count(*) FROM cosignatures") if matter else 0
     silent = known.is_silent(run, age, int(time.time()))
-    return _Glance(run, name, report, silent, trust, cosignatures)
+    return _Glance(
+        run, name, report, silent, trust, cosignatures, shard_sets.of_run(plane, view, number)
+    )
 
 
 Glance = Annotated[_Glance, Depends(_glance)]
@@ -66,6 +73,8 @@ def _drawn(request: Request, template: str, at: _Glance, plane: Plane, caller: C
         at,
         p=picture.draw(at.examine(held), request.url.hostname or "this host"),
         members=sorted(held.digests),
+        shards=at.shards,
+        in_words=scores.in_words,
         tag=at.tag,
         drawn=time.time(),
         may_cancel=caller.role in (ACCESS["POST /console/runs/{number}/cancel"] or ()),

@@ -64,7 +64,7 @@ class Sweep:
         self.listed = folder.Listing(
             id=earlier.id if earlier else secrets.token_hex(6),
             name=earlier.name if earlier else grid.name,
-            after=earlier.after if earlier else max(self._submitted(), default=0),
+            after=earlier.after if earlier else max(outbox.submitted(home), default=0),
             metric=grid.metric,
             better=grid.better,
             cells=cells,
@@ -141,14 +141,11 @@ class Sweep:
                 lacking.append(index)
         return lacking
 
-    def _submitted(self) -> list[int]:
-        return sorted(int(note.name) for note in (self._home.path / "runs").glob("[0-9]*"))
-
     def _begun(self) -> dict[int, RunStatus]:
         """By cell. The outbox notes a run before it lets go of its plan, so none is missed."""
         cells = {self.listed.plan_name(index): index for index in range(len(self._plans))}
         begun: dict[int, RunStatus] = {}
-        for number in self._submitted():
+        for number in outbox.submitted(self._home):
             if number > self.listed.after:
                 run = waiting.status(self._home, number)
                 if run.name in cells:

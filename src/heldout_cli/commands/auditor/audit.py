@@ -43,7 +43,11 @@ def ledger_command(output: Path, dataset: str | None, head: bool) -> None:
 @click.argument("export", required=False, type=PATH)
 @trust_option
 @click.option(
-    "--bundle", "bundles", multiple=True, type=PATH, help="Find this run in it. May be repeated."
+    "--bundle",
+    "bundles",
+    multiple=True,
+    type=PATH,
+    help="Find this run, or this folder of shards, in it. May be repeated.",
 )
 @click.option(
     "--checkpoint",

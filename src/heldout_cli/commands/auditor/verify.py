@@ -61,7 +61,10 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
 def verify_command(
     bundles: tuple[Path, ...], trust: Path, inputs: tuple[str, ...], as_json: bool, **asked: Any
 ) -> int:
-    """Check bundles offline. The exit status is that of the worst."""
+    """Check bundles offline. The exit status is that of the worst.
+
+    A folder from `heldout run --shards` is checked as one result.
+    """
     trusted, worst = bundle_checks.read_trust(trust), 0
     for name in ("policy", "model", "harness", "relay", "dataset"):
         if name in ("harness", "relay") and asked[name] == BUILTIN and not Path(BUILTIN).exists():
@@ -69,7 +72,7 @@ def verify_command(
         if asked[name] is not None:
             asked[name] = bundle_checks.digest_of(asked[name])
     demands = Demands(model_inputs=_inputs(inputs), **asked)
-    if missing := next((path for path in bundles if not path.is_file()), None):
+    if missing := next((path for path in bundles if not (path.is_file() or path.is_dir())), None):
         raise InputError(f"cannot read the bundle {missing}: it is not a file. Check the path.")
     for path in bundles:
         verdict = bundle_checks.verify(path, trusted, demands)

@@ -10,9 +10,10 @@ from heldout import files
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_app import output_paths
-from heldout_app.evaluator import rehearsal, run_plan
+from heldout_app.evaluator import rehearsal, run_plan, sharding
 from heldout_app.home.home import Home
 from heldout_cli.commands import PATH
+from heldout_cli.commands.evaluator.shards import cost, shards_option
 from heldout_cli.output import progress, text
 
 
@@ -29,19 +30,25 @@ def new_command(plan: Path) -> None:
 
 @click.command("check")
 @click.argument("plan", type=PATH)
-def check_command(plan: Path) -> None:
+@shards_option
+def check_command(plan: Path, shards: int | None) -> None:
     """Find a plan's mistakes without queueing anything."""
     with progress.shown() as report:
-        resolved = run_plan.check(Home(), plan, report)
+        sharded = sharding.Sharded(Home(), plan, shards, None, report) if shards else None
+        resolved = sharded.resolved if sharded else run_plan.check(Home(), plan, report)
     terms, checked = resolved.terms, resolved.plan
     lines = [f"{plan} can run at site {checked.site}."]
     lines += [f"  data: {resolved.items}"] if resolved.items else []
     alone = "no model: the harness runs alone"
     lines.append(f"  routes: {', '.join(checked.model.routes)}" if checked.model else f"  {alone}")
+    lines += [
+        f"  {part.name}: {part.label}" for part in (*checked.services, checked.sandbox) if part
+    ]
     lines.append(f"  metrics: {', '.join(checked.metrics)}")
     lines += [f"  claims: {', '.join(checked.claims)}"] if checked.claims else []
     spent = f"key releases used: {resolved.releases} of {terms.max_runs or 'any number'}"
     lines.append(f"  {'no sealed data' if checked.public else spent}")
+    lines += [f"  {cost(sharded)}"] if sharded else []
     click.echo("\n".join(lines))
 
 

@@ -22,8 +22,9 @@ def replay_command(bundle: Path, output: Path | None, as_json: bool) -> int:
     """Run a bundle's pinned plan again, as a new run. It spends a key release."""
     from heldout_app.evaluator import replay  # `compare` needs no control plane
     from heldout_app.home.home import Home
-    from heldout_cli.commands.evaluator.runs import report_run, wait_for_result
+    from heldout_cli.commands.evaluator.runs import wait_for_result
     from heldout_cli.output import progress
+    from heldout_cli.output.run_text import report_run
 
     home = Home()
     if output and output.resolve() == bundle.resolve():

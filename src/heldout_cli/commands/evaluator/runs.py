@@ -1,6 +1,5 @@
 """The evaluator's commands for runs."""
 
-import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,18 +7,18 @@ from pathlib import Path
 
 import click
 
-from heldout import bundle, scores, statements
+from heldout import scores
 from heldout.errors import InputError
 from heldout.formats.base import printable
-from heldout.formats.plan import Plan
-from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout_app import output_paths
 from heldout_app.evaluator import dataset_checks, outbox, run_plan, waiting
 from heldout_app.home.home import Home
 from heldout_app.progress import warn
 from heldout_cli.commands import PATH, json_option
+from heldout_cli.commands.evaluator.shards import run_shards, shards_option
 from heldout_cli.output import progress, text
+from heldout_cli.output.run_text import report_run
 from heldout_control.interface import RunStatus
 
 _RUN = click.IntRange(1, 2**53 - 1)
@@ -31,10 +30,17 @@ bundle_option = click.option(
 @click.command("run")
 @click.argument("plan", type=PATH)
 @bundle_option
+@shards_option
 @json_option
-def run_command(plan: Path, output: Path | None, as_json: bool) -> int:
-    """Run a plan, wait for its record, and write its bundle."""
+def run_command(plan: Path, output: Path | None, shards: int | None, as_json: bool) -> int:
+    """Run a plan, wait for its record, and write its bundle.
+
+    With --shards, --bundle names a folder, which is PLAN-shards by default. Given again, the
+    command runs only the shards that have not succeeded.
+    """
     home = Home()
+    if shards:
+        return run_shards(home, plan, shards, output or Path(f"{plan.stem}-shards"), as_json)
     output_paths.check_bundle_output(output or Path("run.zip"))
     return report_run(wait_for_result(home, _submit(home, plan), output), as_json)
 
@@ -206,56 +212,3 @@ def _leaving(number: int) -> Iterator[None]:
             err=True,
         )
         raise
-
-
-def report_run(result: run_plan.RunResult, as_json: bool) -> int:
-    """Print how a run ended, and return the exit status."""
-    if as_json:
-        text.print_json(result.to_json())
-        for line in text.warnings(result.warnings):
-            click.echo(line, err=True)
-    else:
-        level = f", at level {result.level}" if result.level else ""
-        lines = text.run_scores(f"Run {result.run}: {result.outcome}{level}", result.metrics)
-        lines += text.warnings(result.warnings)
-        lines += [*text.cautions(result.cautions), *text.claims(result.claims)]
-        if result.public:
-            lines.append(f"  {text.PUBLIC}")
-        lines += [*text.calls(result.calls, result.error_replies), f"  bundle: {result.bundle}"]
-        click.echo("\n".join([*lines, see_caveats(result.bundle, Home())]))
-    if result.reason:
-        click.echo(explain_failure(result), err=True)
-    return 3 if result.reason else 0
-
-
-def see_caveats(path: Path, home: Home) -> str:
-    """Return one line with the command that lists what a run does not establish."""
-    command = shlex.join(["heldout", "verify", str(path), "--trust", str(home.path / "trust.toml")])
-    return f"For what this run does not establish, see: {command}"
-
-
-def explain_failure(result: run_plan.RunResult) -> str:
-    """Say why a run did not succeed, and where its logs are."""
-    lines = [f"heldout: run {result.run} {result.outcome} ({result.reason}): {result.message}."]
-    members = bundle.read(result.bundle)
-    if Member.OFFER in members.content:
-        return "\n".join([*lines, *_whose_logs(result, members)])
-    log = members.content.get(Member.START_LOG, b"").decode(errors="replace").splitlines()
-    if log and result.reason in ("model-exited", "model-never-listened"):
-        lines += ["The model's last words:", *(f"  {printable(line, 300)}" for line in log[-10:])]
-    if result.outcome == "failed" and Member.RESULTS in members.digests:
-        lines.append(f"The logs are sealed to you. Read them with `heldout logs {result.run}`.")
-    return "\n".join(lines)
-
-
-def _whose_logs(result: run_plan.RunResult, members: bundle.Bundle) -> list[str]:
-    """Say who can read the logs of a run on an offered model."""
-    offered = statements.unverified(Plan, members.content[Member.PLAN]).offered
-    command = f"`heldout logs {result.run}`"
-    if result.outcome != "failed" or Member.RESULTS not in members.digests or not offered:
-        return []
-    if Member.REQUEST not in members.digests:
-        return [f"The model's start-up log is sealed to its provider, who can run {command}."]
-    if offered.results == "metrics":
-        return ["The offer lets only metrics leave the node, so this run has no logs."]
-    return [f"The evaluator can read the harness's log with {command}."]

@@ -18,6 +18,11 @@ from heldout_cli.output import progress
 @click.option("-o", "--output", required=True, type=PATH, help="The sealed file to write.")
 @click.option("--max-runs", type=click.IntRange(1), help="Most key releases.  [default: no limit]")
 @click.option(
+    "--max-bits",
+    type=click.IntRange(1),
+    help="Most bits that the public score of a run, or of a set of shards, may carry.",
+)
+@click.option(
     "--min-level",
     type=click.Choice(LEVELS),
     help="Lowest level.  [default: the site's; centre for a key that you hold]",
