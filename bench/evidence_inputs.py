@@ -17,6 +17,7 @@ from heldout import statements
 from heldout.crypto import merkle
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
+from heldout.formats.attestation import Attestation
 from heldout.formats.ledger import Event, dataset_tag
 from heldout.formats.node import KeyRequest, Prolog, Receipt, Release, RunStatement
 from heldout.formats.plan import Plan
@@ -68,7 +69,11 @@ class Repeater:
         plan = self._sign(Member.PLAN, "evaluator", nonce=nonce, sequence=number)
         job_key = self._keys["job"].public.text
         prolog = self._sign(Member.PROLOG, "node", nonce=nonce, job_key=job_key)
-        request = self._sign(Member.REQUEST, "job", plan=plan, prolog=prolog, nonce=nonce)
+        said = Attestation(version=2, prolog=prolog, clears_freed_memory=False)
+        attestation = statements.sign(self._keys["node"], said).decode()
+        request = self._sign(
+            Member.REQUEST, "job", plan=plan, prolog=prolog, nonce=nonce, attestation=attestation
+        )
         return number, {"plan": plan, "prolog": prolog, "request": request}
 
     def _end(self, named: dict[str, str], release: str) -> str:

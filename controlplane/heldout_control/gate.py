@@ -12,7 +12,7 @@ from heldout.formats.policy import Policy
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.statements import Signed, unverified, verified
-from heldout.verdict import conditions
+from heldout.verdict import conditions, properties
 from heldout_control.interface import DatasetView, NotFound
 from heldout_control.ledger.datasets import Datasets, check_standing
 from heldout_control.ledger.log import Ledger
@@ -118,6 +118,7 @@ def check(
         raise ReasonError("site-policy", unread_version(plan.version, site))
     conditions.check_plan(plan)
     conditions.check_terms(terms, plan, trusted.kind, HIGHEST_LEVEL[trusted.kind], releases + 1)
+    properties.check_possible(terms, trusted.name, trusted.kind, trust)
     network_switches.check(plan, node_network=site.node_network, allow_lists=site.allow_lists)
     partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION
     operators = [key.id for key in trust.live().keys_of("operator")]
@@ -137,3 +138,4 @@ def check_offer(plan: Plan, evaluator: str, registered: DatasetView, trust: Trus
     assert site
     number = registered.releases + 1
     conditions.check_offer(offer, plan, evaluator, site.kind, HIGHEST_LEVEL[site.kind], number)
+    properties.check_possible(offer, site.name, site.kind, trust)

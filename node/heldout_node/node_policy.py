@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from heldout import network_switches
 from heldout.config import config_files
@@ -24,6 +24,7 @@ def _absolute(command: list[str]) -> list[str]:
     return command
 
 
+Tcti = Annotated[str, Field(pattern=r"^(device|swtpm|mssim|tabrmd)(:[A-Za-z0-9_/.=,-]{1,200})?$")]
 Command = Annotated[list[Argument], AfterValidator(_absolute)]
 
 
@@ -34,6 +35,7 @@ class NodePolicy(Format):
     node_network: bool | None = None  # may a harness use the node's own network?
     allow_lists: bool | None = None  # may it reach listed hosts through the runner's proxy?
     gpu_reset: Command = []  # what root runs after a run that had GPUs
+    tpm: Tcti | None = None  # with it, enrolment uses this TPM
 
 
 def read(config: Path) -> NodePolicy:

@@ -12,6 +12,7 @@ from heldout.errors import InputError
 CONFIG = Path("/etc/heldout")
 STATE = Path("/run/heldout")
 IDLE_SECONDS = "idle-seconds"  # in CONFIG: how long a job can hold the node with no step
+NODE_TPM = "node-tpm.json"  # in CONFIG, if the node was enrolled with its TPM
 BASE_IMAGE = "base.sif"  # in an install: the root on which relay and built-in harness run
 PART_UIDS = 3  # the fewest subordinate uids that will do
 _MOST_UIDS = 64  # enough for a plan with the most services and sandboxes
@@ -89,6 +90,8 @@ class JobFolder:
         self.id = job_id
         self.path = path = state / "runs" / job_id
         self.prolog = path / "prolog.json"
+        self.attestation = path / "attestation.json"
+        self.event_log = path / "event-log"
         self.notes = path / "notes.json"
         self.memory = path / "memory"
         self.key = self.memory / "job.key"

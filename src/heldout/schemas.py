@@ -4,13 +4,14 @@ import json
 import sys
 from pathlib import Path
 
-from heldout.formats import node, offer, plan, policy, record, trust
+from heldout.formats import attestation, node, offer, plan, policy, record, trust
 from heldout.formats.base import Format
 from heldout.formats.v1 import convert, ledger
 
 _CURRENT = (
     *(plan.Terms, plan.Plan, node.KeyRequest, node.Release, node.Denial),
     *(node.RunStatement, node.Receipt, offer.Offer, record.Record),
+    *(attestation.Attestation, attestation.NodeTpm, attestation.RevokedNodes),
 )
 # By file name. Those of version 1 were written when it was released, and never change.
 RELEASED: dict[str, type[Format]] = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from heldout.errors import EvidenceError, HeldoutError, InputError
-from heldout.formats.base import Level, SiteKind
+from heldout.formats.base import Level, Property, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding
@@ -74,11 +74,15 @@ def seal(
     allow: Sequence[Allowance] = (),
     site_kinds: Sequence[SiteKind] = (),
     key_holder: KeyHolder = "operator",
+    require: Sequence[Property] = (),
+    endorsement_keys: Sequence[str] = (),
     home: _Path | None = None,
 ) -> Dataset:
     """Encrypt a file or folder under a fresh key, and register its terms."""
     if isinstance(allow, str) or isinstance(site_kinds, str):
         raise InputError('allow and site_kinds are lists, like allow=["swap"].')
+    if isinstance(require, str) or isinstance(endorsement_keys, str):
+        raise InputError('require and endorsement_keys are lists, like require=["tpm"].')
     return _sealer.seal(
         _opened(home),
         Path(path),
@@ -89,6 +93,8 @@ def seal(
         allow=allow,
         site_kinds=site_kinds,
         key_holder=key_holder,
+        require=require,
+        endorsement_keys=endorsement_keys,
     )
 
 

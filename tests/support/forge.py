@@ -232,8 +232,9 @@ def changed(value, hook):
 class Forged:
     """One bundle and its trust file.
 
-    Hooks: each name in STATEMENTS, and `policy`, `job`, `trust`, `before` (the members that the
-    operator is about to record), `events` (the ledger's) and `after` (the finished members).
+    Hooks: each name in STATEMENTS, and `attestation`, `policy`, `job`, `trust`, `before` (the
+    members that the operator is about to record), `events` (the ledger's) and `after` (the
+    finished members).
     `versions` maps a statement's hook to another version than the run's.
     `signers` maps a hook's name, or `ledger`, to another key's name. The members in `without` are
     signed and linked to, but left out. `stop` and `admitted` go into the record.
@@ -339,12 +340,21 @@ class Forged:
         certificate = sign("certificate", key=KEYS["node"].public.text)
         links = {"certificate": certificate, "policy": sha256(text), "time": now}
         prolog = sign("prolog", job_key=KEYS["job"].public.text, **links, **_SOUND_NODE)
-        request = sign("request", plan=plan, prolog=prolog)
+        request = sign("request", plan=plan, prolog=prolog, **self._attested(prolog))
         release = sign("release", request=request, plan=plan, terms=terms, time=now)
         sign("denial", request=request, plan=plan, reason="node-swap", detail="")
         log = sha256(self.members[Member.START_LOG]) if Member.START_LOG in self.members else None
         run = sign("run", prolog=prolog, plan=plan, request=request, release=release, start_log=log)
         sign("receipt", prolog=prolog, run=run)
+
+    def _attested(self, prolog):
+        """The fields of a key request that carry the prolog's second statement."""
+        if self._version_of("request") == 1:
+            return {}
+        said = self._hooked("attestation", {"prolog": prolog, "clears_freed_memory": False})
+        key = KEYS[self._signers.get("attestation", "node")]
+        statement = dsse.statement("attestation", {"prolog": said["prolog"]}, said, 2)
+        return {"attestation": dsse.sign(key, statement).decode()}
 
     def _sign_record(self):
         digests = {name: sha256(data) for name, data in self.members.items()}

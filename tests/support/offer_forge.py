@@ -13,6 +13,7 @@ from heldout import statements
 from heldout.crypto import age, dsse
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
+from heldout.formats.attestation import Attestation
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY
 from heldout.formats.node import Denial, KeyRequest, Prolog, Receipt, Release, RunStatement
 from heldout.formats.offer import Offer
@@ -73,7 +74,8 @@ def offered_run(folder):
 class Asked:
     """The run up to both key requests, from a node that has copied what the plan pins.
 
-    Hooks: `trust`, `job`, and each statement's name. `signers` maps a hook to another key's name.
+    Hooks: `trust`, `job`, `attestation`, and each statement's name. `signers` maps a hook to
+    another key's name.
     """
 
     def __init__(self, real, *, signers=(), **hooks):
@@ -134,6 +136,9 @@ class Asked:
         nonce = self.said["plan"]["nonce"]
         prolog = self._sign("prolog", nonce=nonce, job_key=self._key("job").public.text)
         links = {"plan": plan, "prolog": prolog, "nonce": nonce}
+        said = self._hooked("attestation", {"prolog": prolog, "clears_freed_memory": False})
+        signed = statements.sign(self._key("node"), Attestation(version=2, **said))
+        links["attestation"] = signed.decode()
         for name in ("model_request", "request"):
             observed = self._real(name)["observed"] | _copied(self.said["plan"])
             self._sign(name, observed=observed, recipient=age.recipient_of(self.identity), **links)

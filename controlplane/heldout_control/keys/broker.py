@@ -3,7 +3,6 @@
 It trusts no control plane. It keeps its own count of releases, and the last checkpoint that it saw.
 """
 
-import base64
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
@@ -21,11 +20,12 @@ from heldout.formats.offer import Offer
 from heldout.formats.plan import Plan
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import chain
+from heldout.verdict import chain, properties
 from heldout.verdict.conditions import Case, check_all
 from heldout.verdict.ledger_proof import proven, trusted_checkpoint
 from heldout_control.database import Database, Schema
 from heldout_control.interface import BrokerPlane, Consistency, KeyCase, Logged, NotFound
+from heldout_control.keys import key_wrap
 from heldout_control.site import CurrentKey, CurrentTrust
 
 C = TypeVar("C", Consistency, Logged | None)
@@ -248,14 +248,15 @@ class Broker:
             chain.check_unrevoked(e)
             checked = Case.of(e, case.job, number, int(time.time()), exchange)
             check_all(checked)
-            wrapped = age.encrypt(e.asked(exchange).body.recipient, key.encode())
+            properties.check_required(e, exchange)
+            wrapped, challenge = key_wrap.wrapped(key, e, exchange)
         except (EvidenceError, ValueError) as error:
             reason, detail = "bad-key-request", str(error)
         except ReasonError as error:
             reason, detail = error.code, error.detail
         else:
-            release = Release(**about, terms=case.terms, number=number, time=checked.time)
-            return release, base64.b64encode(wrapped).decode()
+            about |= {"terms": case.terms, "number": number, "time": checked.time}
+            return Release(**about, tpm_challenge=challenge), wrapped
         return Denial(**about, reason=reason, detail=printable(detail)), None
 
     def undelivered(self, terms: str | None = None) -> list[bytes]:

@@ -5,20 +5,23 @@ import json
 import os
 import re
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 from heldout import files
 from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
-from heldout.encoding import sha256
-from heldout_node.root import deliver, gpu_reset, wipe
+from heldout.encoding import canonical, sha256
+from heldout_node import tpm_tools
+from heldout_node.root import attest, deliver, gpu_reset, wipe
 from heldout_node.settings import JobFolder
 
 SPOOL_SECONDS = 60  # some sites end an epilog after 300 s, and the wipe needs time too
 LAST_CHANCE_SECONDS = 300  # where the node's state ends with the job, so nothing can be kept
 UNSENT_RUN = "run.json"  # in node memory, until the job has put it in the spool
 USED_GPUS = "used-gpus"  # in node memory, with the plan's version, if the run took any
+QUOTE_WANTED = "quote-wanted"  # in node memory, if the run's version lets a receipt have one
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -51,6 +54,7 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
     run, messages = _left_by_runner(job)
     if planned := _read(job.memory / USED_GPUS, 9):
         (job.path / USED_GPUS).touch()  # for a later attempt, when node memory has gone
+    quote_wanted = _read(job.memory / QUOTE_WANTED, 1)
     found["files_overwritten"] = wipe.overwrite(job.memory)
     # Files that could not be overwritten stay within reach of the next attempt.
     found["unmounted"] = found["files_overwritten"] and wipe.unmount(
@@ -60,10 +64,13 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
     delivery = None
     if job.prolog.exists():
         prolog = sha256(job.prolog.read_bytes())
-        facts = {"prolog": prolog, "run": run, "other_jobs": job.other_jobs(), **found}
+        facts: dict[str, object] = {"prolog": prolog, "run": run, **found}
+        facts["other_jobs"] = job.other_jobs()
         if reset is not None and planned == b"2":
             facts["gpus_reset"] = reset
-        version = 2 if "gpus_reset" in facts else 1
+        if quote_wanted:
+            facts |= _quoted(job, config, sha256(canonical(facts)))
+        version = 2 if facts.keys() & {"gpus_reset", "quote"} else 1
         node_key = PrivateKey.from_pem((config / "node.key").read_bytes())
         receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts, version))
         job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
@@ -76,6 +83,15 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
         with suppress(OSError):
             kept.unlink()
     return clean
+
+
+def _quoted(job: JobFolder, config: Path, digest: str) -> dict[str, object]:
+    """A receipt with no quote fails the run. The node is wiped all the same, and is not drained."""
+    try:
+        return {"quote": attest.quote(tpm_tools.tcti_of(config), job.path, digest)}
+    except (tpm_tools.TpmError, OSError) as error:
+        print(f"heldout: the receipt has no quote: {error}", file=sys.stderr)
+        return {}
 
 
 def _left_by_runner(job: JobFolder) -> tuple[str | None, dict[str, bytes]]:

@@ -18,7 +18,7 @@ from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout_node import linux, procfs
-from heldout_node.root import deliver
+from heldout_node.root import attest, deliver
 from heldout_node.root.epilog import open_lock
 from heldout_node.settings import JobFolder, Node, read_policy
 
@@ -75,6 +75,7 @@ def prolog(
     subject = {"certificate": sha256(certificate)}
     statement = dsse.sign(node_key, dsse.statement("prolog", subject, facts))
     job.prolog.write_bytes(statement)
+    attest.attest(job, node.config, node_key, sha256(statement))
     messages = {"node-cert.json": certificate, "policy.toml": policy_text, "prolog.json": statement}
     # These are not kept for later: without them the job gets no key.
     deliver.send(deliver.address(job, messages), _SPOOL_SECONDS)

@@ -126,14 +126,14 @@ def variables(given: Sequence[Found]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": numbers} if given else {}
 
 
-def hide_others(given: Sequence[Found], scratch: Path) -> None:
+def hide_others(given: Sequence[Found], scratch: Path, ours: Sequence[str] = ()) -> None:
     """Cover /dev, in our own mount namespace, with one that has no other GPU.
 
-    Apptainer's --nv and --rocm would bind all that the node has.
+    Apptainer's --nv and --rocm would bind all that the node has. The runner itself needs `ours`.
     """
     vendor = given[0].gpu.vendor
     shared = [*(f"/dev/{name}" for name in _PLAIN), *layout.GPU_CONTROL_DEVICES[vendor]]
-    kept = {path: path for path in (*shared, *_OPTIONAL[vendor]) if os.path.exists(path)}
+    kept = {path: path for path in (*shared, *_OPTIONAL[vendor], *ours) if os.path.exists(path)}
     kept |= {found.gpu.device: found.file for found in given}
     scratch.mkdir()
     linux.mount("dev", scratch, "tmpfs", linux.NOSUID, "mode=0755,size=64k")

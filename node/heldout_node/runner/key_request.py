@@ -9,6 +9,7 @@ from heldout.encoding import read_json, sha256
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.exchange import Exchange
 from heldout.formats.node import Answer
+from heldout_node.runner.hardware import Hardware
 from heldout_node.runner.watchdog import Watch
 from heldout_node.spool_pipe import SpoolPipe
 
@@ -17,13 +18,16 @@ KEY_SECONDS = 600
 
 @dataclass
 class Asking:
-    """One key's exchange so far. The two digests go into the run statement."""
+    """One key's exchange so far. Its digests go into the run statement."""
 
     exchange: Exchange
     request: str | None = None
     release: str | None = None
+    tpm_answer: str | None = None
 
-    def key(self, signed: Callable[[str], bytes], pipe: SpoolPipe, watch: Watch) -> str:
+    def key(
+        self, signed: Callable[[str], bytes], pipe: SpoolPipe, watch: Watch, hardware: Hardware
+    ) -> str:
         """Return the key. `signed` gives the request for a recipient. Raises ReasonError."""
         identity = age.generate_identity()
         request = signed(age.recipient_of(identity))
@@ -41,7 +45,8 @@ class Asking:
         if answer.wrapped_key is None:
             raise ReasonError("key-refused")
         try:
-            key = age.decrypt(identity, base64.b64decode(answer.wrapped_key)).decode()
+            for_job, self.tpm_answer = hardware.unwrapped(base64.b64decode(answer.wrapped_key))
+            key = age.decrypt(identity, for_job).decode()
         except (EvidenceError, ValueError):
             raise ReasonError("spool-error", "the broker's answer was changed") from None
         self.release = sha256(answer.statement.encode())

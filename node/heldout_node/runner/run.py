@@ -38,6 +38,7 @@ from heldout_node.runner import (
 )
 from heldout_node.runner.containers import Parts
 from heldout_node.runner.execution import Execution
+from heldout_node.runner.hardware import Hardware
 from heldout_node.runner.key_request import Asking
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.sandbox import Runtime
@@ -106,6 +107,7 @@ class _Run:
         self._seen: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._model, self._data = Asking(MODEL_KEY), Asking(DATA_KEY)
+        self._hardware = Hardware()
         self._start_log = b""
         self._shares: shards.Shares = {}
         self._cgroups: Cgroups | None = None
@@ -116,6 +118,8 @@ class _Run:
         try:
             plan = self._read_plan()
             node_policy.check_plan(node_policy.read(config), plan)
+            if plan.version > 1:
+                self._hardware = Hardware.of(self._job, config)
             self._cgroups = Cgroups(job=job_cgroup, runner=cgroups.of("self"))
             conditions.check_cgroups(self._cgroups)
             self._fill_memory(plan)
@@ -174,7 +178,7 @@ class _Run:
         if plan.resources.gpus:  # before the weights are copied, which takes long
             self._gpus = gpus.choose(plan.resources.gpus, users[plan.tested.name])
             (memory.path / USED_GPUS).write_text(str(plan.version))
-            gpus.hide_others(self._gpus, memory.path / "dev")
+            gpus.hide_others(self._gpus, memory.path / "dev", self._hardware.devices)
             if not layout.RULES[plan.version].gpu_files:
                 gpus.hide_data_files()
         seen["ciphertexts"] = memory.copy_ciphertexts(self._pipe, plan)
@@ -262,10 +266,12 @@ class _Run:
                     nonce=plan.nonce,
                     recipient=recipient,
                     observed=Observed(**self._seen),
+                    attestation=self._hardware.attestation,
+                    event_log=self._hardware.event_log,
                 )
             )
 
-        return asking.key(request, self._pipe, self._watch)
+        return asking.key(request, self._pipe, self._watch, self._hardware)
 
     def finish(self, error: ReasonError | None) -> int:
         counts, metrics = dict[str, Counts](), dict[str, float]()
@@ -387,6 +393,7 @@ class _Run:
             minutes=int(time.monotonic() - self._started) // 60,
             results=digests.get("results"),
             start_log=digests.get("start_log"),
+            tpm_answers=[asking.tpm_answer for asking in (model, data) if asking.tpm_answer],
         )
 
     def _sign(self, body: Statement) -> bytes:

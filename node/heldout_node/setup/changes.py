@@ -19,7 +19,7 @@ from heldout import files
 from heldout.errors import InputError
 from heldout_node import node_policy
 from heldout_node.install import PREFIX, replacing
-from heldout_node.settings import CONFIG, IDLE_SECONDS, STATE
+from heldout_node.settings import CONFIG, IDLE_SECONDS, NODE_TPM, STATE
 from heldout_node.setup import memberships, paths, tables
 from heldout_node.setup.enrolment import CERTIFICATE, KEY
 
@@ -188,7 +188,8 @@ def install(rendered: Path, root: Path) -> list[Step]:
         data, place = (rendered / name).read_bytes(), target.at(path)
         same = _describe(place) == (0, mode, _digest(data))
         writes[path] = None if same else partial(files.write, place, data, mode)
-    for name in (KEY, CERTIFICATE) if options["diskless"] else ():
+    identity = (KEY, CERTIFICATE, NODE_TPM) if options.get("tpm") else (KEY, CERTIFICATE)
+    for name in identity if options["diskless"] else ():
         place, in_memory = target.at(CONFIG / name), STATE / "identity" / name
         same = place.is_symlink() and place.readlink() == in_memory
         writes[CONFIG / name] = None if same else partial(_link, place, in_memory)
@@ -252,7 +253,7 @@ def uninstall(root: Path) -> list[Step]:
         # Slurm would skip the site's own hooks too, if ours call them.
         if os.access(config, os.R_OK) and hook.search(config.read_text(errors="replace")):
             raise InputError(f"{config} still names our hooks. Take them out of Slurm first.")
-    identity = [str(CONFIG / name) for name in (KEY, CERTIFICATE)] if record.paths else []
+    identity = [str(CONFIG / name) for name in (KEY, CERTIFICATE, NODE_TPM)] if record.paths else []
     steps = target.removals(sorted({*record.paths, *identity, str(STATE)}))
     steps += target.set_members([])
     steps += target.set_lines({})

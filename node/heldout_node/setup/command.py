@@ -19,9 +19,10 @@ def main(arguments: list[str]) -> int:
     enrol.add_argument("--name", help="the node's name in Slurm, if not its short host name")
     enrol.add_argument("--new-key", action="store_true", help="replace the node's key")
     enrol.add_argument("--certificate", type=Path, help="install the answer to a request")
+    enrol.add_argument("--no-tpm", action="store_true", help="for a node that lacks the site's TPM")
     given = parser.parse_args(arguments)
     if given.command == "enrol":
-        print(enrolment.enrol(CONFIG, given.name, given.new_key, given.certificate))
+        print(enrolment.enrol(CONFIG, given.name, given.new_key, given.certificate, given.no_tpm))
     elif given.command == "install":
         changes.carry_out(changes.install(given.rendered, given.root), given.dry_run, print)
     else:

@@ -58,7 +58,8 @@ def wanted(rendered: Path, read: Callable[[str], str], ours: list[str]) -> list[
             row = member.row(text)
             if member.table == "/etc/group" and not row:
                 raise InputError(
-                    f"/etc/group has no group {group}. Take it out of gpu_groups in the site file. "
+                    f"/etc/group has no group {group}. Take it out of gpu_groups in the site file, "
+                    "or for tpm_group install tpm2-tools. "
                     f"If the group is in your directory, add {user} to it there."
                 )
             if row and (str(member) in ours or not member.listed(text)):

@@ -15,6 +15,7 @@ from heldout.errors import InputError
 from heldout_images import tools
 from heldout_simulate.lab import kernel, login, processes, site, software
 from heldout_simulate.lab.cgroups import Cgroups
+from heldout_simulate.lab.tpm import Maker
 
 # Waits for the end of its input. If we were killed, the lab's last writers may still be ending.
 # Its arguments are the lab's cgroups, if it has any, and last the scratch folder.
@@ -36,10 +37,12 @@ def run(
     bare: bool = False,
     accounting: bool = False,
     cgroups: bool = False,
+    tpm_maker: Maker | None = None,
 ) -> int:
     """Run `command` on the login node of a new lab, and return its status as a shell would.
 
     Inside the lab, and only there, `site_file` describes the lab. The key certifies its nodes.
+    With `tpm_maker`, each node has a software TPM.
     Call this from a program with one thread: it forks.
     """
     if os.geteuid() != 0:
@@ -49,10 +52,12 @@ def run(
     if not site_file.is_file():
         raise InputError(f"{site_file} is missing. Make a home with `heldout init`.")
     site_key = site.read_key(site_key_file)
-    programs = software.fetch(accounting)
+    programs = software.fetch(accounting, with_tpm=tpm_maker is not None)
     nested = Cgroups.named(f"heldout-lab-{secrets.token_hex(4)}") if cgroups else None
     with _signals_held(), _scratch(nested) as scratch, _terminal_kept():
-        lab = login.Lab(programs, scratch, site_file.resolve(), site_key, bare, accounting, nested)
+        lab = login.Lab(
+            programs, scratch, site_file.resolve(), site_key, bare, accounting, nested, tpm_maker
+        )
         return _run(lab, command)
 
 

@@ -33,6 +33,7 @@ APPTAINER_PREFIX = Path("/usr/local/lib/apptainer")
 CONFIG = Path("/etc/heldout")
 MUNGE = Path("/run/munge")
 SLURM_CONFIG = Path("/etc/slurm")
+TPM = Path("/run/tpm")  # on a node, with --tpm
 SUDOERS = Path("/etc/sudoers.d")
 
 # Whatever the host has in these folders is out of sight in the lab.

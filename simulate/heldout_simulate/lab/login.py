@@ -27,6 +27,7 @@ from heldout_simulate.lab import (
     software,
 )
 from heldout_simulate.lab.cgroups import Cgroups
+from heldout_simulate.lab.tpm import Maker
 
 _LOG_LINES = 8
 
@@ -42,6 +43,7 @@ class Lab:
     bare: bool = False  # Slurm and Apptainer, and nothing of ours
     accounting: bool = False  # with slurmdbd and MariaDB
     cgroups: Cgroups | None = None  # for Slurm's cgroup plugins
+    tpm_maker: Maker | None = None  # with one, each node has a software TPM
 
 
 def main(lab: Lab, command: Sequence[str]) -> int:
@@ -78,7 +80,7 @@ def _boot(lab: Lab) -> None:
         folder.mkdir()
     if not lab.bare:
         shutil.chown(layout.SPOOL, layout.JOB_ACCOUNT, layout.JOB_ACCOUNT)
-        site.configure_login(lab.site_file, lab.site_key)
+        site.configure_login(lab.site_file, lab.site_key, lab.tpm_maker)
     parties = shlex.join([sys.executable, "-m", "heldout_simulate.lab.parties"])
     etc.write(layout.BIN / "parties", f"#!/bin/sh\nexec {parties}\n", 0o755)
     network.start_bridge()
@@ -94,7 +96,9 @@ def _start_daemons(lab: Lab) -> None:
     if lab.accounting:
         accounting.start(lab.programs.packages)
     slurm.start_controller(lab.bare, accounting.SLURM_CONF if lab.accounting else "", lab.cgroups)
-    nodes.start(None if lab.bare else lab.site_key, lab.scratch / "disks", lab.cgroups)
+    nodes.start(
+        None if lab.bare else lab.site_key, lab.scratch / "disks", lab.cgroups, lab.tpm_maker
+    )
     slurm.wait_for_nodes()
 
 

@@ -1,6 +1,7 @@
 """A compute node: namespaces of its own, with slurmd in them."""
 
 import os
+import pwd
 import signal
 import socket
 import sys
@@ -11,7 +12,7 @@ from typing import NoReturn
 from heldout.crypto.keys import PrivateKey
 from heldout.errors import InputError
 from heldout_node import linux
-from heldout_simulate.lab import etc, kernel, layout, network, processes, site
+from heldout_simulate.lab import etc, kernel, layout, network, processes, site, tpm
 from heldout_simulate.lab.cgroups import Cgroups
 
 _DONE = b"\0"
@@ -24,21 +25,32 @@ exec /usr/bin/nsenter --target "$pid" --mount --net --pid --uts --ipc -- "$@"
 """
 
 
-def start(site_key: PrivateKey | None, disks: Path, cgroups: Cgroups | None) -> None:
+def start(
+    site_key: PrivateKey | None,
+    disks: Path,
+    cgroups: Cgroups | None,
+    maker: tpm.Maker | None = None,
+) -> None:
     """Start every node. Each gets a folder under `disks` for its /tmp. A bare one has no key."""
     etc.write(layout.BIN / "on", _ON, 0o755)
     for node in layout.NODES:
-        _start(node, site_key, disks / node, cgroups)
+        _start(node, site_key, disks / node, cgroups, maker)
 
 
-def _start(node: str, site_key: PrivateKey | None, disk: Path, cgroups: Cgroups | None) -> None:
+def _start(
+    node: str,
+    site_key: PrivateKey | None,
+    disk: Path,
+    cgroups: Cgroups | None,
+    maker: tpm.Maker | None,
+) -> None:
     ours, theirs = socket.socketpair()
     with ours:
         with theirs:
             pid = kernel.fork_init()
             if pid == 0:
                 processes.live(
-                    lambda: _boot(node, site_key, disk, cgroups, theirs), theirs.fileno()
+                    lambda: _boot(node, site_key, disk, cgroups, maker, theirs), theirs.fileno()
                 )
         _await_step(node, ours)
         network.plug_in(node, pid)
@@ -58,6 +70,7 @@ def _boot(
     site_key: PrivateKey | None,
     disk: Path,
     cgroups: Cgroups | None,
+    maker: tpm.Maker | None,
     login: socket.socket,
 ) -> NoReturn:
     os.setsid()
@@ -71,6 +84,10 @@ def _boot(
     _mount_scratch(disk)  # which may hide our own files
     for _, folder, mode, *_ in map(str.split, tmpfiles):
         Path(folder).mkdir(int(mode, 8))
+    if maker:
+        tcti = tpm.plug_in(maker, pwd.getpwnam(layout.RUNNER_ACCOUNT).pw_gid if site_key else 0)
+        if site_key:
+            site.enrol_tpm(tcti, site_key)
     kernel.share_mounts()
     login.sendall(_DONE)
     login.recv(1)

@@ -6,12 +6,18 @@ from pathlib import Path
 
 import tomli_w
 
-from heldout import shipped
+from heldout import shipped, statements
 from heldout.crypto.keys import PrivateKey
+from heldout.encoding import sha256
 from heldout.errors import HeldoutError, InputError
+from heldout.formats.attestation import NodeTpm
 from heldout.formats.base import PLAN_VERSIONS
 from heldout.statements import certify_node
+from heldout_node import node_policy
+from heldout_node.settings import NODE_TPM
+from heldout_node.setup import tpm_identity
 from heldout_simulate.lab import etc, kernel, layout
+from heldout_simulate.lab.tpm import Maker
 
 _POLICY = layout.CONFIG / "policy.toml"
 
@@ -24,7 +30,7 @@ def read_key(path: Path) -> PrivateKey:
         raise InputError(f"cannot read the lab's key {path}: {error}. Use a new home.") from error
 
 
-def configure_login(site_file: Path, site_key: PrivateKey) -> None:
+def configure_login(site_file: Path, site_key: PrivateKey, maker: Maker | None = None) -> None:
     """Cover `site_file`, so that the home points at the lab inside it and nowhere else."""
     etc.write(_POLICY, _policy())
     site: dict[str, object] = {
@@ -43,7 +49,8 @@ def configure_login(site_file: Path, site_key: PrivateKey) -> None:
         site["slurm"] = {"partition": "heldout", **way, "poll_seconds": 0.25}
         etc.write(layout.SHARED / f"{name}.toml", tomli_w.dumps(site))
     entry = {"name": layout.SITE, "kind": "lab", "key": site_key.public.text}
-    etc.write(layout.SHARED / "site-trust.toml", f"\n[[sites]]\n{tomli_w.dumps(entry)}")
+    root = f"\n[[tpm_roots]]\n{tomli_w.dumps(maker.root.model_dump())}" if maker else ""
+    etc.write(layout.SHARED / "site-trust.toml", f"\n[[sites]]\n{tomli_w.dumps(entry)}{root}")
     kernel.bind(layout.SHARED / "site.toml", site_file)
 
 
@@ -55,6 +62,15 @@ def configure_node(node: str, site_key: PrivateKey) -> None:
     etc.write(_POLICY, _policy())
     etc.write(layout.CONFIG / "node.key", key.pem(), 0o600)
     etc.write(layout.CONFIG / "node-cert.json", certificate)
+
+
+def enrol_tpm(tcti: str, site_key: PrivateKey) -> None:
+    """Add a TPM to the identity that `configure_node` gave this node."""
+    certificate = sha256((layout.CONFIG / "node-cert.json").read_bytes())
+    found = tpm_identity.prepare(tcti).model_dump()
+    said = NodeTpm(version=2, certificate=certificate, issuers=[], **found)
+    etc.write(layout.CONFIG / NODE_TPM, statements.sign(site_key, said))
+    etc.write(layout.CONFIG / node_policy.FILE, tomli_w.dumps({"version": 1, "tpm": tcti}))
 
 
 def _policy() -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from heldout_images import images, tools
 from heldout_node import install
 from heldout_node.settings import BASE_IMAGE
-from heldout_simulate.lab import etc, kernel, layout
+from heldout_simulate.lab import etc, kernel, layout, tpm
 
 _SLURM = ("munge", "slurm-client", "slurmctld", "slurmd")
 _PACKAGES = (*_SLURM, "iproute2", "openssh-client", "openssh-server", "sudo", "uidmap")
@@ -26,19 +26,21 @@ class Software:
     apptainer: Path
     node_runtime: Path
     base_image: Path
+    tpm: Path | None = None  # further packages
 
     def overlays(self) -> dict[Path, str]:
         """The folders that the lab covers, each with its lower layers."""
         [libraries] = self.packages.glob("usr/lib/*-linux-*")
         names = ("/usr/bin", "/usr/sbin", "/usr/libexec", f"/usr/lib/{libraries.name}")
+        more = {n: f"tpm{n}:" for n in names if self.tpm and (self.tpm / n[1:]).exists()}
         return {
-            **{Path(name): f"packages{name}:{name}" for name in names},
+            **{Path(name): f"packages{name}:{more.get(name, '')}{name}" for name in names},
             Path("/etc"): "/etc:packages/etc",
             Path("/usr/local/lib"): "/usr/local/lib",
         }
 
 
-def fetch(accounting: bool = False) -> Software:
+def fetch(accounting: bool = False, with_tpm: bool = False) -> Software:
     """Fill the cache with all that the lab needs, since it has no network once started."""
     versions = [f"{library.name} {library.version}" for library in install.libraries()]
     recipe = Path(install.__file__).read_text()
@@ -48,6 +50,7 @@ def fetch(accounting: bool = False) -> Software:
         apptainer=tools.apptainer().resolve(),
         node_runtime=tools.cached(name, _copy_runtime),
         base_image=images.base_image(),
+        tpm=tpm.fetch() if with_tpm else None,
     )
 
 
@@ -62,6 +65,8 @@ def mount(software: Software, layers: Path, bare: bool) -> None:
     # Short names, because the options of an overlay cannot hold every path.
     os.chdir(layers)
     kernel.bind(software.packages, Path("packages"))
+    if software.tpm:
+        kernel.bind(software.tpm, Path("tpm"))
     for folder, lower in software.overlays().items():
         _overlay(folder, lower)
     _finish_packages()

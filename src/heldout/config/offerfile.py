@@ -7,7 +7,18 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from heldout.config import config_files, planfile
 from heldout.config.planfile import FilePath, Size
-from heldout.formats.base import Format, KeyText, Label, Level, Positive, SiteKind, Version, Word
+from heldout.formats.base import (
+    Digest,
+    Format,
+    KeyText,
+    Label,
+    Level,
+    Positive,
+    Property,
+    SiteKind,
+    Version,
+    Word,
+)
 from heldout.formats.plan import Allowance
 from heldout.formats.trust import Name
 
@@ -37,6 +48,8 @@ class Terms(Format):
     site_kinds: list[SiteKind] = []
     sites: list[Word] = Field(default=[], max_length=100)
     allow: list[Allowance] = []
+    require: list[Property] = []
+    endorsement_keys: list[Digest] = Field(default=[], max_length=4000)
     max_runs: Positive | None = None
     max_calls: Positive = 100_000
     max_reply_bytes: Size = 64 << 20

@@ -27,6 +27,8 @@ HIGHEST_LEVEL: dict[SiteKind, Level] = {
     "lab": "centre",
     "centre": "centre",
 }
+Property = Literal["tpm", "measured-boot", "cleared-memory"]
+PROPERTIES: tuple[Property, ...] = get_args(Property)
 Outcome = Literal["succeeded", "failed", "refused"]
 Role = Literal["model", "relay", "harness"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -53,6 +55,9 @@ def _version(number: int) -> int:
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Nonce = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Base64 = Annotated[
+    str, Field(pattern=r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
+]
 KEY_ID = r"^SHA256:[A-Za-z0-9+/]{43}$"
 KeyId = Annotated[str, Field(pattern=KEY_ID)]
 KeyText = Annotated[str, AfterValidator(_key)]

@@ -1,7 +1,10 @@
 """What the centre, the node and the job sign, and the broker's two answers."""
 
+from pydantic import Field
+
 from heldout.crypto.keys import PublicKey
 from heldout.encoding import sha256
+from heldout.formats.attestation import Envelope, EventLog, Quote
 from heldout.formats.base import (
     PLAN_VERSIONS,
     Count,
@@ -69,6 +72,8 @@ class KeyRequest(Statement):
     nonce: Nonce
     recipient: Recipient
     observed: Observed
+    attestation: Envelope | None = None  # the prolog's second statement, as the node signed it
+    event_log: EventLog | None = None
 
 
 class Release(Statement):
@@ -82,6 +87,7 @@ class Release(Statement):
     terms: Digest
     number: Positive  # counts this dataset's releases
     time: Count  # by the broker's clock, since a node could backdate its own
+    tpm_challenge: Digest | None = None  # if the key is wrapped for a TPM; see `heldout.tpm`
 
 
 class Denial(Statement):
@@ -101,7 +107,7 @@ class Answer(Format):
 
     version: Version = 1
     statement: str
-    wrapped_key: str | None  # base64 of an age file for the request's recipient
+    wrapped_key: str | None  # base64 of an age file for the recipient, wrapped for any TPM
 
 
 class Counts(Format):
@@ -142,11 +148,12 @@ class RunStatement(Statement):
     minutes: Count
     results: Digest | None
     start_log: Digest | None  # of an offered model, it is sealed to the provider
+    tpm_answers: list[Digest] = Field(default=[], max_length=2)  # to the releases' challenges
 
 
 class Receipt(Statement):
     KIND = "receipt"
-    VERSIONS = PLAN_VERSIONS  # version 1 serves any plan, unless there is a reset to record
+    VERSIONS = PLAN_VERSIONS  # version 1 serves any plan, unless it has a reset or a quote
     SUBJECT = "prolog"
 
     prolog: Digest
@@ -156,6 +163,7 @@ class Receipt(Statement):
     files_overwritten: bool
     unmounted: bool
     gpus_reset: bool | None = None  # whether the site's command succeeded, if it has one
+    quote: Quote | None = None  # for the digest of all the other fields
 
     @property
     def wiped(self) -> bool:

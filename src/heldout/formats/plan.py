@@ -17,6 +17,7 @@ from heldout.formats.base import (
     Level,
     Nonce,
     Positive,
+    Property,
     Recipient,
     SiteKind,
     Statement,
@@ -85,6 +86,14 @@ class Terms(Statement):
     key_holder: KeyHolder
     salt: Nonce  # keeps the terms' digest from being guessed
     max_bits: Positive | None = None  # that the metrics of a run, or of all its shards, may carry
+    require: list[Property] = Field(default=[], max_length=100)
+    endorsement_keys: list[Digest] = Field(default=[], max_length=4000)  # of the only TPMs to use
+
+    @property
+    def required(self) -> list[Property]:
+        """The properties without which no key is released. To pin a TPM is to require one."""
+        implied: list[Property] = ["tpm"] if self.endorsement_keys else []
+        return list(dict.fromkeys([*implied, *self.require]))
 
 
 class Resumption(Statement):

@@ -1,11 +1,14 @@
 """The trust file: whose keys count, in which role, and until when."""
 
+from base64 import b64decode
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from heldout.crypto.keys import PublicKey
-from heldout.formats.base import Count, Format, KeyId, KeyText, SiteKind, Version, Word
+from heldout.errors import EvidenceError
+from heldout.formats.attestation import Der, RevokedNode
+from heldout.formats.base import Count, Digest, Format, KeyId, KeyText, SiteKind, Version, Word
 
 KeyRole = Literal["operator", "evaluator", "ledger", "broker", "witness", "provider"]
 Name = Annotated[str, Field(pattern=r"^[!-*,-~]{1,200}$")]
@@ -41,12 +44,61 @@ class Revocation(Format):
     kept: dict[Name, Count] = {}
 
 
+class TpmRoot(Format):
+    """The certificate of a maker whose TPMs count at one site."""
+
+    site: Word
+    certificate: Der
+
+    @field_validator("certificate")
+    @classmethod
+    def _of_an_authority(cls, text: str) -> str:
+        from heldout.tpm import endorsement  # slow to load
+
+        try:
+            if endorsement.is_authority(endorsement.certificate(b64decode(text))):
+                return text
+        except EvidenceError as error:
+            raise ValueError(str(error)) from None
+        raise ValueError("it is not an authority's certificate; give the maker's root")
+
+
+class EndorsementKey(Format):
+    """Once a site has any of these, only the TPMs that they name count there."""
+
+    site: Word
+    key: Digest
+
+
+class Boot(Format):
+    """The reference values of one good boot; see `heldout.tpm.boot_values`."""
+
+    site: Word
+    name: Word
+    firmware: Digest
+    kernel: Digest
+    initrd: Digest
+    command_line: Digest
+    registers: Digest
+
+
+class NodeRevocation(RevokedNode):
+    """An entry of a site's signed list. It binds only the nodes that this site certified."""
+
+    site: Word
+
+
 class Trust(Format):
     version: Version
     witnesses: Count = 0  # how many must have cosigned a checkpoint
     keys: list[TrustedKey] = []
     sites: list[TrustedSite] = []  # a site has one entry for each of its keys
     revoked: list[Revocation] = []
+    # A control plane sends none of these to its clients: the first release would refuse them.
+    tpm_roots: list[TpmRoot] = Field(default=[], exclude=True)
+    endorsement_keys: list[EndorsementKey] = Field(default=[], exclude=True)
+    boots: list[Boot] = Field(default=[], exclude=True)
+    revoked_nodes: list[NodeRevocation] = Field(default=[], exclude=True)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -77,6 +129,11 @@ class Trust(Format):
     def counts(self, key: str, origin: str = "", index: int = 0) -> bool:
         """Whether a signature that was logged there is unrevoked. With no place: one made now."""
         return all(index < r.kept.get(origin, 0) for r in self.revoked if r.key == key)
+
+    def node_revoked_since(self, site: str, key: str) -> int | None:
+        """The time from which a site has revoked the node with this key id, if it has."""
+        listed = (r.since for r in self.revoked_nodes if (r.site, r.key) == (site, key))
+        return min(listed, default=None)
 
     def live(self) -> Self:
         """Without the keys that can no longer sign anything."""

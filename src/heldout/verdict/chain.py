@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from heldout import bounded_toml
 from heldout.crypto.keys import PublicKey
+from heldout.encoding import sha256
 from heldout.errors import EvidenceError
 from heldout.formats.base import HIGHEST_LEVEL, LEVELS, Level, Statement
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange
@@ -25,11 +26,13 @@ from heldout.formats.node import (
 )
 from heldout.formats.observed import Observed
 from heldout.formats.offer import Offer
-from heldout.formats.plan import Plan, Terms
+from heldout.formats.plan import Plan, SealedName, Terms
 from heldout.formats.policy import Policy
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Trust, TrustedSite
 from heldout.statements import S, Signed, Verifier, verified
+from heldout.verdict import attested
+from heldout.verdict.attested import Attested
 from heldout.verdict.missing_keys import MissingKey, signed_by
 
 T = TypeVar("T")
@@ -62,6 +65,7 @@ class Evidence:
     has_results: bool = False
     receipt: Signed[Receipt] | None = None
     record: Signed[Record] | None = None
+    attested: dict[SealedName, Attested] = field(default_factory=dict, kw_only=True)  # by request
 
     def signed_by(
         self,
@@ -85,6 +89,31 @@ class Evidence:
         return need(
             self.model_request if exchange is MODEL_KEY else self.request, "the key request"
         )
+
+    def released(self, exchange: Exchange) -> Signed[Release] | None:
+        """The release of one of the two keys, if there is one."""
+        return self.model_release if exchange is MODEL_KEY else self.release
+
+    @property
+    def exchanges(self) -> list[Exchange]:
+        """The keys that the plan needs, in the order in which a job asks for them."""
+        return [MODEL_KEY, DATA_KEY] if self.plan and self.plan.body.offer else [DATA_KEY]
+
+    @property
+    def tpm_shortfall(self) -> str | None:
+        """What the run's end lacks, if a key was wrapped for a TPM.
+
+        Anybody can send a genuine endorsement certificate beside an attestation key of their own.
+        They get a release that they cannot open, and must not get a success either.
+        """
+        releases = (self.model_release, self.release)
+        challenges = {r.body.tpm_challenge for r in releases if r and r.body.tpm_challenge}
+        answers = self.run.body.tpm_answers if self.run else []
+        if challenges - {sha256(bytes.fromhex(answer)) for answer in answers}:
+            return "the job did not show that the TPM opened the key"
+        if challenges and not (self.receipt and self.receipt.body.quote):
+            return "the TPM did not quote the receipt"
+        return None
 
     @property
     def signers(self) -> dict[str, str]:
@@ -223,8 +252,11 @@ def _request(exchange: Exchange, e: Evidence, data: bytes) -> str:
         "it names another plan",
     )
     check_version(e, request.body)
+    require(exchange is DATA_KEY or plan.body.offer, "the plan names no offer")
+    certificate = need(e.certificate, "the node's certificate")
+    if hardware := attested.opened(request.body, certificate, prolog, e.verified):
+        e.attested[exchange.input] = hardware
     if exchange is MODEL_KEY:
-        require(plan.body.offer, "the plan names no offer")
         e.model_request = request
     else:
         e.request = request
@@ -306,6 +338,9 @@ def _receipt(e: Evidence, data: bytes) -> str:
         require(receipt.body.run == e.run.digest, "it names another run statement, or none")
     if receipt.body.version > 1:
         check_version(e, receipt.body)
+    for hardware in e.attested.values():
+        if hardware.tpm and receipt.body.quote:
+            attested.check_receipt(hardware.tpm, receipt.body.quote, data)
     e.receipt = receipt
     wipe = "wiped" if receipt.body.wiped else "could NOT wipe"
     reset = {None: "", True: ", and reset the GPUs", False: ", and could NOT reset the GPUs"}

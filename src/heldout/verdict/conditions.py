@@ -40,6 +40,7 @@ class Case:
     number: int  # the release that this would be
     time: int  # the broker's
     expires: int | None
+    revoked: bool  # by the site's list, for a release at `time`
     operators: list[str]  # the record's signer or, before there is one, those who may sign it
     evaluator: str  # the plan's signer
 
@@ -53,6 +54,8 @@ class Case:
         cls, e: Evidence, job: Job | None, number: int, time: int, exchange: Exchange = DATA_KEY
     ) -> "Case":
         operators = [e.record.signer] if e.record else e.trust.live().keys_of("operator")
+        node_key = need(e.prolog, "the prolog's statement").signer.id
+        since = e.trust.node_revoked_since(need(e.site, "the site").name, node_key)
         return cls(
             terms=e.guard(exchange).body,
             plan=need(e.plan, "the plan").body,
@@ -66,6 +69,8 @@ class Case:
             number=number,
             time=time,
             expires=need(e.certificate, "the node's certificate").body.expires,
+            # A broker that has the list makes no new release, whatever its clock says.
+            revoked=since is not None and (since <= time or not e.released(exchange)),
             operators=[key.id for key in operators],
             evaluator=need(e.plan, "the plan").signer.id,
         )
@@ -205,6 +210,7 @@ def _within_policy(c: Case) -> str:
 def _unexpired(c: Case) -> str:
     current = c.expires is None or max(c.time, c.prolog.time) < c.expires
     _unless(current, "node-certificate-expired", f"node {c.node}")
+    _unless(not c.revoked, "bad-key-request", f"the site has revoked node {c.node}")
     return "the node's certificate had not expired when the key was released"
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from heldout.formats.plan import Plan
 from heldout.formats.record import Record
+from heldout.verdict import properties
 from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
 from heldout.verdict.ledger_proof import Log
@@ -31,7 +32,11 @@ _WEIGHTS_READERS = {
 
 
 def not_established(e: Evidence, record: Record) -> Iterator[str]:
-    yield _BY_LEVEL[e.level]
+    held = properties.held(e)
+    on_hardware = e.level == "centre" and "tpm" in held
+    yield "Root on the node could read the data." if on_hardware else _BY_LEVEL[e.level]
+    if "tpm" in held:
+        yield from _of_the_tpm(e, "measured-boot" in held)
     if e.site and e.site.kind == "lab":
         yield "The site is a throw-away lab on one host, not a centre."
     if e.site and e.site.unconfirmed:
@@ -60,6 +65,24 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
             "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
             "the host's, and reproduced does not mean correct."
         )
+
+
+def _of_the_tpm(e: Evidence, measured: bool) -> Iterator[str]:
+    if e.site and e.site.kind == "lab":
+        yield "That the TPM is hardware: a lab's TPMs are programs, certified by its own root."
+    if not properties.is_pinned(e):
+        yield (
+            "That the TPM is one of the centre's: neither the trust file nor the terms pin "
+            "endorsement keys, so `tpm` means some TPM of that maker, which the site's key named."
+        )
+    yield (
+        "That the attestation key lies in that TPM, except on the word of the broker, which "
+        "wrapped the key for the two together."
+    )
+    if measured:
+        yield "That nothing changed after boot: the event log ends when the kernel starts."
+    else:
+        yield "What the node booted: the run lacks the property `measured-boot`."
 
 
 def _of_weights(e: Evidence) -> Iterator[str]:
@@ -160,7 +183,12 @@ def _ways_out(e: Evidence) -> Iterator[str]:
     if plan.resources.gpus:
         yield f"That the GPU's driver kept the {tested} in: it could open its device files."
         yield f"That the {tested} computed on a GPU: it had one, and may have used the CPU."
-    yield "That freed RAM or GPU memory was cleared: the receipt covers files and processes."
+    if e.receipt and e.receipt.body.quote:
+        yield "That the job's duration is hidden: the TPM's two quotes give it in milliseconds."
+    if properties.fault("cleared-memory", e):
+        yield "That freed RAM or GPU memory was cleared: the receipt covers files and processes."
+    else:
+        yield "That GPU memory was cleared: `cleared-memory` covers the node's own RAM."
     yield "That the harness scores correctly, or that the model never saw the data elsewhere."
     if plan.harness.network == "node":
         yield "That the harness kept the data on the node: it had the node's network."

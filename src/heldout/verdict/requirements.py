@@ -1,12 +1,13 @@
 """What an auditor may require beyond a true record. Each demand adds a check and removes none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from heldout.formats.base import LEVELS, Level, Role, SiteKind
+from heldout.errors import InputError
+from heldout.formats.base import LEVELS, PROPERTIES, Level, Property, Role, SiteKind
 from heldout.formats.plan import Blob
-from heldout.verdict import programs
+from heldout.verdict import programs, properties
 from heldout.verdict.chain import Evidence, need, require
 
 
@@ -28,10 +29,17 @@ class Demands:
     relay: str | None = None
     dataset: str | None = None
     max_releases: int | None = None
+    properties: Sequence[Property] = ()
+
+    def __post_init__(self) -> None:
+        if not set(self.properties) <= set(PROPERTIES):
+            raise InputError(f"properties is a list of any of {', '.join(PROPERTIES)}.")
 
     def checks(self) -> dict[str, Callable[[Evidence], str]]:
         asked = {name: value for name, value in vars(self).items() if value not in (None, {})}
-        return {f"required-{n.replace('_', '-')}": partial(_CHECKS[n], v) for n, v in asked.items()}
+        found = {name: partial(_property, name) for name in asked.pop("properties")}
+        found |= {name: partial(_CHECKS[name], value) for name, value in asked.items()}
+        return {f"required-{name.replace('_', '-')}": check for name, check in found.items()}
 
 
 def _same(what: str, found: object, wanted: object) -> str:
@@ -43,6 +51,12 @@ def _level(wanted: Level, e: Evidence) -> str:
     level = need(e.level, "the prolog's statement")
     require(LEVELS.index(level) >= LEVELS.index(wanted), f"the level is {level}, below {wanted}")
     return f"the level is {level}"
+
+
+def _property(name: Property, e: Evidence) -> str:
+    fault = properties.fault(name, e)
+    require(fault is None, f"the run lacks the property {name}: {fault}")
+    return f"the run has the property {name}"
 
 
 def _image(role: Role, wanted: str, e: Evidence) -> str:

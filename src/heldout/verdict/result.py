@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from heldout import shards
-from heldout.formats.base import Level, Outcome, SiteKind, printable
+from heldout.formats.base import Level, Outcome, Property, SiteKind, printable
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
 from heldout.reasons import explain
-from heldout.verdict import cautions, gpus, layers, limitations, plan_settings, programs
+from heldout.verdict import cautions, gpus, layers, limitations, plan_settings, programs, properties
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding, judge
 from heldout.verdict.layers import Layer
@@ -67,6 +67,8 @@ class Verdict:
     reason: str | None = None
     message: str | None = None
     level: Level | None = None
+    properties: list[Property] = field(default_factory=list)  # all that hold, required or not
+    endorsement_key: str | None = None  # of the node's TPM, where `tpm` holds
     site: Site | None = None
     key_holder: KeyHolder | None = None
     release: int | None = None  # which of the dataset's key releases this was
@@ -148,6 +150,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     if plan and observed and (seen := gpus.in_words(plan, observed)):
         settings["GPUs observed"] = seen
     on_word = list(limitations.operators_word(e, record, e.log))
+    held = properties.held(e)
     return Verdict(
         verified=True,
         run=record.run,
@@ -159,6 +162,8 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         reason=summary.reason,
         message=explain(summary.reason, printable(summary.detail)) if summary.reason else None,
         level=summary.level,
+        properties=held,
+        endorsement_key=properties.endorsement_key(e) if "tpm" in held else None,
         site=Site(e.site.name, e.site.kind, e.site.public.id) if e.site else None,
         key_holder=terms.key_holder,
         release=e.release.body.number if e.release else None,

@@ -67,6 +67,8 @@ def _ending(e: Evidence, job: Job | None, stop: Stop | None) -> Stop | None:
     if e.receipt and e.receipt.body.other_jobs:
         others = ", ".join(e.receipt.body.other_jobs[:10])
         return Stop(reason="node-shared", detail=f"the node saw job {others}")
+    if shortfall := e.tpm_shortfall:
+        return Stop(reason="tpm-failed", detail=shortfall)
     if not e.has_results:
         return Stop(reason="evidence-damaged", detail="the sealed results are missing")
     if e.run.body.start_log and Member.START_LOG not in e.digests:

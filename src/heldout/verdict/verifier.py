@@ -12,7 +12,7 @@ from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange, exchange_of
 from heldout.formats.ledger import EventKind
 from heldout.formats.record import Member, Record
 from heldout.reasons import REFUSALS, explain
-from heldout.verdict import ledger_proof
+from heldout.verdict import ledger_proof, properties
 from heldout.verdict.chain import (
     LINKS,
     Evidence,
@@ -67,7 +67,8 @@ def examine(e: Findings, demands: Demands) -> list[Check]:
     own = [
         _attempt(e, name, partial(check, e, e.record.body))
         for name, check in CHECKS.items()
-        if name not in OFFER_CHECKS or _concerns_an_offer(e)
+        if (name not in OFFER_CHECKS or _concerns_an_offer(e))
+        and (name != "properties" or _required(e))
     ]
     asked = [_attempt(e, name, partial(check, e)) for name, check in demands.checks().items()]
     return [first, *own, *asked]
@@ -243,6 +244,28 @@ def _offer_terms(e: Findings, record: Record) -> str | None:
     return f"release {release.number} of {case.terms.max_runs or 'any number'}, within the offer"
 
 
+def _required(e: Findings) -> list[str]:
+    """The properties that the terms or the offer require."""
+    guards = (guard.body for guard in (e.terms, e.offer) if guard)
+    return list(dict.fromkeys(name for terms in guards for name in terms.required))
+
+
+def _properties(e: Findings, _: Record) -> str | None:
+    """What each broker had to find, judged by this trust file and not by the broker's."""
+    _require_links(e)
+    released = [exchange for exchange in e.exchanges if e.released(exchange)]
+    try:
+        for exchange in released:
+            properties.check_required(e, exchange)
+    except ReasonError as error:
+        raise EvidenceError(f"the terms require {error.detail}") from None
+    return (
+        f"each key went to a node with what its terms require: {', '.join(_required(e))}"
+        if released
+        else None
+    )
+
+
 def _concerns_an_offer(e: Findings) -> bool:
     return bool(e.plan and e.plan.body.offer) or any(name in e.digests for name in Member.OF_OFFER)
 
@@ -307,6 +330,7 @@ CHECKS: dict[str, Callable[[Findings, Record], str | None]] = {
     **{name: partial(_condition, condition) for name, condition in CONDITIONS.items()},
     "gpus": _gpus,
     "offer-terms": _offer_terms,
+    "properties": _properties,
     "scheduler": _scheduler,
     "metrics": _metrics,
     "outcome": _outcome,

@@ -13,7 +13,8 @@ from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.base import Format, Word
 from heldout.formats.policy import Policy
-from heldout_node.node_policy import Command
+from heldout_node.node_policy import Command, Tcti
+from heldout_node.tpm_tools import DEFAULT_TCTI
 
 _WHAT = "site file"
 _LOCATED = (
@@ -73,6 +74,9 @@ class Node(Format):
     diskless: bool = False
     gpu_reset: Command = []
     gpu_groups: list[GpuGroup] = []  # that the runner's account joins, for devices of mode 0660
+    tpm: bool = False
+    tcti: Tcti = DEFAULT_TCTI
+    tpm_group: GpuGroup = "tss"  # that owns the TPM's device, and that the runner's account joins
 
     @field_validator("gpu_reset")
     @classmethod

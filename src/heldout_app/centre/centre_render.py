@@ -30,10 +30,13 @@ def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, s
     home |= {"plan_versions": plan_versions} if plan_versions else {}
     switches = centre.model_dump(include={"node_network", "allow_lists"}, exclude_none=True)
     chosen = switches | ({"gpu_reset": node.gpu_reset} if node.gpu_reset else {})
+    chosen |= {"tpm": node.tcti} if node.tpm else {}
     own = {"prolog": slurm.prologs, "epilog": slurm.epilogs}
     options = {"diskless": node.diskless, "site_scripts": [*slurm.prologs, *slurm.epilogs]}
     options |= {"gpu_reset": node.gpu_reset[0]} if node.gpu_reset else {}
-    memberships = "".join(f"m {centre.runner} {name}\n" for name in dict.fromkeys(node.gpu_groups))
+    options |= {"tpm": True} if node.tpm else {}
+    groups = dict.fromkeys([*node.gpu_groups, *([node.tpm_group] if node.tpm else [])])
+    memberships = "".join(f"m {centre.runner} {name}\n" for name in groups)
     runner = {"heldout-run": centre.runner}
     submitter = re.findall(r"u heldout-job .*\n", _shipped("sysusers.conf"))[0]
     accounts = {

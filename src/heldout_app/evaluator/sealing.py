@@ -10,10 +10,11 @@ from heldout import files, sealing, statements
 from heldout.config import config_files
 from heldout.crypto import age
 from heldout.encoding import sha256
-from heldout.errors import EvidenceError, InputError
-from heldout.formats.base import HIGHEST_LEVEL, Level, SiteKind, printable
+from heldout.errors import EvidenceError, InputError, ReasonError
+from heldout.formats.base import HIGHEST_LEVEL, Level, Property, SiteKind, printable
 from heldout.formats.plan import Allowance, KeyHolder, Terms
 from heldout.formats.v1 import plan as v1
+from heldout.verdict import properties
 from heldout_app.evaluator import dataset_checks, plaintext_guard, plan_version
 from heldout_app.home.home import Home
 from heldout_app.locking import locked
@@ -43,6 +44,8 @@ def seal(
     site_kinds: Sequence[SiteKind] = (),
     key_holder: KeyHolder = "operator",
     max_bits: int | None = None,
+    require: Sequence[Property] = (),
+    endorsement_keys: Sequence[str] = (),
 ) -> Dataset:
     home.require_evaluator("To seal a model, use `heldout offer`.")
     if not path.exists():
@@ -80,7 +83,11 @@ def seal(
                 "version 1. Ask the operator to have them upgraded. Nothing was sealed."
             )
         chosen |= {"version": 2, "max_bits": max_bits}
+    if require or endorsement_keys:
+        pins = list(dict.fromkeys(endorsement_keys))
+        chosen |= {"version": 2, "require": sorted(set(require)), "endorsement_keys": pins}
     terms = _register(home, path, output, chosen, report)
+    warn_if_impossible(home, terms)
     if ours and terms.min_level != "centre":
         warn("below level centre the operator can still read the data, on the node.")
     elif ours and HIGHEST_LEVEL[kind] != "centre":
@@ -93,6 +100,16 @@ def seal(
         max_runs=max_runs,
         key_holder=key_holder,
     )
+
+
+def warn_if_impossible(home: Home, terms: Terms) -> None:
+    """Terms outlast a site's present state, so a property that it lacks today is no error."""
+    if terms.required and max(plan_version.stated(home).nodes_read) == 1:
+        warn(f"the nodes of {home.site.name} read only version 1, which can show no property.")
+    try:
+        properties.check_possible(terms, home.site.name, home.site_kind, home.trust)
+    except ReasonError as error:
+        warn(f"runs at {home.site.name} are refused for now. The terms require {error.detail}.")
 
 
 def admitted_kinds(home: Home, chosen: Sequence[SiteKind]) -> list[SiteKind]:

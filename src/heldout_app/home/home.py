@@ -18,7 +18,7 @@ from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind
 from heldout.formats.policy import Policy
-from heldout.formats.trust import KeyRole, Trust, TrustedKey, TrustedSite
+from heldout.formats.trust import KeyRole, Trust, TrustedSite
 from heldout_app.home import creation
 from heldout_app.home.creation import Settings, create, default_path, exists
 from heldout_app.home.site_connection import Link
@@ -78,7 +78,7 @@ class Home:
             self._trust = stamp, config_files.load(Trust, path, "trust file")
         return self._trust[1]
 
-    def add_to_trust(self, *entries: TrustedKey | TrustedSite) -> None:
+    def add_to_trust(self, *entries: trust_file.Entry) -> None:
         with trust_file.editing(self.path / "trust.toml") as draft:
             draft.add(*entries)
 

@@ -19,7 +19,7 @@ from heldout.formats.offer import IMAGE, INPUTS, PROVIDER, START, Offer, Start
 from heldout.formats.trust import TrustedKey
 from heldout.verdict import programs
 from heldout_app.evaluator import artifacts, dataset_checks, plaintext_guard, plan_version
-from heldout_app.evaluator.sealing import admitted_kinds
+from heldout_app.evaluator.sealing import admitted_kinds, warn_if_impossible
 from heldout_app.home import creation
 from heldout_app.home.home import Home
 from heldout_app.locking import locked
@@ -136,6 +136,8 @@ def _terms(home: Home, typed: offerfile.Terms, folder: Path, report: Reporter) -
         "signers": _evaluators(home, typed.evaluators),
         "site_kinds": admitted_kinds(home, typed.site_kinds),
         "allow": sorted(set(typed.allow)),
+        "require": sorted(set(typed.require)),
+        "endorsement_keys": list(dict.fromkeys(typed.endorsement_keys)),
         "broker": home.broker.id,
         "key_holder": PROVIDER,
         "salt": secrets.token_hex(16),
@@ -235,6 +237,7 @@ def _sealed_model(
 
 
 def _warn(home: Home, made: Offer, size: int) -> None:
+    warn_if_impossible(home, made)
     if LEVELS.index(HIGHEST_LEVEL[home.site_kind]) < LEVELS.index(made.min_level):
         warn(f"the site {home.site.name} cannot reach level {made.min_level}, so it gets no key.")
     elif made.min_level != "centre":

@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,28 @@ import tomlkit
 from heldout import files
 from heldout.config import config_files
 from heldout.errors import InputError
-from heldout.formats.trust import Revocation, Trust, TrustedKey, TrustedSite
+from heldout.formats.trust import (
+    Boot,
+    EndorsementKey,
+    NodeRevocation,
+    Revocation,
+    TpmRoot,
+    Trust,
+    TrustedKey,
+    TrustedSite,
+)
 from heldout_app.locking import locked
 
-Entry = TrustedKey | TrustedSite | Revocation
-_TABLES = {TrustedKey: "keys", TrustedSite: "sites", Revocation: "revoked"}
+Entry = TrustedKey | TrustedSite | Revocation | TpmRoot | EndorsementKey | Boot | NodeRevocation
+_TABLES: dict[type, str] = {
+    TrustedKey: "keys",
+    TrustedSite: "sites",
+    Revocation: "revoked",
+    TpmRoot: "tpm_roots",
+    EndorsementKey: "endorsement_keys",
+    Boot: "boots",
+    NodeRevocation: "revoked_nodes",
+}
 _BEFORE_TABLE = re.compile(r"(?m)^(?=[ \t]*\[\[)")
 EMPTY = "version = 1\n"
 
@@ -45,19 +63,22 @@ class Draft:
         self._path, self.text, self.trust = path, text, trust
 
     def add(self, *entries: Entry) -> None:
-        """Add each entry that is not listed yet."""
-        for entry in entries:
-            name = _TABLES[type(entry)]
-            if entry in (listed := getattr(self.trust, name)):
+        """Add each entry that is not listed yet. A site may pin thousands of TPMs at once."""
+        for kind, group in groupby(entries, type):
+            name = _TABLES[kind]
+            listed = getattr(self.trust, name)
+            known = {entry.encode() for entry in listed}
+            new = list({e.encode(): e for e in group if e.encode() not in known}.values())
+            if not new:
                 continue
-            by_hand = f"Add this by hand:{table(entry)}"
-            with self._changing(by_hand, **{name: [*listed, entry]}) as pieces:
+            by_hand = f"Add this by hand:{''.join(map(table, new))}"
+            with self._changing(by_hand, **{name: [*listed, *new]}) as pieces:
                 top = pieces[0]
                 if top.get(name):  # an inline list
-                    top[name].append(_fields(entry))
+                    top[name].extend(map(_fields, new))
                 else:
                     top.pop(name, None)  # `keys = []` would clash with `[[keys]]`
-                    pieces.append(tomlkit.parse(table(entry)))
+                    pieces += (tomlkit.parse(table(entry)) for entry in new)
 
     def confirm(self, site: TrustedSite) -> None:
         """Take the mark `unconfirmed` off a listed site."""

@@ -150,7 +150,7 @@ def node_key(trust: Trust, path: Path) -> str:
         if envelope is None:
             raise InputError(f"the run in {path} never reached a node. Give another bundle.")
     else:
-        envelope = _head(path)
+        envelope = _head(path).partition(b"\n{")[0]  # a statement of its TPM may follow
     try:
         certificate = statements.verified(Certificate, envelope, [s.public for s in trust.sites])
     except EvidenceError as error:

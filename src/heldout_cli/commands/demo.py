@@ -9,7 +9,9 @@ import click
 from heldout.errors import InputError
 from heldout_app import demo, output_paths
 from heldout_app.auditor import bundle_checks
+from heldout_app.home import creation
 from heldout_app.home.home import Home, create, default_path
+from heldout_app.locking import locked
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.evaluator.runs import wait_for_result
 from heldout_cli.commands.operator.service import credentials_of
@@ -89,9 +91,13 @@ def _in_console(home: Home, as_json: bool) -> int:
 )
 @click.option("--accounting", is_flag=True, help="Also start slurmdbd and MariaDB.")
 @click.option("--cgroups", is_flag=True, help="Have Slurm confine each job with cgroups.")
-def lab_command(command: tuple[str, ...], bare: bool, accounting: bool, cgroups: bool) -> int:
+@click.option("--tpm", is_flag=True, help="Give each node a software TPM, and trust their root.")
+def lab_command(
+    command: tuple[str, ...], bare: bool, accounting: bool, cgroups: bool, tpm: bool
+) -> int:
     """As root: run COMMAND on the login node of a throw-away Slurm cluster."""
     from heldout_simulate import lab
+    from heldout_simulate.lab.tpm import Maker
 
     if os.geteuid():
         raise InputError("the lab needs root, to start Slurm. Use sudo, or try `heldout demo`.")
@@ -106,4 +112,9 @@ def lab_command(command: tuple[str, ...], bare: bool, accounting: bool, cgroups:
         )
     os.environ["HELDOUT_HOME"] = str(home.path)
     site_key = home.trust_own_site("lab", "lab")
-    return lab.run(command, home.path / "site.toml", site_key, bare, accounting, cgroups)
+    maker = None
+    if tpm:
+        with locked(home.path):
+            maker = Maker(creation.own_key(home.path, "lab-tpm"))
+        home.add_to_trust(maker.root)
+    return lab.run(command, home.path / "site.toml", site_key, bare, accounting, cgroups, maker)

@@ -54,6 +54,8 @@ def summary(found: Verdict, error_replies: dict[str, int] | None = None) -> str:
             f"  {offer.container}: {model}{count if offer.release else ', key not released'}"
         )
     lines.append(f"  level: {found.level or 'none (no site evidence)'}")
+    if found.properties:
+        lines.append(f"  properties: {', '.join(found.properties)}")
     return "\n".join(lines)
 
 
@@ -68,6 +70,8 @@ def whole(found: Verdict) -> str:
         lines.append(f"  shard {shard.number} of {shard.total}: {said}")
     if found.site:
         lines.append(f"  site: {found.site.name} (kind {found.site.kind}, key {found.site.key})")
+    if found.endorsement_key:
+        lines.append(f"  TPM's endorsement key: sha256 {found.endorsement_key}")
     held = f"data key held by: the {found.key_holder}"
     lines.append(f"  {text.PUBLIC if found.public else held}")
     if offer := found.offer:

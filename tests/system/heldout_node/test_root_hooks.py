@@ -54,7 +54,7 @@ class Site:
         (top / "policy.toml").write_text(f'spool = "{self.spool}"\nmemory_percent = 1')
         (top / "node.key").write_bytes(PrivateKey.generate().pem())
         (top / "node-cert.json").write_text("{}")
-        accounts = Accounts(RUNNER, RUNNER, FIRST_PART, FIRST_PART)
+        accounts = Accounts(RUNNER, RUNNER, FIRST_PART, FIRST_PART, subordinate_uids=3)
         self.node = Node(top, top / "state", "centre", accounts)
         self.job = self.node.job(str(RUNNER))
 

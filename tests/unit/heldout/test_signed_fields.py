@@ -388,6 +388,12 @@ VERSION_2 = {
     "terms.max_bits": Refused(
         "within-terms", {"terms": {"max_bits": 13}, "versions": {"terms": 2}}
     ),
+    "terms.require": Refused(
+        "properties", {"terms": {"require": ["cleared-memory"]}, "versions": {"terms": 2}}
+    ),
+    "terms.endorsement_keys": Refused(
+        "properties", {"terms": {"endorsement_keys": [OTHER]}, "versions": {"terms": 2}}
+    ),
     "plan.metrics.*.pattern": [
         Shown("It read: accuracy by best (.*)", metric(pattern="best (.*)")),
         Refused(

@@ -45,6 +45,8 @@ for name in user/max_user_namespaces user/max_net_namespaces user/max_mnt_namesp
     kernel/core_pattern kernel/dmesg_restrict; do
     contents "${name%/*}.${name#*/}" /proc/sys/$name
 done
+contents cmdline /proc/cmdline
+output release uname -r
 contents swaps /proc/swaps
 output memory awk '/^MemTotal:/ { print $2 }' /proc/meminfo
 contents mounts /proc/self/mountinfo

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from heldout_app.centre.site_check.findings import CENTRE, CLUSTER, EVERY, Condition, Facts, Finding
+from heldout_node.root.attest import clears_freed_memory
 from heldout_node.runner.seccomp import ARCHITECTURES
 
 # The kernel's word, ours, how many a run holds at the least, and what for.
@@ -45,6 +46,7 @@ def judge(facts: Facts) -> Iterator[Finding]:
     for namespace in _NAMESPACES:
         yield _namespace(facts, *namespace)
     yield from (_swap(facts), _core_dumps(facts), _hidepid(facts), _kernel_log(facts))
+    yield _cleared_memory(facts)
 
 
 def _namespace(facts: Facts, kind: str, name: str, least: int, why: str) -> Finding:
@@ -129,3 +131,16 @@ def _kernel_log(facts: Facts) -> Finding:
     if (value := facts.get(condition.setting)) is None:
         return condition.unknown("cannot read it")
     return condition.holds(value == "1", f"it is {value}")
+
+
+def _cleared_memory(facts: Facts) -> Finding:
+    condition = Condition(
+        "cleared-memory",
+        "init_on_free, on the kernel's command line",
+        "Freed RAM keeps a run's data after the wipe, and terms may require `cleared-memory`.",
+        "Boot Linux 5.3 or later with init_on_free=1, and with no page poisoning.",
+        CENTRE,
+    )
+    if clears_freed_memory((facts.get("cmdline") or "").encode(), facts.get("release") or ""):
+        return condition.passed("the kernel zeroes memory as it is freed")
+    return condition.advice("the kernel was not seen to zero memory as it is freed")

@@ -4,7 +4,6 @@ The broker's own conditions decide on the key, and the verifier's own code on th
 parties are throw-away keys, so that no ledger, home or listed operator key is needed.
 """
 
-import base64
 import secrets
 import tempfile
 import time
@@ -14,10 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from heldout import slurm, spool, statements
-from heldout.crypto import age
 from heldout.crypto.keys import PrivateKey, PublicKey
 from heldout.encoding import sha256
 from heldout.errors import HeldoutError, ReasonError
+from heldout.formats.attestation import NodeTpm
 from heldout.formats.base import HIGHEST_LEVEL, SiteKind, printable
 from heldout.formats.exchange import DATA_KEY
 from heldout.formats.node import Answer, Certificate, Denial, Release
@@ -45,6 +44,7 @@ from heldout_control.courier.run_folder import (
     lacking_for_key,
     lacking_for_record,
 )
+from heldout_control.keys import key_wrap
 from heldout_control.scheduler.base import JobRequest, Rejected
 from heldout_control.scheduler.slurm_cli import SlurmCommands
 from heldout_control.site import Site
@@ -81,7 +81,7 @@ def _stand_in(name: str, kind: SiteKind) -> TrustedSite:
 
 def _any_certifier(kind: type[S], envelope: bytes, keys: Iterable[PublicKey]) -> Signed[S]:
     """Check every signature but the site's, whose key a node does not hold."""
-    if issubclass(kind, Certificate):
+    if issubclass(kind, Certificate | NodeTpm):
         return Signed(statements.unverified(kind, envelope), next(iter(keys)), sha256(envelope))
     return statements.verified(kind, envelope, keys)
 
@@ -198,14 +198,20 @@ class _Run:
             statement = self._ours[Member.DENIAL] = statements.sign(home.key("broker"), denial)
             return Answer(statement=statement.decode(), wrapped_key=None)
         terms, now = digests[Member.TERMS], int(time.time())
+        key = home.broker.data_key(terms)
+        assert key
+        wrapped, challenge = key_wrap.wrapped(key, evidence, DATA_KEY)
         release = Release(
-            version=version, request=request, plan=plan, terms=terms, number=1, time=now
+            version=version,
+            request=request,
+            plan=plan,
+            terms=terms,
+            number=1,
+            time=now,
+            tpm_challenge=challenge,
         )
         statement = self._ours[Member.RELEASE] = statements.sign(home.key("broker"), release)
-        key = home.broker.data_key(terms)
-        assert key and evidence.request
-        wrapped = age.encrypt(evidence.request.body.recipient, key.encode())
-        return Answer(statement=statement.decode(), wrapped_key=base64.b64encode(wrapped).decode())
+        return Answer(statement=statement.decode(), wrapped_key=wrapped)
 
     def _last_messages(self) -> dict[str, bytes]:
         """Read what the job left. A network file system may show it late."""

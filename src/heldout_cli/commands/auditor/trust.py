@@ -11,7 +11,7 @@ from heldout.formats.base import SiteKind
 from heldout.formats.trust import KeyRole, Revocation, Trust
 from heldout_app.auditor import bundle_checks
 from heldout_app.progress import warn
-from heldout_app.trust import trust_file, trusted_keys
+from heldout_app.trust import hardware, trust_file, trusted_keys
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.output import text
 
@@ -79,7 +79,7 @@ def show(as_json: bool) -> None:
         notes += [f"replaces {old}" for old in key.get("replaces", [])]
         notes.append(key["revoked"] and trusted_keys.status_in_words(key["kept"]))
         click.echo(f"{line}  {', '.join(filter(None, notes))}".rstrip())
-    click.echo(f"Witnesses required: {trust.witnesses}")
+    click.echo("\n".join([*hardware.describe(trust), f"Witnesses required: {trust.witnesses}"]))
     if not _given() and (home := _home()).joined:
         role = "provider" if home.is_providers else "evaluator"
         click.echo(f"This home's public {role} key: {home.key(role).public.text}")
@@ -106,6 +106,41 @@ def add(
     with trust_file.editing(_file(), create=bool(_given())) as draft:
         entry = trusted_keys.add(draft, role, name, public, kind, earlier)
     click.echo(f"Trusted as {role} {entry.name}: {public.id}")
+
+
+@trust_command.command("add-tpm")
+@click.argument("site")
+@click.option(
+    "--root", "roots", type=PATH, multiple=True, help="A maker's certificates. May be repeated."
+)
+@click.option(
+    "--endorsement-key",
+    "pins",
+    multiple=True,
+    metavar="DIGEST|FILE",
+    help="One TPM, or those that a file pins. With any, no others count. May be repeated.",
+)
+@_trust_option
+def add_tpm(site: str, roots: tuple[Path, ...], pins: tuple[str, ...]) -> None:
+    """Trust a maker's TPMs at SITE, or pin those that it has."""
+    if not (roots or pins):
+        raise click.UsageError("Give --root, --endorsement-key or both.")
+    with trust_file.editing(_file()) as draft:
+        if draft.trust.site(site) is None:
+            raise InputError(f"no site has the name {site}. Add it with `heldout trust add site`.")
+        draft.add(*(root for path in roots for root in hardware.roots(site, path)))
+        draft.add(*(pin for given in pins for pin in hardware.pins(site, given)))
+    click.echo("\n".join(hardware.describe(draft.trust)))
+
+
+@trust_command.command("import")
+@click.argument("signed_list", type=PATH)
+@_trust_option
+def import_list(signed_list: Path) -> None:
+    """Honour a site's signed list of revoked nodes. An older list takes nothing back."""
+    with trust_file.editing(_file()) as draft:
+        draft.add(*hardware.revocations(draft.trust, signed_list))
+    click.echo("\n".join(hardware.describe(draft.trust)))
 
 
 @trust_command.command("revoke")

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from heldout.errors import InputError
-from heldout.formats.base import LEVELS, SiteKind, printable
+from heldout.formats.base import LEVELS, PROPERTIES, SiteKind, printable
 from heldout.verdict.programs import BUILTIN
 from heldout.verdict.requirements import Demands
 from heldout_app.auditor import bundle_checks
@@ -23,6 +23,13 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
 @click.argument("bundles", nargs=-1, required=True, type=PATH)
 @trust_option
 @click.option("--level", type=click.Choice(LEVELS), help="Require at least this level.")
+@click.option(
+    "--require",
+    "properties",
+    multiple=True,
+    type=click.Choice(PROPERTIES),
+    help="Require this property. May be repeated.",
+)
 @click.option("--site", metavar="NAME", help="Require this site.")
 @click.option(
     "--site-kind", type=click.Choice(get_args(SiteKind)), help="Require this kind of site."

@@ -11,6 +11,8 @@ _COMMANDS = {
     "uninstall": "centre.install",
     "enrol": "centre.enrol",
     "certify": "centre.enrol",
+    "reference": "centre.vouch",
+    "revoke": "centre.vouch",
     "diff": "centre.diff",
     "account": "centre.account",
 }

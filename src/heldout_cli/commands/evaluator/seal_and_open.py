@@ -5,10 +5,11 @@ from typing import Any, get_args
 
 import click
 
-from heldout.formats.base import LEVELS, SiteKind
+from heldout.formats.base import LEVELS, PROPERTIES, SiteKind
 from heldout.formats.plan import Allowance, KeyHolder
 from heldout_app.evaluator import run_plan, sealing
 from heldout_app.home.home import Home
+from heldout_app.trust import hardware
 from heldout_cli.commands import PATH
 from heldout_cli.output import progress
 
@@ -47,8 +48,22 @@ from heldout_cli.output import progress
     show_default=True,
     help="Whose broker releases the key. An evaluator's never leaves this home.",
 )
-def seal_command(path: Path, output: Path, **terms: Any) -> None:
+@click.option(
+    "--require",
+    multiple=True,
+    type=click.Choice(PROPERTIES),
+    help="A property without which no key is released. May be repeated.",
+)
+@click.option(
+    "--endorsement-key",
+    "pins",
+    multiple=True,
+    metavar="DIGEST|FILE",
+    help="Release only to this TPM, or those that a trust file pins. May be repeated.",
+)
+def seal_command(path: Path, output: Path, pins: tuple[str, ...], **terms: Any) -> None:
     """Encrypt a file or folder under a fresh key, and register its terms."""
+    terms["endorsement_keys"] = [key for pin in pins for key in hardware.endorsement_keys(pin)]
     with progress.shown() as report:
         sealed = sealing.seal(Home(), path, output, report, **terms)
     click.echo(f"Sealed {output} (sha256 {sealed.sha256})")
