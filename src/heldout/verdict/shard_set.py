@@ -110,6 +110,7 @@ def _whole(plan: Plan, parts: Sequence[Verdict], checks: list[Check]) -> Verdict
         public=first.public,
         outcome="succeeded",
         level=weakest.level,
+        properties=_common([part.properties for part in parts]),
         site=weakest.site,
         key_holder=first.key_holder,
         release=max(part.release or 0 for part in parts),
