@@ -1,41 +1,83 @@
 """The built-in harness: scores a model on a table, or on a folder of files with labels.
 
-This folder is also a folder image. So its modules use the standard library only, and reach each
-other by relative imports.
+This folder is also a folder image. So its modules reach each other by relative imports, and use
+the standard library only, apart from the readers that `unpacking.library` loads.
 """
 
+from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
-from . import dataset, dataset_checks
+from . import dataset
 from .item import Item
 from .settings import DatasetError, Settings
 
 _LINES_SHOWN = 10
+_RESULT_BYTES = 110  # a line of items.jsonl, apart from its input
 
 
-def check(settings: dict[str, Any], files: dataset.Files, calls: int | None = None) -> str:
-    """Read a dataset as the node will, and sum it up. `calls` is the plan's call budget.
+@dataclass(frozen=True)
+class Checked:
+    """What the node will find in a dataset."""
+
+    items: int  # those that are scored, so without few-shot examples
+    summary: str
+    libraries: list[str]  # the formats whose readers must travel with the harness
+
+
+def check(
+    settings: dict[str, Any],
+    files: dataset.Files,
+    calls: int | None = None,
+    out_bytes: int | None = None,
+) -> Checked:
+    """Read a dataset as the node will, and hold it against the plan's limits.
 
     Each file is read at most once, in the order given. A `ValueError` never quotes an item.
     """
     parsed = Settings(**settings)
-    items = dataset.read(parsed, files)
-    if calls is not None and len(items) > calls:
-        raise DatasetError(f"there are {len(items)} items and limits.calls is {calls}. Raise it.")
-    labels = len({item.label.key for item in items})
-    summary = f"{_counted(len(items), 'item')}, {_counted(labels, 'label')}"
-    return summary + (_rare(dataset_checks.alone(items)) if parsed.classifies else "")
+    found = dataset.Dataset(parsed, files)
+    deque(found.scan(), 0)
+    items = found.scored()
+    if calls is not None and items > calls:
+        raise DatasetError(f"there are {items} items and limits.calls is {calls}. Raise it.")
+    results = found.tally.input_bytes + items * _RESULT_BYTES
+    if out_bytes is not None and results > out_bytes:
+        raise DatasetError(
+            f"the results repeat each input, and will take about {results} bytes, but "
+            f"limits.out_bytes is {out_bytes}. Raise it, with room for the answers."
+        )
+    return Checked(items, _summary(found, parsed), found.libraries)
+
+
+def _summary(found: dataset.Dataset, settings: Settings) -> str:
+    tally, items = found.tally, found.scored()
+    said = [f"{_counted(items, 'item')}, {_counted(len(tally.counts()), 'label')}"]
+    if len(found.tables) > 1:
+        said[0] += f", from {len(found.tables)} tables"
+    elif found.had_choice:
+        said[0] += f", from {next(iter(found.tables))!r}"
+    if tally.rows > items:
+        said.append(f"{_counted(tally.rows - items, 'example')} set aside")
+    if found.left_out:
+        said.append(f"{_counted(found.left_out, 'row' if found.tables else 'file')} left out")
+    if apart := sum(n for name, n in tally.groups.items() if name not in settings.groups):
+        said.append(f"{_counted(apart, 'row')} in none of the groups")
+    if settings.classifies and (alone := tally.alone()):
+        said.append(_rare(alone))
+    return "; ".join(said)
 
 
 def _rare(items: list[Item]) -> str:
     """A label that occurs once is often a slip, or a row that is no item."""
-    if not items:
-        return ""
-    lines = [str(item.line) for item in items if item.line]
-    said = f"; {_counted(len(items), 'label')} only once"
-    if lines:
-        said += f", on line{'s' * (len(lines) > 1)} {', '.join(lines[:_LINES_SHOWN])}"
-    return said + (f" and {len(lines) - _LINES_SHOWN} more" if lines[_LINES_SHOWN:] else "")
+    said, source = f"{_counted(len(items), 'label')} only once", items[0].source
+    if not source:
+        return said
+    if source.one_of_many:
+        return f"{said}, first on {items[0].place}"
+    lines = ", ".join(str(item.line) for item in items[:_LINES_SHOWN])
+    more = f" and {len(items) - _LINES_SHOWN} more" if items[_LINES_SHOWN:] else ""
+    return f"{said}, on {source.unit}{'s' * (len(items) > 1)} {lines}{more}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -1,10 +1,10 @@
-"""Calls the model through the relay: once for each item, with no retry and no redirect."""
+"""Calls a model through its relay: once for each item, with no retry and no redirect."""
 
 import http.client
 import socket
 
 from .answers import Unanswered
-from .settings import DatasetError, Settings
+from .settings import DatasetError
 
 # Parsed JSON can take thirty times its size in memory.
 REPLY_BYTES = 4 << 20
@@ -14,9 +14,9 @@ _HINTS = {413: " (see limits.body_bytes)", 429: " (see limits.calls)"}
 class Client(http.client.HTTPConnection):
     """An HTTP connection to the relay's socket. It has no time limit: the relay enforces those."""
 
-    def __init__(self, relay: str, settings: Settings) -> None:
+    def __init__(self, relay: str, route: str, content_type: str) -> None:
         super().__init__("localhost")
-        self._relay, self._settings = relay, settings
+        self._relay, self._route, self._content_type = relay, route, content_type
 
     def connect(self) -> None:
         self.sock = socket.socket(socket.AF_UNIX)
@@ -27,9 +27,9 @@ class Client(http.client.HTTPConnection):
 
     def call(self, body: bytes) -> tuple[int, bytes]:
         """Send one request, and return the reply's status and body, or raise `Unanswered`."""
-        method, path = self._settings.route.split(" ")
+        method, path = self._route.split(" ")
         try:
-            self.request(method, path, body, {"Content-Type": self._settings.content_type})
+            self.request(method, path, body, {"Content-Type": self._content_type})
             with self.getresponse() as reply:
                 content = reply.read(REPLY_BYTES + 1)
                 if len(content) <= REPLY_BYTES and not reply.length:

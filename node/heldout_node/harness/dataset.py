@@ -1,181 +1,169 @@
 """The dataset as checked items. The node and the evaluator's own check both read it here."""
 
-import codecs
+import fnmatch
+import io
 import posixpath
-import re
-from collections.abc import Iterable
-from typing import Any, Protocol
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
-from . import dataset_checks, table, template, values
-from .item import Item
+from . import dataset_checks, folders, label_checks, rows, table
+from .folders import Readable, Seen
+from .item import Item, Source
 from .settings import DatasetError, Settings
-from .values import Value
-
-_LITTER = re.compile(r"(^|/)(\.|__MACOSX/|Thumbs\.db$|desktop\.ini$)")
-_NOTES = re.compile(r"(README|LICEN[CS]E)[^/]*", re.IGNORECASE)
-_PAPERS = re.compile(
-    r"(README|LICEN[CS]E)(\.(md|txt|rst))?|(labels?|metadata|annotations?)\.(txt|json|xlsx?|csv)",
-    re.IGNORECASE,
-)
-_TOOL_FOLDER = re.compile(
-    r"\.(git|github|hg|svn|dvc|idea|vscode|venv|fseventsd|Trash.*|ipynb_checkpoints|.*cache)"
-)
-
-
-class Readable(Protocol):
-    def read(self, size: int = -1, /) -> bytes: ...
-
+from .tally import Tally
 
 Files = Iterable[tuple[str, Readable]]
 
 
 def read(settings: Settings, files: Files) -> list[Item]:
-    """Read a dataset's items from its table or its subfolders, or raise `DatasetError`."""
-    tables, fit = _survey(settings, files)
-    if settings.label is None:
-        return _from_folders(settings, fit)
-    name, data = _the_table(settings, tables)
+    """Read a dataset's items from its tables or its subfolders, or raise `DatasetError`."""
+    return [item for some in Dataset(settings, files).scan() for item in some]
+
+
+class Dataset:
+    """A dataset's files. Each is read once, and only the tables' bytes are kept."""
+
+    def __init__(self, settings: Settings, files: Files) -> None:
+        self._settings = settings
+        self._seen: dict[str, Seen] = {}
+        self.tally = Tally(settings)
+        self.left_out = 0  # files that are litter, or rows that `skip_labels` names
+        found: dict[str, bytes] = {}
+        for name, file in files:
+            if _may_be_table(name, settings):
+                # Without `file`, a second table of one rank means that neither will be read.
+                spare = not settings.file and any(_rank(n) <= _rank(name) for n in found)
+                found[name] = b"" if spare else _whole(file)
+                if _rank(name) and settings.files:
+                    self._seen[name] = folders.look_at(
+                        io.BytesIO(found[name] or _whole(file)), settings
+                    )
+            elif settings.files:
+                self._seen[name] = folders.look_at(file, settings)
+        self.tables = _chosen(found, settings) if settings.label else {}
+        self.had_choice = len(found) > len(self.tables)
+
+    @property
+    def libraries(self) -> list[str]:
+        """The formats among its tables that take a library."""
+        return sorted({found for t in self.tables.items() if (found := table.library_for(*t))})
+
+    def scan(self) -> Iterator[Iterable[Item]]:
+        """Yield the items, some at a time. They are all checked only once this has ended."""
+        settings = self._settings
+        if settings.label is None:
+            yield self._from_folders()
+            return
+        labels, many = rows.Labels(settings), len(self.tables) > 1
+        for name, data in self.tables.items():
+            with _within(f"the table {name!r}"):
+                for batch in table.read(name, data, settings):
+                    source = Source(name, batch.unit, many)
+                    some = rows.Rows(batch, source, self._seen, labels, settings)
+                    self.left_out += len(batch.lines) - len(some.lines)
+                    self.tally.add(some)
+                    yield some
+        with _within("the tables" if many else f"the table {next(iter(self.tables))!r}"):
+            if not self.tally.rows:
+                raise DatasetError("`skip_labels` leaves no item. Seal a set that has its labels.")
+            dataset_checks.check_rows(self.tally, settings)
+            label_checks.check(self.tally, settings)
+            self._check_groups()
+
+    def scored(self) -> int:
+        """Count the scanned items that are not set aside as few-shot examples."""
+        sizes = [self.tally.groups[name] for name in self._settings.groups]
+        sizes.append(self.tally.rows - sum(sizes))
+        return sum(max(0, size - self._settings.shots) for size in sizes)
+
+    def _check_groups(self) -> None:
+        settings = self._settings
+        for name in settings.groups:
+            if not self.tally.groups[name]:
+                raise DatasetError(
+                    f"no item is in the group {name!r}. Spell it as {settings.group!r} has it, or "
+                    "take it off `groups`."
+                )
+            if self.tally.groups[name] <= settings.shots:
+                raise DatasetError(f"the examples take the whole group {name!r}. Lower `shots`.")
+        if not self.scored():
+            raise DatasetError("the examples take every item. Lower `shots`.")
+
+    def _from_folders(self) -> list[Item]:
+        settings, items = self._settings, []
+        for name in folders.item_names(self._seen, settings):
+            if (folder := name.partition("/")[0]) not in settings.skip_labels:
+                items.append(Item(None, name, [""], rows.label(folder, settings), folder))
+                self.tally.add_file(items[-1])
+        self.left_out = len(self._seen) - len(items)
+        if len(self.tally.counts()) < 2:
+            raise DatasetError(
+                "the dataset has fewer than two label folders. Lay it out as LABEL/FILE."
+            )
+        label_checks.check(self.tally, settings)
+        return items
+
+
+@contextmanager
+def _within(place: str) -> Iterator[None]:
     try:
-        rows = table.read(name, data, settings)
-        items = [_from_row(row, settings, posixpath.dirname(name), fit) for row in rows]
-        dataset_checks.check_rows(items, settings)
-        dataset_checks.check_labels(items, settings)
+        yield
     except DatasetError as mistake:
-        raise DatasetError(f"the table {name!r}: {mistake}") from None
-    return items
+        raise DatasetError(f"{place}: {mistake}") from None
 
 
-def _survey(settings: Settings, files: Files) -> tuple[dict[str, bytes], dict[str, bool]]:
-    """The possible tables (only the first is read), and whether each other file can be sent."""
-    tables: dict[str, bytes] = {}
-    fit = {}
-    for name, file in files:
-        if _is_table(name, settings):
-            tables[name] = b"" if tables else file.read()
-        elif settings.files:
-            fit[name] = settings.files != "text" or _is_text(file)
-    return tables, fit
+def _whole(file: Readable) -> bytes:
+    """Read in pieces, since one read of a decrypted stream holds the file twice."""
+    kept = io.BytesIO()
+    shutil.copyfileobj(file, kept)
+    return kept.getvalue()
 
 
-def _is_table(name: str, settings: Settings) -> bool:
+def _may_be_table(name: str, settings: Settings) -> bool:
     if settings.file:
-        return name == posixpath.normpath(settings.file)
-    plausible = name.lower().endswith(table.SUFFIXES) and not _LITTER.search(name)
-    return plausible and settings.label is not None
+        pattern = posixpath.normpath(settings.file)
+        matches = _matches(name.split("/"), pattern.split("/")) and not folders.is_litter(name)
+        return name == pattern or matches
+    plausible = name.lower().endswith(table.SUFFIXES + table.JSON_SUFFIXES)
+    return plausible and not folders.is_litter(name) and settings.label is not None
 
 
-def _is_text(file: Readable) -> bool:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        while piece := file.read(1 << 20):
-            decoder.decode(piece)
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError:
-        return False
-    return True
+def _matches(path: list[str], pattern: list[str]) -> bool:
+    """As in a shell: `*` stays within one folder, and `**` stands for any number of folders."""
+    if not (path and pattern):
+        return path == pattern
+    if pattern[0] == "**":
+        return any(_matches(path[at:], pattern[1:]) for at in range(len(path) + 1))
+    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
 
 
-def _the_table(settings: Settings, tables: dict[str, bytes]) -> tuple[str, bytes]:
-    if len(tables) == 1:
-        return next(iter(tables.items()))
+def _rank(name: str) -> int:
+    """Without `file`, a plain table is preferred to a compressed one, and that to a .json file."""
+    name = name.lower()
+    return (
+        2
+        if name.endswith(table.JSON_SUFFIXES)
+        else int(name.endswith((".gz", ".parquet", ".xlsx")))
+    )
+
+
+def _chosen(found: dict[str, bytes], settings: Settings) -> dict[str, bytes]:
     if settings.file:
-        raise DatasetError(
-            f"the dataset has no file {settings.file!r}. Give its path within the sealed folder."
-        )
-    found = f"{len(tables)} tables" if tables else "no .csv, .tsv or .jsonl file"
-    raise DatasetError(f'the dataset has {found}. Name the table to read, like file = "test.csv".')
-
-
-def _from_folders(settings: Settings, fit: dict[str, bool]) -> list[Item]:
-    names = [name for name in fit if not (_LITTER.search(name) or _NOTES.fullmatch(name))]
-    if dotted := [name for name in fit if _in_dotted_label(name)]:
-        settings.doubt(
-            "dot-folders",
-            "a folder whose name starts with a dot holds files, so it may be a label. Remove it "
-            "if it is none.",
-        )
-    names = sorted(names + dotted)
-    if strays := sum(name.count("/") != 1 for name in names):
-        raise DatasetError(
-            f"{strays} of {len(names)} files are not directly in a label's folder. Seal a folder "
-            "laid out as LABEL/FILE, or name a table's columns with `input` and `label`."
-        )
-    if unfit := sum(not fit[name] for name in names):
-        raise DatasetError(
-            f'{unfit} of {len(names)} files are not UTF-8 text. Set files = "base64".'
-        )
-    items = [Item(None, name, [""], _label(name.partition("/")[0], settings)) for name in names]
-    if len({item.label.key for item in items}) < 2:
-        raise DatasetError(
-            "the dataset has fewer than two label folders. Lay it out as LABEL/FILE."
-        )
-    _check_papers(names, settings)
-    dataset_checks.check_labels(items, settings)
-    return items
-
-
-def _in_dotted_label(name: str) -> bool:
-    folder, _, rest = name.partition("/")
-    dotted = folder.startswith(".") and not _TOOL_FOLDER.fullmatch(folder)
-    return dotted and bool(rest) and not _LITTER.search(rest)
-
-
-def _check_papers(names: list[str], settings: Settings) -> None:
-    """A note or a list of labels in a label's folder would be sent as an item."""
-    tables = {name for name in names if name.lower().endswith(table.SUFFIXES)}
-    papers = {name for name in names if _PAPERS.fullmatch(posixpath.basename(name))}
-    if len(tables) * 2 < len(names):  # Otherwise the items themselves are tables.
-        papers |= tables
-    if papers:
-        settings.doubt(
-            "notes",
-            f"a README, a licence or a table is in a label's folder ({len(papers)} of {len(names)} "
-            "files), and would be sent as an item. Move it out.",
-        )
-
-
-def _from_row(row: table.Row, settings: Settings, folder: str, fit: dict[str, bool]) -> Item:
-    *inputs, label = row.cells
-    try:
-        if not any(values.as_text(cell).strip() for cell in inputs):
-            raise DatasetError(f"{settings.inputs[0]!r} is empty. Fill it in, or remove the row.")
-        file = _named_file(inputs, settings, folder, fit) if settings.files else None
-        inputs = ["", *inputs[1:]] if file else inputs
-        if settings.request:
-            template.fill(settings.request, inputs, settings)
-        return Item(row.line, file, inputs, _label(label, settings))
-    except DatasetError as mistake:
-        raise DatasetError(f"line {row.line}: {mistake}") from None
-
-
-def _named_file(inputs: list[Any], settings: Settings, folder: str, fit: dict[str, bool]) -> str:
-    written, *others = (values.as_text(cell).strip().replace("\\", "/") for cell in inputs)
-    name = posixpath.normpath(posixpath.join(folder, written))
-    if name not in fit:
-        raise DatasetError(
-            f"{settings.inputs[0]!r} names no file of the dataset. Write the path from the "
-            "table's folder, in the same case."
-        )
-    if not fit[name]:
-        raise DatasetError('its file is not UTF-8 text. Convert it, or set files = "base64".')
-    if {written, name, posixpath.basename(name)} & set(others):
-        raise DatasetError(
-            "another input repeats the file's name, which may hold the label. Drop it."
-        )
-    return name
-
-
-def _label(cell: Any, settings: Settings) -> Value:
-    column, text = settings.label or "the folder's name", values.as_text(cell).strip()
-    if not text or values.FORMULA_ERROR.fullmatch(text):
-        raise DatasetError(f"{column!r} holds no label. Fill it in, or remove the row.")
-    if isinstance(cell, list | dict):
-        raise DatasetError(f"{column!r} is a list or an object. Give one text or number.")
-    decimal = settings.decimal if isinstance(cell, str) else None
-    label = values.value(text, settings.ignore_case, decimal)
-    if "mae" in settings.metrics:
-        if label.number is None:
-            raise DatasetError(template.not_a_number(column))
-        if settings.range and not settings.range[0] <= label.number <= settings.range[1]:
-            raise DatasetError(f"{column!r} is outside `range`. Correct it, or widen the range.")
-    return label
+        if not found:
+            raise DatasetError(
+                f"the dataset has no file {settings.file!r}. Give its path in the sealed folder."
+            )
+        exact = posixpath.normpath(settings.file)
+        return {exact: found[exact]} if exact in found else dict(sorted(found.items()))
+    best = min(map(_rank, found), default=0)
+    names = [name for name in found if _rank(name) == best]
+    if len(names) == 1:
+        return {names[0]: found[names[0]]}
+    said = (
+        f"{len(names)} tables" if names else "no .csv, .tsv, .jsonl, .json, .parquet or .xlsx file"
+    )
+    raise DatasetError(
+        f'the dataset has {said}. Name the table to read, like file = "test.csv", or several, like '
+        'file = "test/*.csv".'
+    )

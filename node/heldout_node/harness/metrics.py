@@ -26,6 +26,12 @@ def score(names: list[str], pairs: list[Pair], span: list[float] | None) -> dict
     return scores
 
 
+def share(name: str, marks: list[bool]) -> dict[str, float]:
+    """Compute the share of items that are marked right, with its interval."""
+    estimate = _wilson(sum(marks), len(marks))
+    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
+
+
 def is_correct(label: Value, answer: Value | None) -> bool:
     """Say whether the answer means the label, as `1.0` means `1`."""
     return answer is not None and answer.key == label.key

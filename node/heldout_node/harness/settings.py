@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+BY_FILE = "{file}"  # as `group`: each table's name is its rows' group
+
 
 class DatasetError(ValueError):
     """Ends the evaluation. Its message names the cause and the fix, and quotes no item."""
@@ -32,6 +34,16 @@ class Settings:
     concurrency: int
     metrics: list[str]
     accept: list[str] = field(default_factory=list)
+    sheet: str | None = None
+    skip_labels: list[str] = field(default_factory=list)
+    extract: str | dict[str, str] | None = None
+    prompt: list[Any] | None = None  # see `template`
+    choices: list[int] = field(default_factory=list)  # positions among the inputs
+    choice_label: str = "letter"
+    shots: int = 0
+    group: str | None = None
+    groups: list[str] = field(default_factory=list)
+    judge: dict[str, Any] | None = None  # service, route, rubric, and the request's other keys
 
     def doubt(self, kind: str, message: str) -> None:
         """Refuse what is probably a mistake, unless the plan says that it is meant."""
@@ -40,10 +52,11 @@ class Settings:
 
     @property
     def wanted(self) -> list[str]:
-        """The columns that are read: the inputs, then the label."""
-        return [*self.inputs, self.label or ""]
+        """The columns that are read: the inputs, any group's, and last the label."""
+        group = [self.group] if self.group and self.group != BY_FILE else []
+        return [*self.inputs, *group, self.label or ""]
 
     @property
     def classifies(self) -> bool:
         """Whether a metric treats the labels as classes."""
-        return "accuracy" in self.metrics or "macro_f1" in self.metrics
+        return not self.judge and ("accuracy" in self.metrics or "macro_f1" in self.metrics)

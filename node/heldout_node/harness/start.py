@@ -6,6 +6,8 @@ import os
 import sys
 
 if __name__ == "__main__":
+    # The readers of Parquet and workbooks, which a plan brings along if its dataset needs them.
+    sys.path += ["/inputs/parquet", "/inputs/xlsx"]
     folder = os.path.dirname(os.path.abspath(__file__))
     spec = importlib.util.spec_from_file_location("harness", os.path.join(folder, "__init__.py"))
     assert spec is not None

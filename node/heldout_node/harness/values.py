@@ -8,6 +8,14 @@ from decimal import Decimal
 from typing import Any, NoReturn
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,99}(\.[0-9]{0,99})?|\.[0-9]{1,99})([eE][+-]?[0-9]{1,3})?")
+_FRACTION = re.compile(r"([+-]?[0-9]{1,20}) ?[/\u2044] ?([1-9][0-9]{0,19})")
+_WITH_SIGN = re.compile(r"([+-]?)[$€£¥₹]\s?(.+)|(.+?)\s?[$€£¥₹%]")
+# In threes, or in twos and a last three as in India.
+_GROUPED = re.compile(
+    r"([+-]?[1-9](?:[0-9]{0,2}([,'\u2019 ])[0-9]{3}(?:\2[0-9]{3})*|[0-9]?(?:,[0-9]{2})+,[0-9]{3}))"
+    r"(\.[0-9]*)?"
+)
+_SWAP_MARKS = str.maketrans(",.", ".,")
 _LARGEST = 1e100  # Sums of these cannot overflow.
 
 FORMULA_ERROR = re.compile(r"#(N/A|NAME\?|(REF|VALUE|DIV/0|NUM|NULL)!)")
@@ -39,11 +47,33 @@ def value(text: str, ignore_case: bool | None = False, decimal: str | None = Non
 
 
 def number(text: str, decimal: str | None = None) -> Decimal | None:
-    """Parse a plain number exactly, or return None. `decimal` is its decimal mark."""
+    """Parse a number as people write it, exactly, or return None. `decimal` is its decimal mark."""
     text = text.strip().replace("\N{MINUS SIGN}", "-")
+    if len(text) > 300:
+        return None
+    if not text.isascii():  # Wide digits and narrow spaces become plain, but a power stays one.
+        text = "".join(c if _is_raised(c) else unicodedata.normalize("NFKC", c) for c in text)
     if decimal == ",":
-        text = "" if "." in text else text.replace(",", ".")
+        text = text.translate(_SWAP_MARKS)
+    if _NUMBER.fullmatch(text):
+        return Decimal(text)
+    if signed := _WITH_SIGN.fullmatch(text):
+        text = signed[3] or signed[1] + signed[2]
+    if fraction := _FRACTION.fullmatch(text):
+        return Decimal(fraction[1]) / Decimal(fraction[2])
+    if grouped := _GROUPED.fullmatch(text):
+        text = grouped[1].replace(grouped[2] or ",", "") + (grouped[3] or "")
     return Decimal(text) if _NUMBER.fullmatch(text) else None
+
+
+def _is_raised(character: str) -> bool:
+    return unicodedata.category(character) == "No"
+
+
+def has_two_readings(text: str) -> bool:
+    """Say whether a number's one mark may be a decimal mark or separate thousands, as in 2,125."""
+    point, comma = number(text, "."), number(text, ",")
+    return point is not None and comma is not None and point != comma
 
 
 def fold(name: str) -> str:
@@ -69,16 +99,17 @@ def no_constant(_name: str) -> NoReturn:
 
 
 def strict_json(text: str) -> Any:
-    """Parse JSON, and raise ValueError for a repeated key, NaN or infinity."""
+    """Parse JSON, and raise ValueError for a repeated key."""
     try:
-        parsed = json.loads(text, object_pairs_hook=_unique)
-        json.dumps(parsed, allow_nan=False)
+        return _STRICT.decode(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    return parsed
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) != len(pairs):
         raise ValueError("a key is repeated")
     return found
+
+
+_STRICT = json.JSONDecoder(object_pairs_hook=_unique)

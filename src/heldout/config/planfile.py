@@ -9,7 +9,7 @@ import tomli_w
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from heldout.config import config_files, pinned_env, protocols
-from heldout.config.builtin_harness import Builtin
+from heldout.config.builtin_harness import Builtin, Served
 from heldout.formats.base import Count, Format, Label, Positive, Version, Word
 from heldout.formats.offer import Offer
 from heldout.formats.plan import (
@@ -350,11 +350,19 @@ class PlanFile(Format):
     def builtin_settings(self, offer: Offer | None = None) -> dict[str, Any] | None:
         """None without the built-in harness, or if its settings need the offer and lack it."""
         model, builtin, chosen = self.model, self.harness.builtin, self._chosen_metrics()
-        if builtin and offer and isinstance(model, OfferedModel):
-            return builtin.settings(offer.model.routes, offer.protocol, offer.served_name, chosen)
-        if builtin and isinstance(model, Model):
-            return builtin.settings(model.admitted(), model.protocol, model.name, chosen)
-        return None
+        served = {}
+        for name, part in [("", model), *self.services.items()]:
+            if isinstance(part, Model):
+                served[name] = Served(part.admitted(), part.name)
+            elif part and offer:
+                served[name] = Served(offer.model.routes, offer.served_name)
+        if not (builtin and model) or (offer is None and "" not in served):
+            return None
+        if builtin.judge and builtin.judge.service in self.services.keys() - served.keys():
+            return None
+        protocol = model.protocol if isinstance(model, Model) else offer.protocol if offer else None
+        routes, model_name = served.pop("")
+        return builtin.settings(routes, protocol, model_name, chosen, served)
 
     def parts(self) -> list[Model | Harness | Sandbox]:
         """The containers that the plan itself describes."""

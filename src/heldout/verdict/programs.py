@@ -13,7 +13,16 @@ BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 # gives the new digest after a change: replace the unreleased one, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
     "relay": {"520315e0d0f3fd80d7b75fb64d57a0a64a4eba5dd0ce763da8cbbc7250f778ad": "unreleased"},
-    "harness": {"c56b9e32581bd04aeefe6d97de108e5c4c4d09b8306a1700c631cbd68b10a09e": "unreleased"},
+    "harness": {"b9711916b6048397c99faddfe519e25f1b127f773d1b87cccd923f6c7a2248be": "unreleased"},
+}
+# The manifests' digests of the libraries that the built-in harness may have as inputs. A test gives
+# this machine's after a change of their versions. Never remove a released one.
+OUR_READERS: dict[str, dict[str, str]] = {
+    "parquet": {
+        "0f27c9c52282495427245dea80a3417bf61f6fac9fc9dc7cc56f1a39a8c5e422": "arro3 0.9.1, x86_64",
+        "309b9a4732986f228aa23edf6e605375041840ad605e8478ab9897c2405a6207": "arro3 0.9.1, aarch64",
+    },
+    "xlsx": {"fab8a5c197dda7ffda337a58b8521725c28e750798d9a1f8f371d17738ef4050": "openpyxl 3.1.5"},
 }
 
 
@@ -61,7 +70,9 @@ def is_builtin(plan: Plan, part: Part) -> bool:
     )
     settings = {BUILTIN_SETTINGS} if isinstance(part, Harness) else set()
     changed = part.command or part.workdir or part.env.keys() - settings
-    return ours and not (changed or _own_inputs(plan, part))
+    readers = OUR_READERS if isinstance(part, Harness) else {}
+    inputs = _own_inputs(plan, part).items()
+    return ours and not changed and all(b.manifest in readers.get(name, ()) for name, b in inputs)
 
 
 def is_only_an_image(plan: Plan, part: Part) -> bool:

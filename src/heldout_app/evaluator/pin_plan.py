@@ -28,7 +28,7 @@ from heldout_app.evaluator import (
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
 from heldout_control.interface import NotFound
-from heldout_images import images
+from heldout_images import images, readers
 from heldout_node import harness as builtin
 from heldout_node.harness.dataset import Files
 
@@ -41,7 +41,7 @@ class Resolved:
     plan: formats.Plan  # its sequence number is given when it is signed
     terms: formats.Terms
     sources: list[artifacts.Source]
-    items: str | None  # what the built-in harness will find, in words
+    items: builtin.Checked | None  # what the built-in harness will find
     releases: int
     offer: named_offer.Named | None = None
 
@@ -87,10 +87,11 @@ def resolve(
         report("checking the table", None)
         data = _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
         try:
-            items = builtin.check(settings, data, limits.calls)
+            items = builtin.check(settings, data, limits.calls, limits.out_bytes)
         except ValueError as error:
             named = folder / public if public else sealed
             raise InputError(f"the built-in harness cannot use {named}: {error}") from None
+        harness_part = pins.with_readers(harness_part, items.libraries)
     plan = formats.Plan(
         version=pins.version,
         name=typed.name,
@@ -225,6 +226,18 @@ class _Pins:
     def harness(self, typed: planfile.Harness) -> formats.Harness:
         fields = self._part("harness", typed, typed.image)
         return formats.Harness(**fields, role="harness", network=typed.network, allow=typed.allow)
+
+    def with_readers(self, harness: formats.Harness, formats_read: list[str]) -> formats.Harness:
+        """The built-in harness, with the libraries for these formats as further inputs."""
+        found = {
+            name: artifacts.packed(
+                readers.folder(name), f"the {name} reader", self._report, self.version
+            )
+            for name in formats_read
+        }
+        self.sources += found.values()
+        blobs = {name: source.blob() for name, source in found.items()}
+        return harness.model_copy(update={"inputs": harness.inputs | blobs})
 
     def relay(self) -> formats.Relay:
         return formats.Relay(**self._part("relay", planfile.Part(), None), role="relay")

@@ -2,68 +2,25 @@
 
 import base64
 import datetime
-import http.server
 import json
-import socketserver
-import tempfile
 import threading
 import tomllib
-from pathlib import Path
 
 import pytest
 import tomli_w
 
+from builtin_rig import ONE, USUAL, ok, parquet, run, workbook
+from builtin_rig import plan_settings as settings
 from checkout import CHECKOUT
 from heldout.config import config_files
 from heldout.config.builtin_harness import Builtin
+from heldout.config.planfile import PlanFile
 from heldout.errors import InputError
-from heldout_node.harness.evaluate import evaluate
-from heldout_node.harness.settings import DatasetError, Settings
+from heldout_node.harness.settings import DatasetError
 from rig import ANY_HOST, SERVE
 
-USUAL = {"input": "text", "label": "label", "request": "{input}", "answer": "label"}
 FOLDERS = {"input": None, "label": None}
 TWO = {"t.csv": "text,label\neasy,1\nhard,0\n"}
-
-
-def settings(metrics=("accuracy",), protocol=None, routes=("GET /a", "POST /b"), **keys):
-    typed = {key: value for key, value in (USUAL | keys).items() if value is not None}
-    table = config_files.validate(Builtin, typed, "the plan")
-    return table.settings(list(routes), protocol, "tiny", list(metrics))
-
-
-def ok(body, status=b"200 OK"):
-    return b"HTTP/1.1 %s\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
-
-
-ONE = ok(b'{"label": 1}')
-
-
-def run(files, /, reply=lambda body: ONE, **keys):
-    """The scores, the items' results and the bodies sent. `reply` gives a whole HTTP reply."""
-    sent = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def do_POST(self):
-            sent.append(body := self.rfile.read(int(self.headers["Content-Length"])))
-            self.wfile.write(whole := reply(body))
-            self.close_connection = not whole.startswith(b"HTTP") or whole.endswith(b"cut")
-
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, content in files.items():
-            (folder / "data" / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / "data" / file).write_bytes(content.encode(errors="surrogateescape"))
-        with socketserver.ThreadingUnixStreamServer(f"{name}/relay", Handler) as server:
-            threading.Thread(target=server.serve_forever, args=[0.01]).start()
-            try:
-                evaluate(Settings(**settings(**keys)), folder / "data", folder, f"{name}/relay")
-            finally:
-                server.shutdown()
-        items = [json.loads(line) for line in (folder / "items.jsonl").read_bytes().splitlines()]
-        return json.loads((folder / "metrics.json").read_text()), items, sent
 
 
 @pytest.mark.parametrize(
@@ -286,6 +243,69 @@ def test_a_whole_run(anywhere):
     assert [json.loads(line)["correct"] for line in lines] == [True, True, True, True, False]
 
 
+CHAT = """
+import json, time
+def reply(body):
+    asked = json.loads(body)["messages"][-1]["content"]
+    if "slow" in asked and not globals().setdefault("first", asked) == asked:
+        time.sleep(600)
+    text = "<think>Or 7?</think>It is " + asked.split()[-1]
+    return json.dumps({"choices": [{"message": {"content": text}}]}).encode()
+"""
+JUDGE = """
+import json, re
+def reply(body):
+    rubric, case = (message["content"] for message in json.loads(body)["messages"])
+    case, code = json.loads(case), re.search("GRADE (.+):", rubric)[1]
+    grade = "PASS" if case["answer"] == "It is " + case["reference"] else "FAIL"
+    text = "Who knows?" if "7" in case["answer"] else f"GRADE {code}: {grade}"
+    return json.dumps({"choices": [{"message": {"content": text}}]}).encode()
+"""
+
+
+def chat_plan(desk, data, builtin, **tables):
+    sealed, routes = desk.folder / "sums.sealed", ["POST /v1/chat/completions"]
+    assert desk.heldout("seal", data, "-o", sealed, *ANY_HOST).returncode == 0
+    request = {"messages": [{"role": "user", "content": "{input}"}]}
+    plan = {
+        "name": "sums",
+        "dataset": {"sealed": str(sealed)},
+        "model": {"image": str(desk.image(CHAT + SERVE)), "routes": routes},
+        "harness": {
+            "builtin": USUAL | {"request": request, "answer": "choices.0.message.content"} | builtin
+        },
+    }
+    (desk.folder / "plan.toml").write_text(tomli_w.dumps(plan | tables), "utf-8")
+    return desk.folder / "plan.toml"
+
+
+def test_parquet_and_a_workbook_are_judged_by_group_and_the_harness_stays_ours(anywhere):
+    data = anywhere.folder / "sums"
+    data.mkdir()
+    (data / "a.parquet").write_bytes(parquet({"text": ["say 1", "say 2"], "label": [1, 2]}))
+    (data / "b.xlsx").write_bytes(workbook([["text", "label"], ["say 3", 3], ["say 7", 7]]))
+    judge = {"image": str(anywhere.image(JUDGE + SERVE)), "routes": ["POST /v1/chat/completions"]}
+    keys = {"file": "*", "group": "{file}", "groups": ["a", "b"]}
+    keys["judge"] = {"service": "my-judge", "rubric": "Is it the reference?"}
+    ran = anywhere.run(chat_plan(anywhere, data, keys, services={"my-judge": judge}))
+    assert ran.status == 0, ran.stderr
+    scores = ran.result["metrics"]
+    assert [scores[f"accuracy{group}"] for group in ("", "/a", "/b")] == [0.75, 1, 0.5]
+    assert ran.result["warnings"][0].startswith("1 of 4 items were not graded")
+    assert anywhere.verify(ran.bundle, "--harness", "builtin")[0] == 0
+
+
+def test_a_run_that_times_out_keeps_its_answers_and_a_log(simulated):
+    data = simulated.folder / "slow.csv"
+    data.write_text("text,label\nslow 1,1\nslow 2,2\n")
+    ran = simulated.run(chat_plan(simulated, data, {"extract": "number"}, limits={"seconds": 15}))
+    assert ran.result["reason"] == "harness-timeout"
+    opened = simulated.open(ran.bundle)
+    [line] = map(json.loads, (opened / "out/items.jsonl").read_text().splitlines())
+    assert line["input"] == f"slow {line['answer']}"
+    assert "asked about 1 of 2" in (opened / "logs/harness.log").read_text()
+
+
 def test_a_bad_table_is_refused_before_anything_is_queued(simulated):
     done = simulated.heldout("run", plan_for(simulated, label="class"), "--bundle", "bundle.zip")
     assert done.returncode != 0
@@ -299,6 +319,6 @@ def test_the_manual_has_every_key_and_its_examples_are_valid():
     examples = [block.partition("```")[0] for block in page.split("```toml")[1:]]
     assert examples
     for example in map(tomllib.loads, examples):
-        table = Builtin(**example["harness"]["builtin"])
-        names = list(table.metrics(example.get("metrics", {})))
-        assert table.settings(["POST /predict"], None, None, names)["metrics"]
+        model = {"image": "model.sif", "protocol": "openai", "routes": ["POST /predict"]}
+        plan = {"name": "x", "dataset": {"sealed": "x"}, "model": model} | example
+        assert config_files.validate(PlanFile, plan, "the plan").builtin_settings()["metrics"]

@@ -21,6 +21,7 @@ from heldout.reasons import REASONS
 from heldout.verdict import programs
 from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import first_failed
+from heldout_images import readers
 
 OURS = {name: next(iter(known)) for name, known in programs.OUR_CODE.items()}
 NOT_OURS = "its image was the evaluator's choice"
@@ -164,6 +165,13 @@ def test_this_release_knows_its_own_code(name):
     assert digest in programs.OUR_CODE[name], f"put {digest} into programs.OUR_CODE[{name!r}]"
 
 
+@pytest.mark.parametrize("name", readers.PACKAGES)
+def test_this_release_knows_its_readers(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HELDOUT_CACHE", str(tmp_path))
+    digest = manifest.digest(archive.scan_image(readers.folder(name)))
+    assert digest in programs.OUR_READERS[name], f"put {digest} into programs.OUR_READERS"
+
+
 def with_ours(role, version=2, base=OTHER, **fields):
     """A run in which this container is a folder with our code's manifest."""
 
@@ -210,6 +218,22 @@ def test_an_input_of_the_evaluators_makes_the_harness_theirs():
     hooks["plan"] |= {"harness.image.kind": "folder", "harness.image.manifest": OURS["harness"]}
     plan = plan_of(2, **hooks)
     assert not programs.is_builtin(plan, plan.harness)
+
+
+def test_only_our_readers_under_their_own_names_leave_the_harness_ours():
+    plan = plan_of(2, **with_input("harness"))
+    [blob], [xlsx] = plan.harness.inputs.values(), programs.OUR_READERS["xlsx"]
+
+    def is_ours(role, name, digest):
+        part = plan.parts()[role]
+        image = part.image.model_copy(update={"manifest": OURS[role]})
+        inputs = {name: blob.model_copy(update={"manifest": digest})}
+        return programs.is_builtin(plan, part.model_copy(update={"image": image, "inputs": inputs}))
+
+    assert is_ours("harness", "xlsx", xlsx)
+    assert not is_ours("harness", "xlsx", OTHER)
+    assert not is_ours("harness", "parquet", xlsx)
+    assert not is_ours("relay", "xlsx", xlsx)
 
 
 def test_the_whole_digest_covers_all_that_makes_a_model_and_not_its_label():

@@ -4,11 +4,10 @@ import io
 
 import pytest
 
+from builtin_rig import FOLDERS, read, settings, streams
 from checkout import CHECKOUT
 from heldout import archive
-from heldout.config.builtin_harness import Builtin
-from heldout_node.harness import check, dataset
-from heldout_node.harness.settings import Settings
+from heldout_node.harness import check
 
 SAMPLES = CHECKOUT / "tests" / "samples" / "tables"
 CLEAN = [
@@ -19,21 +18,6 @@ CLEAN = [
     ("slow but it pays off", "good"),
 ]
 HEADERLESS = {"columns": ["text", "label"]}
-FOLDERS = {"input": [], "label": None, "files": "text"}
-
-
-def settings(metric="accuracy", **keys):
-    table = Builtin(**{"input": "text", "label": "label"} | keys)
-    return table.settings(["POST /invocations"], "mlflow", None, [metric])
-
-
-def streams(files):
-    return [(n, io.BytesIO(c.encode() if isinstance(c, str) else c)) for n, c in files.items()]
-
-
-def read(files, /, **keys):
-    items = dataset.read(Settings(**settings(**keys)), streams(files))
-    return [(item.file or item.inputs[0], item.label.text) for item in items]
 
 
 SAVED = {
@@ -86,7 +70,7 @@ def test_layouts(text, keys, first):
     [
         ("", {}, "it is empty"),
         ("text,label", {}, "a header and no items"),
-        (b"PK\x03\x04secret", {}, "a workbook"),
+        (b"PK\x03\x04secret", {}, "cannot be read as a workbook"),
         ("text,label\nsecret\0,1\n", {}, "zero bytes"),
         ("text\tlabel\nsecrets\0\t1\n", {}, "zero bytes"),
         (b"text,label\nsecret \xe9,1\n", {}, "line 2 is not UTF-8"),
@@ -117,7 +101,7 @@ def test_layouts(text, keys, first):
         ("secret,a\t1\nb,c\n", HEADERLESS, "line 2 has 1 cell,"),
         ("secret\t1\t2\n", HEADERLESS, "line 1 has 3 cells, and `columns` names 2"),
         ("secret\tclass\na\t1\nb\t0\n", HEADERLESS, "line 1 looks like a header"),
-        ('{"text": "secret", "label": NaN}', {}, "line 1 is not one JSON object"),
+        ('{"text": "secret", "label": NaN}', {}, "line 1 marks its label as missing"),
         ('{"text": "secret", "label": 1, "label": 0}', {}, "line 1 is not one JSON object"),
         ('{"text": "a", "label": 1}\n{"secret": 1, "text": 2}', {}, "line 2 has no 'label'"),
         ('{"text": "a", "label": ["secret"]}', {}, "a list or an object"),
@@ -143,7 +127,7 @@ def test_a_bad_table_is_explained_and_never_quoted(text, keys, message):
     ],
 )
 def test_which_labels_are_the_same(rows, keys, line):
-    assert check(settings(**keys), streams({"t.csv": "text;label\n" + rows})) == line
+    assert check(settings(**keys), streams({"t.csv": "text;label\n" + rows})).summary == line
 
 
 LISTING = {"set/t.csv": "text,label,name\nx\\secret.png,1,secret.png", "set/x/secret.png": b"\xff"}
@@ -186,7 +170,7 @@ def test_a_packed_folder_is_checked_as_it_streams():
 
     def checked(calls):
         members = archive.members(io.BytesIO(packed.getvalue()).read, archive.Limits(1 << 20, 9))
-        return check(settings(file="./reviews.jsonl"), members, calls)
+        return check(settings(file="./reviews.jsonl"), members, calls).summary
 
     assert checked(5) == "5 items, 2 labels"
     with pytest.raises(ValueError, match=r"5 items and limits\.calls is 4"):
@@ -280,8 +264,9 @@ def test_the_advice_on_columns_is_for_tables_with_no_header():
 def test_the_summary_points_at_labels_that_occur_once():
     files = table("text,label / a,pos / b,pso / c,pos / d,other")
     assert (
-        check(settings(), streams(files)) == "4 items, 3 labels; 2 labels only once, on lines 3, 5"
+        check(settings(), streams(files)).summary
+        == "4 items, 3 labels; 2 labels only once, on lines 3, 5"
     )
-    assert check(settings("exact_match"), streams(files)) == "4 items, 3 labels"
+    assert check(settings("exact_match"), streams(files)).summary == "4 items, 3 labels"
     many = table("text,label" + "".join(f" / a{at},{at}" for at in range(12)))
-    assert check(settings(), streams(many)).endswith("10, 11 and 2 more")
+    assert check(settings(), streams(many)).summary.endswith("10, 11 and 2 more")

@@ -38,7 +38,7 @@ def check_command(plan: Path, shards: int | None) -> None:
         resolved = sharded.resolved if sharded else run_plan.check(Home(), plan, report)
     terms, checked = resolved.terms, resolved.plan
     lines = [f"{plan} can run at site {checked.site}."]
-    lines += [f"  data: {resolved.items}"] if resolved.items else []
+    lines += [f"  data: {resolved.items.summary}"] if resolved.items else []
     alone = "no model: the harness runs alone"
     lines.append(f"  routes: {', '.join(checked.model.routes)}" if checked.model else f"  {alone}")
     lines += [
