@@ -292,7 +292,8 @@ def test_parquet_and_a_workbook_are_judged_by_group_and_the_harness_stays_ours(a
     scores = ran.result["metrics"]
     assert [scores[f"accuracy{group}"] for group in ("", "/a", "/b")] == [0.75, 1, 0.5]
     assert ran.result["warnings"][0].startswith("1 of 4 items were not graded")
-    assert anywhere.verify(ran.bundle, "--harness", "builtin")[0] == 0
+    done = anywhere.heldout("verify", ran.bundle, "--trust", anywhere.trust, "--harness", "builtin")
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_run_that_times_out_keeps_its_answers_and_a_log(simulated):
