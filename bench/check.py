@@ -76,9 +76,7 @@ def main() -> int:
     for at, clock in enumerate(("wall", "CPU")):
         for side, times in zip(("check", "csv.reader"), zip(*rounds, strict=True), strict=True):
             found = [one[at] for one in times]
-            print(
-                f"  {side} {clock} {median(found):.2f} s ({min(found):.2f} to {max(found):.2f})"
-            )
+            print(f"  {side} {clock} {median(found):.2f} s ({min(found):.2f} to {max(found):.2f})")
         ratios = [ours[at] / bare[at] for ours, bare in rounds]
         met.append(measure.row(f"ratio of {clock} time", ratios, "", TARGET_RATIO))
     met.append(measure.row("peak memory", [ours[2] for ours, _ in rounds], "MB", TARGET_MB))

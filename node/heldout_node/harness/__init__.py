@@ -4,6 +4,7 @@ This folder is also a folder image. So its modules reach each other by relative 
 the standard library only, apart from the readers that `unpacking.library` loads.
 """
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -30,8 +31,9 @@ def check(
     files: dataset.Files,
     calls: int | None = None,
     out_bytes: int | None = None,
+    shards: int = 1,
 ) -> Checked:
-    """Read a dataset as the node will, and hold it against the plan's limits.
+    """Read a dataset as the node will, and hold it against the limits of each shard.
 
     Each file is read at most once, in the order given. A `ValueError` never quotes an item.
     """
@@ -39,9 +41,12 @@ def check(
     found = dataset.Dataset(parsed, files)
     deque(found.scan(), 0)
     items = found.scored()
-    if calls is not None and items > calls:
-        raise DatasetError(f"there are {items} items and limits.calls is {calls}. Raise it.")
-    results = found.tally.input_bytes + items * _RESULT_BYTES
+    if shards > items:
+        raise DatasetError(f"there are {items} items for {shards} shards. Use fewer shards.")
+    if calls is not None and (most := math.ceil(items / shards)) > calls:
+        where = " in a shard" * (shards > 1)
+        raise DatasetError(f"there are {most} items{where} and limits.calls is {calls}. Raise it.")
+    results = (found.tally.input_bytes + items * _RESULT_BYTES) // shards
     if out_bytes is not None and results > out_bytes:
         raise DatasetError(
             f"the results repeat each input, and will take about {results} bytes, but "

@@ -54,16 +54,17 @@ def evaluate(
     questions = Questions(dataset.read(settings, _walk(data)), data, settings)
     number, total = shard or (1, 1)
     numbers = range(number - 1, len(questions.items), total)
-    with _lines(out) as file:
+    with _lines(out / "items.jsonl") as file:
         progress = _Progress(questions, len(numbers), file, settings)
         outcomes = asking.ask(questions, numbers, relay, settings, progress.note)
     # Answers meet labels only now, so the timing of calls says nothing of which were right.
     if settings.judge:
         _log("asking the judge")
         judge.grade(questions, outcomes, judge_relay, settings)
-    with _lines(out) as file:
+    with _lines(out / "items.new") as file:
         for at, outcome in outcomes.items():
             _write_line(results.line(at, questions.items[at], outcome, settings), file)
+    (out / "items.new").replace(out / "items.jsonl")  # Being killed meanwhile loses no answer.
     found = [(questions.items[at], outcome) for at, outcome in outcomes.items()]
     labels = {label.key for label in questions.labels}
     warnings = results.warnings(found, labels, settings)
@@ -90,8 +91,8 @@ def _log(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _lines(out: Path) -> TextIO:
-    return (out / "items.jsonl").open("w", encoding="utf-8", errors="backslashreplace")
+def _lines(path: Path) -> TextIO:
+    return path.open("w", encoding="utf-8", errors="backslashreplace")
 
 
 def _write_line(line: dict[str, Any], file: TextIO) -> None:

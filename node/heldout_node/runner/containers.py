@@ -22,6 +22,7 @@ from heldout_node.runner import gpus, launcher, probing
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.network import Network, loopback_listener
+from heldout_node.runner.processes import kill_below
 from heldout_node.runner.results import log_limit
 from heldout_node.runner.sandbox import Runtime
 from heldout_node.runner.watchdog import Watch
@@ -195,7 +196,13 @@ class Parts:
             self._check_further_containers()
             return harness.process.poll()
 
-        status = self._watch.until(ended, self._plan.limits.seconds, "harness-timeout")
+        try:
+            status = self._watch.until(ended, self._plan.limits.seconds, "harness-timeout")
+        except ReasonError as error:
+            if error.code == "harness-timeout":
+                # Before its relays stop, or it would record the calls left as the model's failures.
+                kill_below(harness.process.pid)
+            raise
         for service in self._plan.services:
             # A harness may have scored its last failed calls, and a container outlasts its program.
             if status or not (counts := self.counts(service.name, final=False)) or counts.failed:

@@ -45,6 +45,13 @@ def descendants(pid: int) -> dict[int, dict[str, list[str]]]:
     return found
 
 
+def kill_below(pid: int) -> None:
+    """Kill each process in `tree(pid)`, without waiting for it."""
+    for process in tree(pid):
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
+
+
 def end_all() -> None:
     """Kill every process that we started, and return once all have gone.
 
@@ -54,9 +61,7 @@ def end_all() -> None:
         stop()
     deadline = time.monotonic() + _ENDING_SECONDS
     while time.monotonic() < deadline:
-        for process in tree(os.getpid()):
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
+        kill_below(os.getpid())
         time.sleep(0.002)
         try:
             while os.waitpid(-1, os.WNOHANG)[0]:

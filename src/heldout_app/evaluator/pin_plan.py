@@ -87,7 +87,7 @@ def resolve(
         report("checking the table", None)
         data = _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
         try:
-            items = builtin.check(settings, data, limits.calls, limits.out_bytes)
+            items = builtin.check(settings, data, limits.calls, limits.out_bytes, shards)
         except ValueError as error:
             named = folder / public if public else sealed
             raise InputError(f"the built-in harness cannot use {named}: {error}") from None

@@ -296,10 +296,21 @@ def test_parquet_and_a_workbook_are_judged_by_group_and_the_harness_stays_ours(a
     assert done.returncode == 0, done.stdout
 
 
+def test_shards_give_the_whole_score_of_each_group(simulated):
+    data = simulated.folder / "sums.csv"
+    data.write_text("text,kind,label\nsay 1,a,1\nsay 2,a,3\nsay 4,b,4\nsay 5,a,5\n")
+    keys = {"extract": "number", "group": "kind", "groups": ["a", "b"]}
+    plan, folder = chat_plan(simulated, data, keys), simulated.folder / "shards"
+    done = simulated.heldout("run", plan, "--shards", "2", "--bundle", folder, "--json")
+    assert done.returncode == 0, done.stderr
+    scores = json.loads(done.stdout)["metrics"]
+    assert [scores[f"accuracy{group}"] for group in ("", "/a", "/b")] == [0.75, 0.6667, 1]
+
+
 def test_a_run_that_times_out_keeps_its_answers_and_a_log(simulated):
     data = simulated.folder / "slow.csv"
     data.write_text("text,label\nslow 1,1\nslow 2,2\n")
-    ran = simulated.run(chat_plan(simulated, data, {"extract": "number"}, limits={"seconds": 15}))
+    ran = simulated.run(chat_plan(simulated, data, {"extract": "number"}, limits={"seconds": 8}))
     assert ran.result["reason"] == "harness-timeout"
     opened = simulated.open(ran.bundle)
     [line] = map(json.loads, (opened / "out/items.jsonl").read_text().splitlines())

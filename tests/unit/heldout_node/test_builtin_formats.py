@@ -156,3 +156,12 @@ def test_the_budgets_count_items_and_their_results():
         check(settings(shots=5), streams(files), calls=1294)
     with pytest.raises(ValueError, match=r"limits\.out_bytes is 9000"):
         check(settings(), streams(files), out_bytes=9000)
+
+
+def test_each_shard_needs_an_item_and_has_its_own_budget():
+    files = {"t.csv": "text,label\na,1\nb,0\nc,1\n"}
+    assert check(settings(), streams(files), calls=2, out_bytes=200, shards=2).items == 3
+    with pytest.raises(ValueError, match=r"2 items in a shard and limits\.calls is 1"):
+        check(settings(), streams(files), calls=1, shards=2)
+    with pytest.raises(ValueError, match="3 items for 4 shards"):
+        check(settings(), streams(files), shards=4)
