@@ -296,6 +296,21 @@ def test_parquet_and_a_workbook_are_judged_by_group_and_the_harness_stays_ours(a
     assert done.returncode == 0, done.stdout
 
 
+def test_a_plan_of_version_1_reads_parquet_too_and_can_be_replayed(simulated):
+    data, site = simulated.folder / "sums.parquet", simulated.home / "site.toml"
+    data.write_bytes(parquet({"text": ["say 1", "say 2"], "label": [1, 3]}))
+    lines = [line for line in site.read_text().splitlines() if "plan_versions" not in line]
+    site.write_text("\n".join(["plan_versions = [1]", *lines, ""]))
+    ran = simulated.run(chat_plan(simulated, data, {"extract": "number"}))
+    assert ran.status == 0, ran.stderr
+    assert (ran.result["metrics"]["accuracy"], simulated.verify(ran.bundle)[1]["version"]) == (
+        0.5,
+        1,
+    )
+    done = simulated.heldout("replay", ran.bundle)
+    assert done.returncode == 0, done.stderr
+
+
 def test_shards_give_the_whole_score_of_each_group(simulated):
     data = simulated.folder / "sums.csv"
     data.write_text("text,kind,label\nsay 1,a,1\nsay 2,a,3\nsay 4,b,4\nsay 5,a,5\n")
