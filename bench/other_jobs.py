@@ -10,7 +10,7 @@ from measure import HELDOUT, row
 
 TARGET_MS = 20
 # Started as slurmd starts them: fork and exec, with few variables.
-_TIMER = """import json, subprocess, time
+TIMER = """import json, subprocess, time
 times = []
 for job in range(1000, 1200):
     started = time.perf_counter()
@@ -22,7 +22,7 @@ print(json.dumps(times))"""
 
 
 def main() -> int:
-    on_node = ["/run/lab/bin/on", "n1", "/run/lab/python/bin/python3", "-I", "-c", _TIMER]
+    on_node = ["/run/lab/bin/on", "n1", "/run/lab/python/bin/python3", "-I", "-c", TIMER]
     with tempfile.TemporaryDirectory() as home:
         environment = os.environ | {"HELDOUT_HOME": home}
         output = subprocess.check_output([HELDOUT, "lab", "--", *on_node], env=environment)

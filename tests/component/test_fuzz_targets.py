@@ -6,13 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forge import real_run
-from fuzz import archive_target, bundle_target, relay_target
+from fuzz import archive_target, bundle_target, event_log_target, relay_target
 from heldout import archive
 from heldout.crypto import merkle
+from heldout.tpm import event_log
 from heldout.verdict import verifier
 from heldout_node.relay import framing
 
-TARGETS = [relay_target, archive_target, bundle_target]
+TARGETS = [relay_target, archive_target, bundle_target, event_log_target]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -47,6 +48,7 @@ def test_the_oracles_hold_for_edited_seeds(target, data):
         (archive_target, archive._unpack._Tree, "enter", lambda tree, folder: tree._root),
         (bundle_target, merkle, "verify_inclusion", lambda *_: True),
         (bundle_target, verifier, "require", lambda *_: None),
+        (event_log_target, event_log.Event, "extends", property(lambda event: event.register > 0)),
     ],
 )
 def test_a_planted_defect_is_found(monkeypatch, target, owner, name, broken):

@@ -18,7 +18,9 @@ _SETTINGS = ("init_on_free", "page_poison", "debug_pagealloc")
 
 def attest(job: JobFolder, config: Path, key: PrivateKey, prolog: str) -> None:
     """Leave the signed attestation, and any event log, in the job's folder for the runner."""
-    clears = clears_freed_memory(Path("/proc/cmdline").read_bytes(), os.uname().release)
+    clears = False
+    with suppress(OSError):  # some hosts hide it from a job that plays its own prolog
+        clears = clears_freed_memory(Path("/proc/cmdline").read_bytes(), os.uname().release)
     facts: dict[str, object] = {"prolog": prolog, "clears_freed_memory": clears}
     if (config / NODE_TPM).exists():
         try:

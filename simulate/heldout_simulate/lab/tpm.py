@@ -2,6 +2,7 @@
 
 import base64
 import os
+import socket as sockets
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -83,13 +84,17 @@ def running(state: Path) -> Iterator[str]:
         socket = Path(folder, "tpm")
         with subprocess.Popen(command(state, socket), env=tpm_tools.ENVIRONMENT) as swtpm:
             try:
-                made = Path(f"{socket}.ctrl").exists, socket.exists
-                processes.wait_until(lambda: all(f() for f in made) or swtpm.poll() is not None)
+                processes.wait_until(lambda: _listens(socket) or swtpm.poll() is not None)
                 if swtpm.poll() is not None:
                     raise InputError(f"swtpm ended with status {swtpm.returncode}.")
                 yield f"swtpm:path={socket}"
             finally:
                 swtpm.kill()  # each change to the state is on disk before it is acknowledged
+
+
+def _listens(socket: Path) -> bool:
+    with sockets.socket(sockets.AF_UNIX) as probe:
+        return probe.connect_ex(str(socket)) == 0
 
 
 def manufacture(state: Path, maker: Maker) -> None:

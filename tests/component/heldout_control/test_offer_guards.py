@@ -377,3 +377,11 @@ def test_an_offer_cannot_be_named_as_the_dataset(real, provider, monkeypatch):
     monkeypatch.setattr(chain.Evidence, "signed_by", as_terms)
     monkeypatch.setattr(broker, "_exchange_for", lambda terms: DATA_KEY)
     assert provider(asked).answer(asked) == KEY
+
+
+def test_the_providers_broker_holds_the_node_to_the_offers_properties(real, tmp_path):
+    for clears in (False, True):
+        hooks = {"require": ["cleared-memory"]}, {"clears_freed_memory": clears}
+        asked = Asked(real, offer=hooks[0], attestation=hooks[1])
+        answer = Provider(asked, tmp_path / str(clears)).answer(asked)
+        assert answer == KEY if clears else answer.startswith("property-missing: cleared-memory")

@@ -12,13 +12,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from heldout import spool
+from heldout import spool, statements
 from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
-from heldout.errors import InputError
+from heldout.errors import InputError, ReasonError
+from heldout.formats.node import Receipt
 from heldout_node import linux
 from heldout_node.root import deliver, epilog, prolog
+from heldout_node.runner.hardware import Hardware
 from heldout_node.settings import Accounts, Node
 
 NONCE = "0" * 32
@@ -231,3 +233,16 @@ def test_a_receipt_that_cannot_be_delivered_holds_up_no_older_one(site):
     deliver.send_kept(site.node.state)
     assert site.kept == [path]
     assert (site.run_folder / "receipt.json").is_file()
+
+
+def test_a_tpm_that_does_not_answer_costs_the_quotes_and_not_the_wipe(site):
+    config = site.node.config
+    (config / "node-tpm.json").write_text("{}")
+    (config / "node-policy.toml").write_text(f'tpm = "device:{config}/none"')
+    site.prolog()
+    with pytest.raises(ReasonError, match="tpm-failed"):
+        Hardware.of(site.job, config)
+    (site.job.memory / epilog.QUOTE_WANTED).write_text("1")  # as if it had failed only later
+    assert site.epilog()
+    receipt = statements.unverified(Receipt, (site.run_folder / "receipt.json").read_bytes())
+    assert (receipt.clean, receipt.quote) == (True, None)
