@@ -37,7 +37,7 @@ class _Glance:
     def tag(self) -> str:
         said = f"{list(self.run.events)} {self.report!r} {self.silent} {self.cosignatures}"
         said += str([run.state for _, run in self.shards.attempts]) if self.shards else ""
-        return sha256(said.encode() + self.trust.encode())
+        return sha256((said + repr(self.trust)).encode())
 
     def examine(self, held: known.Held) -> known.Known:
         return known.examine(self.run, held, self.trust, self.report, self.silent)
