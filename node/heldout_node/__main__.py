@@ -36,7 +36,7 @@ def _prolog() -> int:
 def _sweep() -> int:
     from heldout_node.root import orphans
 
-    orphans.wipe_ended_runs(STATE, CONFIG, os.environ["SLURM_JOB_ID"])
+    orphans.wipe_ended_runs(STATE, CONFIG, os.environ.get("SLURM_JOB_ID"))  # a timer has none
     return 0
 
 
@@ -101,7 +101,7 @@ def main() -> None:
                 sys.exit(_sweep())
             case ["deliver"]:
                 sys.exit(_deliver())
-            case ["install" | "uninstall" | "enrol", *_]:
+            case ["install" | "uninstall" | "enrol" | "verify", *_]:
                 from heldout_node.setup import command
 
                 sys.exit(command.main(sys.argv[1:]))
@@ -113,7 +113,7 @@ def main() -> None:
                 sys.exit(account.job(Path(folder), nonce))
             case ["runner", job_id]:
                 sys.exit(_runner(job_id))
-        raise InputError("usage: node install | uninstall | enrol, each with --help")
+        raise InputError("usage: node install | uninstall | enrol | verify, each with --help")
     except (HeldoutError, OSError) as error:
         sys.exit(f"heldout: {error}")
 

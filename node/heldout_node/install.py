@@ -17,14 +17,29 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import heldout
-from heldout import shipped
+from heldout import files, shipped
+from heldout.encoding import sha256
 from heldout.errors import InputError
+from heldout_node import release
 
 PREFIX = Path("/usr/local/lib/heldout")
+PACKAGED = Path("/opt/heldout-node")  # where a package puts it all; PREFIX is then a link
 _REQUIRED = ("cryptography", "jsonschema", "psutil", "pydantic", "pyroute2", "rfc8785")
-_UNUSED = ("*-packages", "config-*", "ensurepip", "idlelib", "lib2to3", "test", "*.opt-?.pyc")
+_UNUSED = (
+    "*-packages",
+    "config-*",
+    "ensurepip",
+    "idlelib",
+    "lib2to3",
+    "test",
+    "__pycache__",
+    "pydoc_data",
+    "tkinter",
+    "turtledemo",
+)
 _LIBPYTHON = "libpython.so"  # after $ORIGIN/, no longer than the name that it replaces
-_SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job")
+_SCRIPTS = ("prolog", "epilog", "bin/node", "bin/runner", "bin/job", "bin/setup")
+_OF_THIS_MACHINE = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json")  # pip's notes
 
 
 @contextmanager
@@ -42,6 +57,12 @@ def install(prefix: Path) -> None:
     install_python(prefix / "python")
     install_libraries(prefix / "lib")
     install_code(prefix)
+
+
+def write_listing(prefix: Path) -> str:
+    """Note what a finished install holds, so that it can be verified. Returns its digest."""
+    files.write(prefix / release.LISTING, listed := release.listing(prefix), 0o644)
+    return sha256(listed)
 
 
 def install_python(folder: Path) -> None:
@@ -130,9 +151,9 @@ def install_libraries(folder: Path) -> None:
 
 
 def _importable(
-    files: Iterable[importlib.metadata.PackagePath],
+    names: Iterable[importlib.metadata.PackagePath],
 ) -> list[importlib.metadata.PackagePath]:
-    return [name for name in files if not {"..", "__pycache__"} & set(name.parts)]
+    return [n for n in names if not {"..", "__pycache__", *_OF_THIS_MACHINE} & set(n.parts)]
 
 
 def install_code(prefix: Path) -> None:
@@ -150,7 +171,9 @@ def install_code(prefix: Path) -> None:
 
 
 def _compile(folder: Path) -> None:
-    command = [sys.executable, "-I", "-S", "-m", "compileall", "-q", "-j", "0", str(folder)]
+    """In one process, and with no time or folder in the result, so that its bytes never vary."""
+    command = [sys.executable, "-I", "-S", "-B", "-m", "compileall", "-q", "-s", str(folder.parent)]
+    command += ["--invalidation-mode=checked-hash", str(folder)]
     subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
 
 

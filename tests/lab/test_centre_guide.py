@@ -199,6 +199,18 @@ def test_what_a_skipped_epilog_left_is_wiped_before_the_next_job(centre):
     assert "heldout-902" not in centre.sh("cat /proc/mounts", "n1")
 
 
+def test_the_timers_commands_wipe_an_idle_node_and_spare_a_run_that_may_start(centre):
+    unit = "/etc/systemd/system/timers.target.wants/heldout-sweep.timer"
+    timer = f"test -f {unit}; sed -n 's/^ExecStart=//p' /etc/systemd/system/heldout-sweep.service"
+    assert "memory" in centre.prepare_run(9100)
+    assert centre.sh(f"{timer} | sh -e; ls {STATE}/runs", "n1") == "9100"
+    centre.sh(CLAIM.format(9100), "n1")
+    assert (
+        centre.sh(f"{timer} | sh -e; ls {STATE}/runs {STATE}/jobs | grep -c 9100 || :", "n1") == "0"
+    )
+    centre.sh(f"rm -rf {STATE}/undelivered", "n1")
+
+
 @pytest.mark.parametrize("hook", ["prolog", "epilog"])
 def test_any_later_job_delivers_a_receipt_that_the_node_kept(centre, hook):
     spool = f"{SHARED}/heldout/spool"

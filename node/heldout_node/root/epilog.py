@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import canonical, sha256
 from heldout_node import tpm_tools
-from heldout_node.root import attest, deliver, gpu_reset, wipe
+from heldout_node.root import attest, deliver, gpu_reset, report, wipe
 from heldout_node.settings import JobFolder
 
 SPOOL_SECONDS = 60  # some sites end an epilog after 300 s, and the wipe needs time too
@@ -48,6 +49,7 @@ def open_lock(job: JobFolder) -> int:
 
 
 def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
+    started = time.monotonic()
     # With no notes, the prolog failed before it mounted anything.
     uids = set(json.loads(job.notes.read_text())["uids"]) if job.notes.exists() else set()
     found = {"processes_ended": wipe.end_processes(uids)}
@@ -77,6 +79,7 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
         delivery = deliver.address(job, messages | {"receipt.json": receipt})
         kept = deliver.keep(job, delivery)
     clean = all(found.values()) and reset is not False
+    report.wiped(job, clean, time.monotonic() - started)
     if clean:
         shutil.rmtree(job.path)
     if delivery and deliver.send(delivery, spool_seconds):

@@ -27,7 +27,7 @@ def jobs_with_steps() -> set[str]:
     return jobs
 
 
-def wipe_ended_runs(state: Path, config: Path, starting: str) -> None:
+def wipe_ended_runs(state: Path, config: Path, starting: str | None) -> None:
     """Wipe the runs whose epilog was skipped, unless any run is alive or may yet start."""
     runs = [JobFolder(state, path.name) for path in state.glob("runs/*")]
     # Asked before the steps are, so that a run which starts meanwhile shows in one or the other.

@@ -1,7 +1,6 @@
 """Before one of our jobs: mounts node memory, makes the job's key, and signs the node's state."""
 
 import errno
-import hashlib
 import json
 import os
 import pwd
@@ -10,14 +9,12 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import heldout
-import heldout_node
 from heldout import files, spool
 from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
 from heldout.errors import InputError
-from heldout_node import linux, procfs
+from heldout_node import linux, procfs, release
 from heldout_node.root import attest, deliver
 from heldout_node.root.epilog import open_lock
 from heldout_node.settings import JobFolder, Node, read_policy
@@ -67,7 +64,7 @@ def prolog(
         "job_key": job_key.public.text,
         "time": int(time.time()),
         "policy": sha256(policy_text),
-        "code": code_digest(),
+        "code": release.running(node.state),
         "memory_noswap": noswap,
         "other_jobs": job.other_jobs(),
         **kernel_facts(),
@@ -129,15 +126,3 @@ def kernel_facts(proc: Path = Path("/proc")) -> dict[str, object]:
         # The kernel logs the name of a process that crashes.
         "kernel_log_hidden": read("sys/kernel/dmesg_restrict") == "1",
     }
-
-
-def code_digest() -> str:
-    """SHA-256 over `DIGEST  NAME` lines for the installed source of both packages."""
-    listing = hashlib.sha256()
-    for package in (heldout, heldout_node):
-        root = Path(package.__path__[0])
-        for path in sorted(root.rglob("*.py")):
-            name = path.relative_to(root.parent)
-            if name.parts[1] != "share":
-                listing.update(f"{sha256(path.read_bytes())}  {name}\n".encode())
-    return listing.hexdigest()

@@ -18,7 +18,7 @@ from typing import Any
 from heldout import files
 from heldout.errors import InputError
 from heldout_node import node_policy
-from heldout_node.install import PREFIX, replacing
+from heldout_node.install import PACKAGED, PREFIX, replacing
 from heldout_node.settings import CONFIG, IDLE_SECONDS, NODE_TPM, STATE
 from heldout_node.setup import memberships, paths, tables
 from heldout_node.setup.enrolment import CERTIFICATE, KEY
@@ -26,7 +26,12 @@ from heldout_node.setup.enrolment import CERTIFICATE, KEY
 CODE = "code"  # in a rendered folder
 OPTIONS = "node.json"
 RECORD = CONFIG / "installed.json"
+SITE_HOOKS = ("site-prolog", "site-epilog")
+UNITS = ("heldout-sweep.service", "heldout-sweep.timer")
+_SYSTEMD = Path("/etc/systemd/system")
 _FILES = {
+    **{name: (Path("/etc/heldout-hooks", name), 0o644) for name in SITE_HOOKS},
+    **{name: (_SYSTEMD / name, 0o644) for name in UNITS},
     "policy.toml": (CONFIG / "policy.toml", 0o644),
     node_policy.FILE: (CONFIG / node_policy.FILE, 0o644),
     IDLE_SECONDS: (CONFIG / IDLE_SECONDS, 0o644),
@@ -159,8 +164,12 @@ class Target:
 def install(rendered: Path, root: Path) -> list[Step]:
     """Return the steps that make `root` what `rendered` describes: none if it already is."""
     target = Target(root)
-    if not (rendered / CODE).is_dir() or not (rendered / OPTIONS).is_file():
-        raise InputError(f"{rendered} holds no node code. Use `heldout site render --code`.")
+    packaged = not (rendered / CODE).is_dir()
+    if not (rendered / OPTIONS).is_file() or (packaged and not target.at(PACKAGED).is_dir()):
+        raise InputError(
+            f"{rendered} holds no node code. Use `heldout site render --code`, or install the "
+            "package from `heldout site package` first."
+        )
     rendered = paths.resolved(rendered)
     paths.require_roots_tree(rendered)
     options, old = _options(rendered), target.record
@@ -179,20 +188,20 @@ def install(rendered: Path, root: Path) -> list[Step]:
         raise InputError(f"{key} is a node's key, which no image may hold. Revoke and remove it.")
 
     writes: dict[Path, Callable[[], object] | None] = {}
-    place = target.at(PREFIX)
-    same = _listing(place) == _listing(rendered / CODE) | _hooks(rendered)
-    writes[PREFIX] = None if same else partial(_replace_code, rendered, place)
     for name, (path, mode) in _FILES.items():
-        if name == node_policy.FILE and name not in options["sha256"]:
-            continue  # the first release rendered none
+        if name not in options["sha256"]:
+            continue  # this site needs none, or the first release rendered none
         data, place = (rendered / name).read_bytes(), target.at(path)
         same = _describe(place) == (0, mode, _digest(data))
         writes[path] = None if same else partial(files.write, place, data, mode)
     identity = (KEY, CERTIFICATE, NODE_TPM) if options.get("tpm") else (KEY, CERTIFICATE)
     for name in identity if options["diskless"] else ():
-        place, in_memory = target.at(CONFIG / name), STATE / "identity" / name
-        same = place.is_symlink() and place.readlink() == in_memory
-        writes[CONFIG / name] = None if same else partial(_link, place, in_memory)
+        writes[CONFIG / name] = _linking(target.at(CONFIG / name), STATE / "identity" / name)
+    if _SYSTEMD / UNITS[1] in writes:
+        enabled = _SYSTEMD / "timers.target.wants" / UNITS[1]
+        writes[enabled] = _linking(target.at(enabled), _SYSTEMD / UNITS[1])
+    # Last, because the new hooks call the site's own through files above.
+    writes[PREFIX] = _use_package(rendered, target) if packaged else _use_copy(rendered, target)
     for path in writes:
         if str(path) not in old.paths and os.path.lexists(target.at(path)):
             raise InputError(f"{target.at(path)} is there, and is not ours. Move it away.")
@@ -283,6 +292,21 @@ def carry_out(steps: list[Step], dry_run: bool, say: Callable[[str], object]) ->
         say("Nothing to change.")
 
 
+def _use_package(rendered: Path, target: Target) -> Callable[[], object] | None:
+    paths.require_roots_tree(code := target.at(PACKAGED))
+    for name in _HOOKS:  # an earlier release put the site's own scripts into them
+        if (rendered / name).read_bytes() != (code / "bin" / name).read_bytes():
+            raise InputError(
+                f"{rendered} was rendered by another release than the package's. Render it again."
+            )
+    return _linking(target.at(PREFIX), PACKAGED)
+
+
+def _use_copy(rendered: Path, target: Target) -> Callable[[], object] | None:
+    same = _listing(place := target.at(PREFIX)) == _listing(rendered / CODE) | _hooks(rendered)
+    return None if same else partial(_replace_code, rendered, place)
+
+
 def _replace_code(rendered: Path, place: Path) -> None:
     with replacing(place) as staged:
         shutil.copytree(rendered / CODE, staged, symlinks=True)
@@ -295,13 +319,8 @@ def _hooks(rendered: Path) -> dict[str, object]:
 
 
 def _listing(top: Path) -> dict[str, object]:
-    """Two compilations differ in their bytes, so compiled files count only if they are unsafe."""
-    found: dict[str, object] = {}
-    for path in [top, *top.rglob("*")] if top.is_dir() and not top.is_symlink() else []:
-        status = path.lstat()
-        if "__pycache__" not in path.parts or status.st_uid or status.st_mode & 0o022:
-            found[str(path.relative_to(top))] = _describe(path)
-    return found
+    found = [top, *top.rglob("*")] if top.is_dir() and not top.is_symlink() else []
+    return {str(path.relative_to(top)): _describe(path) for path in found}
 
 
 def _describe(path: Path) -> object:
@@ -318,9 +337,14 @@ def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data).digest()
 
 
-def _link(place: Path, target: Path) -> None:
-    place.unlink(missing_ok=True)
-    place.symlink_to(target)
+def _linking(place: Path, target: Path) -> Callable[[], object] | None:
+    """What makes `place` a link to `target`, unless it is one."""
+
+    def link() -> None:
+        with replacing(place) as staged:
+            staged.symlink_to(target)
+
+    return None if place.is_symlink() and place.readlink() == target else link
 
 
 def _remove(place: Path) -> None:

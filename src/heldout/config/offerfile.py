@@ -50,6 +50,7 @@ class Terms(Format):
     allow: list[Allowance] = []
     require: list[Property] = []
     endorsement_keys: list[Digest] = Field(default=[], max_length=4000)
+    node_releases: list[Digest] = Field(default=[], max_length=100)
     max_runs: Positive | None = None
     max_calls: Positive = 100_000
     max_reply_bytes: Size = 64 << 20

@@ -88,6 +88,7 @@ class Terms(Statement):
     max_bits: Positive | None = None  # that the metrics of a run, or of all its shards, may carry
     require: list[Property] = Field(default=[], max_length=100)
     endorsement_keys: list[Digest] = Field(default=[], max_length=4000)  # of the only TPMs to use
+    node_releases: list[Digest] = Field(default=[], max_length=100)  # the only node code to use
 
     @property
     def required(self) -> list[Property]:

@@ -194,6 +194,9 @@ def _within_terms(c: Case) -> str:
         check_offer(c.terms, c.plan, c.evaluator, c.kind, c.level, c.number)
     else:
         check_terms(c.terms, c.plan, c.kind, c.level, c.number)
+    if c.terms.node_releases and c.prolog.code not in c.terms.node_releases:
+        code = "offer-terms" if isinstance(c.terms, Offer) else "outside-terms"
+        raise ReasonError(code, f"the node runs release {c.prolog.code}, which is not listed")
     return f"release {c.number} of {c.terms.max_runs or 'any number'}, within the terms"
 
 

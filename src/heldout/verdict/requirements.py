@@ -29,6 +29,7 @@ class Demands:
     relay: str | None = None
     dataset: str | None = None
     max_releases: int | None = None
+    node_release: str | None = None
     properties: Sequence[Property] = ()
 
     def __post_init__(self) -> None:
@@ -103,6 +104,7 @@ _CHECKS: dict[str, Callable[..., str]] = {
     "site": lambda name, e: _same("the site", need(e.site, "a site").name, name),
     "site_kind": lambda kind, e: _same("the site's kind", need(e.site, "a site").kind, kind),
     "policy": lambda d, e: _same("the site policy", need(e.prolog, "a node").body.policy, d),
+    "node_release": lambda d, e: _same("the node's release", need(e.prolog, "a node").body.code, d),
     "model": partial(_image, "model"),
     "model_inputs": _inputs,
     "harness": partial(_image, "harness"),

@@ -137,6 +137,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     pinned = {"dataset": terms.ciphertext, "terms": e.terms.digest}
     plan = e.plan.body if e.plan else None
     pinned |= {"policy": e.prolog.body.policy} if e.prolog else {}
+    pinned |= {"node release": e.prolog.body.code} if e.prolog else {}
     pinned |= {"offer": e.offer.digest} if e.offer else {}
     blobs = {}
     for part in plan.containers if plan else ():

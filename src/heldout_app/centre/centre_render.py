@@ -10,12 +10,12 @@ from heldout import files, shipped
 from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats.policy import Policy
-from heldout_app.centre import base_image, partition_groups
+from heldout_app.centre import node_package, partition_groups
 from heldout_app.centre.centre_file import Centre
 from heldout_app.progress import warn
 from heldout_node import install, node_policy
 from heldout_node.settings import IDLE_SECONDS
-from heldout_node.setup.changes import CODE, OPTIONS
+from heldout_node.setup.changes import CODE, OPTIONS, SITE_HOOKS, UNITS
 
 _PROGRAMS = ("prolog", "epilog", "node")
 _MARGIN_MINUTES = 60  # of a partition's limit over the longest run
@@ -45,7 +45,8 @@ def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, s
     }
     made = {
         "slurm.conf": _fragment(centre),
-        **{name: _hook(name, [] if slurm.listed else own[name]) for name in own},
+        **{name: _shipped(name) for name in ("prolog", "epilog", *UNITS)},
+        **{f"site-{name}": _calling(own[name]) for name in own if own[name] and not slurm.listed},
         "sudoers": _shipped("sudoers", runner | {"heldout-job": ", ".join(centre.users)}),
         "sysusers.conf": _shipped("sysusers.conf", accounts) + memberships,
         "subuid": _shipped("subuid", runner | {"1900000000": str(node.first_subordinate_id)}),
@@ -87,10 +88,9 @@ def _fragment(centre: Centre) -> str:
     return _shipped("slurm.conf", changes)
 
 
-def _hook(name: str, own: list[str]) -> str:
-    """Ours, then the site's own as Slurm runs them: a glob in reverse order, until one fails."""
-    *ours, last = _shipped(name).splitlines()
-    theirs = ["", f"# The site's own {name}."] if own else []
+def _calling(own: list[str]) -> str:
+    """A script that runs these as Slurm would: a glob in reverse order, until one fails."""
+    theirs = ["#!/bin/sh", "# The site's own scripts. heldout's hook runs this when it is done."]
     for path in own:
         if "*" in path:
             theirs += [
@@ -100,7 +100,7 @@ def _hook(name: str, own: list[str]) -> str:
             ]
         else:
             theirs.append(f"{path} || exit")
-    return "\n".join([*ours, *theirs, last, ""])
+    return "\n".join([*theirs, ""])
 
 
 def write(centre: Centre, folder: Path, code: bool, base: Path | None = None) -> list[str]:
@@ -108,17 +108,14 @@ def write(centre: Centre, folder: Path, code: bool, base: Path | None = None) ->
     folder = folder.resolve()
     content = texts(centre)
     there = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if there and (OPTIONS not in there or there - {*content, CODE, "node"}):
+    if there and (OPTIONS not in there or there - {*content, *SITE_HOOKS, CODE, "node"}):
         raise InputError(f"{folder} holds files that were not rendered. Name a new folder.")
     folder.parent.mkdir(parents=True, exist_ok=True)
     with install.replacing(folder) as staged:
         staged.mkdir()
         staged.chmod(0o755)
         if code:
-            install.install(staged / CODE)
-            for hook in ("prolog", "epilog"):  # the rendered ones take their place
-                (staged / CODE / "bin" / hook).unlink()
-            content = texts(centre, base_image.add(staged / CODE, base))
+            content = texts(centre, node_package.fill(staged / CODE, base)[1])
             content["node"] = _shipped("node")
         for name, text in content.items():
             files.write(staged / name, text.encode(), 0o755 if name in _PROGRAMS else 0o644)

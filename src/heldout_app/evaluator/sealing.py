@@ -46,6 +46,7 @@ def seal(
     max_bits: int | None = None,
     require: Sequence[Property] = (),
     endorsement_keys: Sequence[str] = (),
+    node_releases: Sequence[str] = (),
 ) -> Dataset:
     home.require_evaluator("To seal a model, use `heldout offer`.")
     if not path.exists():
@@ -86,6 +87,8 @@ def seal(
     if require or endorsement_keys:
         pins = list(dict.fromkeys(endorsement_keys))
         chosen |= {"version": 2, "require": sorted(set(require)), "endorsement_keys": pins}
+    if node_releases:
+        chosen |= {"version": 2, "node_releases": sorted(set(node_releases))}
     terms = _register(home, path, output, chosen, report)
     warn_if_impossible(home, terms)
     if ours and terms.min_level != "centre":
@@ -104,8 +107,8 @@ def seal(
 
 def warn_if_impossible(home: Home, terms: Terms) -> None:
     """Terms outlast a site's present state, so a property that it lacks today is no error."""
-    if terms.required and max(plan_version.stated(home).nodes_read) == 1:
-        warn(f"the nodes of {home.site.name} read only version 1, which can show no property.")
+    if (terms.required or terms.node_releases) and max(plan_version.stated(home).nodes_read) == 1:
+        warn(f"the nodes of {home.site.name} read only version 1, which these terms refuse.")
     try:
         properties.check_possible(terms, home.site.name, home.site_kind, home.trust)
     except ReasonError as error:

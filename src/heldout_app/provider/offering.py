@@ -138,6 +138,7 @@ def _terms(home: Home, typed: offerfile.Terms, folder: Path, report: Reporter) -
         "allow": sorted(set(typed.allow)),
         "require": sorted(set(typed.require)),
         "endorsement_keys": list(dict.fromkeys(typed.endorsement_keys)),
+        "node_releases": sorted(set(typed.node_releases)),
         "broker": home.broker.id,
         "key_holder": PROVIDER,
         "salt": secrets.token_hex(16),

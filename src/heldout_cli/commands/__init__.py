@@ -1,6 +1,7 @@
 """The commands, by party. Each returns its exit status."""
 
 import importlib
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,13 @@ if TYPE_CHECKING:
 
 PATH = click.Path(path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def digest(text: str) -> str:
+    """The type of an option that takes a SHA-256."""
+    if not (found := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", text.strip().lower())):
+        raise click.BadParameter("write the whole SHA-256, as 64 hexadecimal digits.")
+    return found[1]
 
 
 class Lazy(click.Group):

@@ -1,46 +1,17 @@
 """The last release, taken from git history, works with today's code in each pairing of parties."""
 
-import io
 import json
 import os
 import subprocess
-import sysconfig
-import tarfile
-import venv
 from pathlib import Path
 
 import pytest
 
 import rig
 import service_rig
-from checkout import CHECKOUT, RELEASE
 from heldout_app.auditor.bundle_checks import read_trust
 from rig import HELDOUT, Desk, Lab
 from service_rig import Served
-
-ROOT = CHECKOUT
-
-
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The release's `heldout` command, on today's libraries."""
-    folder = tmp_path_factory.mktemp("release")
-    packed = subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE])
-    with tarfile.open(fileobj=io.BytesIO(packed)) as source:
-        source.extraction_filter = getattr(tarfile, "tar_filter", None)
-        source.extractall(folder)
-    venv.create(environment := folder / "venv", symlinks=True)
-    paths = [folder / name for name in ("src", "controlplane", "node", "simulate")]
-    [packages] = environment.glob("lib/*/site-packages")
-    (packages / "release.pth").write_text(
-        "\n".join(map(str, [*paths, sysconfig.get_path("purelib")]))
-    )
-    command, python = environment / "bin/heldout", environment / "bin/python"
-    command.write_text(f"#!{python}\nfrom heldout_cli.main import main\nmain()\n")
-    command.chmod(0o755)
-    where = [python, "-c", "import heldout_node; print(heldout_node.__file__)"]
-    assert subprocess.check_output(where, text=True).startswith(str(folder))
-    return str(command)
 
 
 def call(program, home, *arguments):

@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import tempfile
 import time
 from contextlib import chdir, contextmanager, suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from heldout import spool, statements
 from heldout.crypto import dsse
@@ -19,14 +21,14 @@ from heldout.encoding import sha256
 from heldout.errors import InputError, ReasonError
 from heldout.formats.node import Receipt
 from heldout_node import linux
-from heldout_node.root import deliver, epilog, prolog
+from heldout_node.root import deliver, epilog, prolog, report
 from heldout_node.runner.hardware import Hardware
 from heldout_node.settings import Accounts, Node
 
 NONCE = "0" * 32
 SUBMITTER = 65534
 # The epilog ends every process of the run's uids, so these are nobody else's.
-RUNNER = 1_700_000_000 + 8 * os.getpid()
+RUNNER = 1_000_000_000 + 128 * os.getpid()
 FIRST_PART, BYSTANDER = RUNNER + 1, RUNNER + 100
 
 
@@ -246,3 +248,22 @@ def test_a_tpm_that_does_not_answer_costs_the_quotes_and_not_the_wipe(site):
     assert site.epilog()
     receipt = statements.unverified(Receipt, (site.run_folder / "receipt.json").read_bytes())
     assert (receipt.clean, receipt.quote) == (True, None)
+
+
+def test_each_run_leaves_a_line_in_the_log_and_a_count(site, monkeypatch):
+    monkeypatch.setattr(report, "STATE", site.node.state)
+    monkeypatch.setattr(report, "SYSLOG", str(site.node.config / "log"))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as log:
+        log.bind(report.SYSLOG)
+        site.prolog()
+        assert site.epilog() and site.epilog()
+        assert log.recv(999).startswith(f"<30>heldout: job={site.job.id} wipe=clean ".encode())
+        with pytest.raises(BlockingIOError):
+            log.recv(999)
+    site.prolog()
+    assert site.epilog()  # although nothing takes the line
+    families = text_string_to_metric_families((site.node.state / report.METRICS).read_text())
+    assert {s.labels["result"]: s.value for s in next(families).samples} == {
+        "clean": 2,
+        "failed": 0,
+    }

@@ -105,7 +105,8 @@ def test_the_defaults_render_the_files_that_the_lab_installs(tmp_path):
 
 def test_shellcheck_and_visudo_pass(tmp_path):
     out = render(tmp_path, *OWN, ('["heldout-job"]', '["ann", "b.c"]\nrunner = "heldout-job"'))
-    scripts = [out / "prolog", out / "epilog", *shipped.SLURM_CONF.glob("bin/*")]
+    scripts = [out / "site-prolog", out / "site-epilog", *shipped.SLURM_CONF.glob("bin/*")]
+    scripts += shipped.SLURM_CONF.glob("package/*")
     scripts += [shipped.SLURM_CONF / name for name in ("prolog", "epilog", "node")]
     subprocess.run([tools.program("shellcheck", "shellcheck"), *scripts], check=True)
     visudo = tools.program("visudo", "sudo")
@@ -119,7 +120,7 @@ def test_a_slurm_with_lists_gets_ours_first(tmp_path):
     out = render(tmp_path, *OWN, ("[slurm]", "[slurm]\nlisted = true"))
     epilogs = re.findall(r"^Epilog=(.*)", (out / "slurm.conf").read_text(), re.MULTILINE)
     assert epilogs == ["/usr/local/lib/heldout/bin/epilog", "/e.d/*"]
-    assert "/e.d" not in (out / "epilog").read_text()
+    assert not (out / "site-epilog").exists()
 
 
 @pytest.mark.parametrize(

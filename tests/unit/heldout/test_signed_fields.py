@@ -391,6 +391,17 @@ VERSION_2 = {
     "terms.require": Refused(
         "properties", {"terms": {"require": ["cleared-memory"]}, "versions": {"terms": 2}}
     ),
+    "terms.node_releases": [
+        Refused("within-terms", {"terms": {"node_releases": [OTHER]}, "versions": {"terms": 2}}),
+        Shown(
+            f"node release: sha256 {OTHER}",
+            {
+                "terms": {"node_releases": [OTHER]},
+                "versions": {"terms": 2},
+                "prolog": {"code": OTHER},
+            },
+        ),
+    ],
     "terms.endorsement_keys": Refused(
         "properties", {"terms": {"endorsement_keys": [OTHER]}, "versions": {"terms": 2}}
     ),

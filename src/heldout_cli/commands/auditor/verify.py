@@ -10,7 +10,7 @@ from heldout.formats.base import LEVELS, PROPERTIES, SiteKind, printable
 from heldout.verdict.programs import BUILTIN
 from heldout.verdict.requirements import Demands
 from heldout_app.auditor import bundle_checks
-from heldout_cli.commands import PATH, json_option
+from heldout_cli.commands import PATH, digest, json_option
 from heldout_cli.output import text, verdict_text
 
 trust_option = click.option(
@@ -54,6 +54,9 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
     "--relay",
     metavar="FILE|DIGEST|builtin",
     help="Require this image of the relay, or heldout's own.",
+)
+@click.option(
+    "--node-release", type=digest, metavar="DIGEST", help="Require this release of the node's code."
 )
 @click.option("--dataset", metavar="FILE|DIGEST", help="Require this sealed dataset.")
 @click.option(

@@ -1,4 +1,4 @@
-"""`heldout site render`, `install` and `uninstall`."""
+"""`heldout site render`, `package`, `install`, `verify` and `uninstall`."""
 
 import os
 import tempfile
@@ -7,9 +7,10 @@ from pathlib import Path
 import click
 
 from heldout.errors import InputError
-from heldout_app.centre import centre_file, centre_render
+from heldout_app.centre import centre_file, centre_render, node_package
 from heldout_cli.commands import PATH
-from heldout_node.setup import changes
+from heldout_node.install import PREFIX
+from heldout_node.setup import changes, integrity
 
 _root = click.option("--root", type=PATH, default="/", help="A node image's root folder.")
 _dry_run = click.option("--dry-run", is_flag=True, help="List the changes, and make none.")
@@ -33,6 +34,23 @@ def render_command(site_file: Path, output: Path, code: bool, base_image: Path |
         click.echo(output / name)
 
 
+@click.command("package")
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder.")
+@base_image_option
+def package_command(output: Path, base_image: Path | None) -> None:
+    """Build the node's code as a deb and an rpm, with an SBOM, and print its release digest."""
+    built = node_package.build(output, base_image)
+    click.echo("\n".join([*map(str, built.files), f"node release: {built.release}"]))
+
+
+@click.command("verify")
+@click.argument("folder", type=PATH, default=PREFIX)
+@click.option("--release", metavar="DIGEST", help="Require this release digest.")
+def verify_command(folder: Path, release: str | None) -> None:
+    """Check every file of a node's install, or of the one in FOLDER."""
+    click.echo(integrity.verify(folder, release))
+
+
 @click.command("install")
 @click.argument("source", type=PATH)
 @_root
@@ -40,7 +58,7 @@ def render_command(site_file: Path, output: Path, code: bool, base_image: Path |
 def install_command(source: Path, root: Path, dry_run: bool) -> None:
     """As root: set up this node, or an image. slurm.conf is left alone.
 
-    SOURCE is a site file, or a folder from `render --code`.
+    SOURCE is a site file, or a folder from `render`. One without code uses the installed package.
     """
     centre = None if source.is_dir() else centre_file.load(source)
     if os.geteuid() != 0:

@@ -7,7 +7,9 @@ from heldout_cli.commands import Lazy
 _COMMANDS = {
     "check": "centre.check",
     "render": "centre.install",
+    "package": "centre.install",
     "install": "centre.install",
+    "verify": "centre.install",
     "uninstall": "centre.install",
     "enrol": "centre.enrol",
     "certify": "centre.enrol",

@@ -10,7 +10,7 @@ from heldout.formats.plan import Allowance, KeyHolder
 from heldout_app.evaluator import run_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.trust import hardware
-from heldout_cli.commands import PATH
+from heldout_cli.commands import PATH, digest
 from heldout_cli.output import progress
 
 
@@ -60,6 +60,14 @@ from heldout_cli.output import progress
     multiple=True,
     metavar="DIGEST|FILE",
     help="Release only to this TPM, or those that a trust file pins. May be repeated.",
+)
+@click.option(
+    "--node-release",
+    "node_releases",
+    multiple=True,
+    type=digest,
+    metavar="DIGEST",
+    help="Release only to nodes whose code has this release digest. May be repeated.",
 )
 def seal_command(path: Path, output: Path, pins: tuple[str, ...], **terms: Any) -> None:
     """Encrypt a file or folder under a fresh key, and register its terms."""
