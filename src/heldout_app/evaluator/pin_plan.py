@@ -19,6 +19,7 @@ from heldout.statements import Signed
 from heldout_app.evaluator import (
     artifacts,
     dataset_checks,
+    lm_eval_routes,
     named_offer,
     outbox,
     plaintext_guard,
@@ -81,13 +82,18 @@ def resolve(
         settings = typed.builtin_settings(offer.offer if offer else None)
     except ValueError as error:
         raise InputError(f"[harness.builtin] does not fit the offered model: {error}.") from None
+
+    def data() -> Files:
+        return _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
+
+    if model:
+        lm_eval_routes.check(harness, model[0].routes, folder, data)
     if settings:
         env = harness_part.env | {"HELDOUT_BUILTIN": json.dumps(settings)}
         harness_part = harness_part.model_copy(update={"env": env})
         report("checking the table", None)
-        data = _public_files(folder / public) if public else _sealed_files(home, terms, sealed)
         try:
-            items = builtin.check(settings, data, limits.calls, limits.out_bytes, shards)
+            items = builtin.check(settings, data(), limits.calls, limits.out_bytes, shards)
         except ValueError as error:
             named = folder / public if public else sealed
             raise InputError(f"the built-in harness cannot use {named}: {error}") from None
