@@ -5,93 +5,71 @@ The arguments are those of `inspect eval`. See docs/guides/evaluator.md.
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-OUT = Path("/out")
+from heldout_logs import JUDGES, scores, spellings
+from heldout_results import Failed, write
+
+OUT, DATA = Path("/out"), Path("/data")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-
-
-class Failed(Exception):
-    """The run has no score."""
+# A second attempt would let the model pass on a hard item. The plan's limits decide the time.
+CLIENT = {"max_retries": 0, "timeout": 2592000}
 
 
 def run_tool(arguments: list[str], logs: Path) -> None:
     for name in ("HELDOUT_MODEL_URL", "MODEL_NAME"):
         if not os.environ.get(name):
             raise Failed(f'${name} is not set. Give harness.env.MODEL_NAME, and network "none".')
-    command = ["inspect", "eval", "--model", f"openai-api/local/{os.environ['MODEL_NAME']}"]
-    command += ["--log-dir", str(logs), "--log-format", "json", "--display", "plain"]
-    # A second attempt would let the model pass on a hard item. The plan's limits decide the time.
-    command += ["--max-retries", "0", "-M", "max_retries=0", "-M", "timeout=2592000"]
-    model = {"LOCAL_BASE_URL": f"{os.environ['HELDOUT_MODEL_URL']}/v1", "LOCAL_API_KEY": "unused"}
-    env = os.environ | OFFLINE | model
+    command = [sys.executable, Path(__file__).with_name("launch.py"), logs / "tasks.json", "eval"]
+    command += ["--model", f"openai-api/local/{os.environ['MODEL_NAME']}", "--max-retries", "0"]
+    command += [f"-M{name}={value}" for name, value in CLIENT.items()]
+    command += ["--log-dir", logs, "--log-format", "json", "--display", "plain"]
+    command += ["--ctl-server", "false", *roles(os.environ)]
+    if "HELDOUT_SANDBOX_SOCKET" in os.environ:
+        command += ["--no-fail-on-error"]  # `scores` tells the model's errors from the others
+    urls = {"LOCAL": os.environ["HELDOUT_MODEL_URL"]}
+    urls |= {f"SERVICE_{name.upper()}": url for name, url in services(os.environ).items()}
+    env = os.environ | OFFLINE
+    for provider, url in urls.items():
+        env |= {f"{provider}_BASE_URL": f"{url}/v1", f"{provider}_API_KEY": "unused"}
     logs.mkdir()
     with open(logs / "console.log", "wb") as log:
-        done = subprocess.run([*command, *arguments], cwd="/data", env=env, stdout=log, stderr=log)
+        done = subprocess.run([*command, *arguments], cwd=DATA, env=env, stdout=log, stderr=log)
     if done.returncode:
         said = (logs / "console.log").read_text(errors="replace")[-2000:]
         raise Failed(f"Inspect's exit status was {done.returncode}. Its log ends:\n{said}")
 
 
-def scores(logs: Path) -> dict[str, Any]:
-    """Every result as TASK/SCORER/METRIC, provided that every sample was answered and scored."""
-    results = []
-    # Inspect exits 0 even when every sample fails, so only its logs tell.
-    for path in sorted(logs.glob("????-??-??T*.json")):
-        log = json.loads(path.read_bytes())
-        _require_complete(log)
-        for score in log["results"]["scores"]:
-            for name, metric in score["metrics"].items():
-                results.append((f"{log['eval']['task']}/{score['name']}/{name}", metric["value"]))
-    if not results:
-        raise Failed("Inspect scored no task. Name one in harness.command.")
-    if len(dict(results)) != len(results):
-        raise Failed("two results have one name. Run each task once, with one epoch reducer.")
-    return dict(results)
+def services(env: Mapping[str, str]) -> dict[str, str]:
+    """The URL of each of the plan's services, by its name in lower case."""
+    found = (re.fullmatch(r"HELDOUT_SERVICE_(\w+)_URL", name) for name in env)
+    return {match[1].lower(): env[match[0]] for match in found if match}
 
 
-def _require_complete(log: dict[str, Any]) -> None:
-    task, results = log["eval"]["task"], log.get("results")
-    if log["status"] != "success" or not results:
-        cause = (log.get("error") or {}).get("message", "no results")
-        raise Failed(f"{task} ended with status {log['status']}: {cause[-2000:]}")
-    if failed := [sample["id"] for sample in log.get("samples") or [] if sample.get("error")]:
-        raise Failed(f"{task}: {len(failed)} samples failed, the first with the id {failed[0]}.")
-    size, epochs = log["eval"]["dataset"]["samples"], log["eval"]["config"].get("epochs", 1)
-    if not size or results["completed_samples"] != size * epochs:
-        raise Failed(f"{task}: {results['completed_samples']} of {size * epochs} samples finished.")
-    for score in results["scores"]:
-        if score["unscored_samples"] or score["scored_samples"] < size:
-            raise Failed(f"{task}: {score['name']} scored {score['scored_samples']} of {size}.")
-
-
-def declared(names: list[str], found: dict[str, Any], env: Mapping[str, str]) -> dict[str, Any]:
-    """Each name, or its $METRIC_name, must fit one result. Task and scorer may be left out."""
-    metrics = {}
-    for name in names:
-        wanted = env.get(f"METRIC_{name}", name)
-        fits = [key for key in found if f"/{key}".endswith(f"/{wanted}")]
-        if len(fits) != 1:
-            raise Failed(
-                f"the metric {wanted} fits {len(fits)} results. "
-                f"Set harness.env.METRIC_{name} to one of: {'  '.join(fits or found)}"
-            )
-        metrics[name] = found[fits[0]]
-    return metrics
+def roles(env: Mapping[str, str]) -> list[str]:
+    """Give each service the model role of its name. The only one, or `judge`, is also `grader`."""
+    filled = {name: name for name in services(env)}
+    if len(filled) == 1 or "judge" in filled:
+        filled.setdefault("grader", "judge" if "judge" in filled else min(filled))
+    options = []
+    for role, name in filled.items():
+        model = f"{JUDGES}{name}/{env.get(f'MODEL_NAME_{name.upper()}', name)}"
+        settings = {"model": model, "max_retries": 0, "model_args": CLIENT}
+        options += ["--model-role", f"{role}={json.dumps(settings)}"]
+    return options
 
 
 def main() -> None:
     try:
         run_tool(sys.argv[1:], OUT / "inspect")
-        names = json.loads(os.environ["HELDOUT_METRICS"])
-        metrics = declared(names, scores(OUT / "inspect"), os.environ)
+        scored = scores(OUT / "inspect", os.environ, judged=bool(services(os.environ)))
+        write(OUT, scored, spellings, os.environ)
     except Failed as error:
         sys.exit(f"No score: {error}")
-    (OUT / "metrics.json").write_text(json.dumps(metrics))
 
 
 if __name__ == "__main__":

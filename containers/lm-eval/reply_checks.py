@@ -7,6 +7,7 @@ gives a choice a higher likelihood, and an empty one gives it the highest of all
 import http.client
 import json
 import math
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,15 +15,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, TextIO
 from urllib.parse import urlsplit
 
+from heldout_results import Failed
+
 _ROUNDING = 1e-3  # a server's arithmetic may put a certain token just above 0
 _NO_ECHO = (
     "the server gave no log-probabilities for the prompt, so it ignores `echo` or `logprobs`. "
     "A log-likelihood task needs a server that returns them, such as llama-cpp-python's."
 )
-
-
-class Failed(Exception):
-    """The run has no score."""
+_TOKENS = "\nIf the server wants prompts as text, set MODEL_ARGS to tokenized_requests=False."
+_OUR_HEADERS = ("host", "connection", "accept-encoding", "content-length")
 
 
 class Checker:
@@ -33,11 +34,13 @@ class Checker:
         self._relay, self._answers, self._encode = urlsplit(relay).netloc, answers, encode
         self._lock = threading.Lock()
 
-    def call(self, method: str, path: str, body: bytes) -> tuple[int, bytes]:
+    def call(
+        self, method: str, path: str, body: bytes, headers: dict[str, str]
+    ) -> tuple[int, bytes]:
         # lm-eval asks the server's tokenizer again after a failure, whatever it is told.
         if self.fault is None:
             try:
-                reply = self._forward(method, path, body)
+                reply = self._forward(method, path, body, headers)
                 if path.endswith("/completions"):
                     reply = self._checked(json.loads(body), json.loads(reply))
                 return 200, reply
@@ -47,14 +50,15 @@ class Checker:
                 self.fault = self.fault or f"{method} {path} got no usable reply: {error!r:.300}"
         return 502, json.dumps({"error": self.fault}).encode()
 
-    def _forward(self, method: str, path: str, body: bytes) -> bytes:
+    def _forward(self, method: str, path: str, body: bytes, headers: dict[str, str]) -> bytes:
         with closing(http.client.HTTPConnection(self._relay)) as link:
-            link.request(method, path, body or None, {"Content-Type": "application/json"})
+            link.request(method, path, body or None, {"Content-Type": "application/json"} | headers)
             reply = link.getresponse()
             data = reply.read()
         if reply.status != 200:
             said = data[:500].decode(errors="replace")
-            raise Failed(f"{method} {path} got the status {reply.status}: {said}")
+            hint = _TOKENS if re.search(rb'"prompt": \[+[0-9]', body) else ""
+            raise Failed(f"{method} {path} got the status {reply.status}: {said}{hint}")
         return data
 
     def _checked(self, request: dict[str, Any], reply: dict[str, Any]) -> bytes:
@@ -80,7 +84,7 @@ class Checker:
         if self._encode:
             return len(self._encode(prompt))
         asked = json.dumps({"prompt": prompt, "add_special_tokens": False}).encode()
-        return len(json.loads(self._forward("POST", "/tokenize", asked))["tokens"])
+        return len(json.loads(self._forward("POST", "/tokenize", asked, {}))["tokens"])
 
 
 def _prompts(request: dict[str, Any]) -> list[Any]:
@@ -129,7 +133,8 @@ def serving(checker: Checker) -> Iterator[str]:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, reply = checker.call(self.command, self.path, body)
+            headers = {n: v for n, v in self.headers.items() if n.lower() not in _OUR_HEADERS}
+            status, reply = checker.call(self.command, self.path, body, headers)
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(reply)))

@@ -2,10 +2,14 @@
 SERVERS := build/servers
 LLAMA_CPP := llama.cpp=9222=cpu*
 
-.PHONY: test-servers lock-servers
+.PHONY: test-servers test-lm-eval lock-servers
 
 test-servers: .venv/dev $(foreach part,venv kserve llama,$(SERVERS)/$(part)/installed)
 	$(BIN)/pytest tests/servers/test_servers.py
+
+# Stock lm-eval through its adapter. It builds lm-eval's image, and needs no micromamba.
+test-lm-eval: .venv/dev
+	$(BIN)/pytest tests/servers/test_lm_eval.py
 
 lock-servers:
 	$(LOCK) tests/servers/requirements.in -o tests/servers/requirements.txt
