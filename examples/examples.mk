@@ -8,6 +8,7 @@ SNAPSHOT := import sys, huggingface_hub as hub; print(hub.snapshot_download(sys.
 EXAMPLE := PATH="$(abspath $(BIN)):$$PATH" sh
 
 .PHONY: example-sst2 example-sst2-offered example-llm example-llama.cpp example-paper
+.PHONY: example-choice example-inspect example-pass-at-k
 
 example-paper: .venv/runtime
 	$(BIN)/python examples/paper/review.py
@@ -28,6 +29,35 @@ example-llm: .venv/runtime $(EX)/llm.weights \
 		$(foreach name,transformers-serve lm-eval inspect,$(EX)/$(name).sif $(EX)/$(name).venv/ready)
 	$(EXAMPLE) examples/llm/compare.sh $(EX)
 
+SMOLLM2 := .venv/runtime $(EX)/llama-cpp-python.sif $(EX)/smollm2.gguf
+
+example-choice: $(SMOLLM2) $(EX)/lm-eval.sif $(EX)/tokenizer
+	$(EXAMPLE) examples/llm/compare_items.sh $(EX) choice
+
+example-inspect: $(SMOLLM2) $(EX)/inspect.sif $(EX)/sandbox.sif
+	$(EXAMPLE) examples/llm/compare_items.sh $(EX) judged shell
+
+example-pass-at-k: $(SMOLLM2) $(EX)/sandbox.sif
+	$(EXAMPLE) examples/pass-at-k/play.sh $(EX)
+
+$(EX)/llama-cpp-python/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(EX))/llama-cpp-python --override-channels \
+		--channel conda-forge python=3.11 llama-cpp-python=0.3.16 'llama.cpp=6191=cpu*'
+
+$(EX)/llama-cpp-python.sif: containers/llama-cpp-python/run | $(EX)/llama-cpp-python/bin/python .venv/runtime
+	cp $< $(EX)/llama-cpp-python
+	$(BIN)/heldout build $(EX)/llama-cpp-python -o $@
+
+$(EX)/sandbox.sif: containers/sandbox/run | .venv/runtime
+	mkdir -p $(EX)
+	$(BIN)/heldout build containers/sandbox -o $@
+
+# The tokenizer's files alone, from the snapshot that the GGUF was made of.
+$(EX)/tokenizer: | $(EX)/smollm2.gguf
+	mkdir -p $@.partial
+	cp $(EX)/hub/models--$(subst /,--,$(MODEL_llm))/snapshots/*/*.json $@.partial
+	mv $@.partial $@
+
 # The same build of llama.cpp that `test-servers` uses.
 LLAMA := build/servers/llama
 
@@ -47,8 +77,8 @@ $(EX)/sst2.sif: $(wildcard examples/sst2/model/*) $(TORCH) | .venv/runtime
 	mkdir -p $(EX)
 	$(BIN)/heldout build examples/sst2/model --requirements $(TORCH) -o $@
 
-$(EX)/lm-eval.sif: containers/lm-eval/adapter.py
-$(EX)/inspect.sif: containers/inspect/adapter.py
+$(EX)/lm-eval.sif: $(wildcard containers/lm-eval/*.py)
+$(EX)/inspect.sif: $(wildcard containers/inspect/*.py)
 $(EX)/%.sif: containers/%/run containers/%/requirements.txt | .venv/runtime
 	mkdir -p $(EX)
 	$(BIN)/heldout build containers/$* --requirements containers/$*/requirements.txt -o $@
