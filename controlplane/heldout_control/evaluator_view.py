@@ -123,6 +123,7 @@ class EvaluatorView(ReleaseLog):
     def bundle(self, number: int) -> dict[str, bytes | Path]:
         """Raises Unknown if the results are gone. A client would wait for an OSError to pass."""
         self._runs.get(number, self._owner)
+        self._plane.recorder.stamps.catch_up()
         members = self._plane.recorder.bundle(number)
         results = members.get(Member.RESULTS)
         if isinstance(results, Path) and not results.is_file():

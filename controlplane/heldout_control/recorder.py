@@ -17,6 +17,7 @@ from heldout.verdict.summary import summarise
 from heldout_control.ledger.cosignatures import Cosignatures
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.runs import Runs
+from heldout_control.ledger.stamps import Stamps
 from heldout_control.site import CurrentKey, CurrentTrust
 from heldout_control.storage.disk_room import Room
 from heldout_control.storage.file_store import FileStore
@@ -40,6 +41,7 @@ class Recorder:
         self._ledger, self._runs = ledger, Runs(ledger)
         self._operator, self._trust, self._results = operator, trust, results
         self._cosignatures, self._policy = cosignatures, policy
+        self.stamps = Stamps(ledger, trust)
         self.room = Room(ledger, results.folder)
 
     def key(self) -> PrivateKey:
@@ -133,9 +135,15 @@ class Recorder:
             raise InputError(f"run {number} has no record yet. Try `heldout wait {number}`.")
         named = run.events["recorded"].documents
         members: dict[str, bytes | Path] = {n: ledger.document(d) for n, d in named.items()}
-        if results := self._runs.record(run).members.get(Member.RESULTS):
+        record, covering = self._runs.record(run), ledger.entries(number)[-1].index + 1
+        if results := record.members.get(Member.RESULTS):
             members[Member.RESULTS] = self._results.path(results)
-        size, checkpoint = self._cosignatures.best(ledger.entries(number)[-1].index + 1)
+        # The first release refuses a bundle with any other member.
+        recorded = max(e.index for e in ledger.entries(number) if e.event.kind in _PROVEN) + 1
+        if record.version > 1 and (stamped := self.stamps.members(recorded)):
+            note, proof = ledger.prove(number, _PROVEN, stamped[0])
+            members |= {Member.STAMPED_CHECKPOINT: note, Member.STAMPED_PROOF: proof, **stamped[1]}
+        size, checkpoint = self._cosignatures.best(covering)
         _, proof = ledger.prove(number, _PROVEN, size)
         return members | {Member.CHECKPOINT: checkpoint, Member.PROOF: proof}
 

@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from heldout.formats import attestation, node, offer, plan, policy, record, trust
+from heldout.formats import attestation, items, node, offer, plan, policy, record, trust
 from heldout.formats.base import Format
 from heldout.formats.v1 import convert, ledger
 
@@ -21,6 +21,7 @@ RELEASED: dict[str, type[Format]] = {
 }
 MODELS: dict[str, type[Format]] = {
     **{f"v2/{statement.KIND}": statement for statement in _CURRENT},
+    "disclosure": items.Disclosure,
     "policy": policy.Policy,
     "trust": trust.Trust,
 }

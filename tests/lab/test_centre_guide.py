@@ -205,9 +205,7 @@ def test_the_timers_commands_wipe_an_idle_node_and_spare_a_run_that_may_start(ce
     assert "memory" in centre.prepare_run(9100)
     assert centre.sh(f"{timer} | sh -e; ls {STATE}/runs", "n1") == "9100"
     centre.sh(CLAIM.format(9100), "n1")
-    assert (
-        centre.sh(f"{timer} | sh -e; ls {STATE}/runs | grep -c 9100 || :", "n1") == "0"
-    )
+    assert centre.sh(f"{timer} | sh -e; ls {STATE}/runs | grep -c 9100 || :", "n1") == "0"
     centre.sh(f"rm -rf {STATE}/undelivered", "n1")
 
 

@@ -89,6 +89,8 @@ def test_nothing_that_decides_a_verdict_touches_disk_network_or_clock():
             "typing",
             "unicodedata",
             "decimal",
+            "hmac",
+            "rfc3161_client",
             "cryptography",
             "pydantic",
             "pydantic_core",

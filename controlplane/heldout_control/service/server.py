@@ -2,6 +2,8 @@
 
 import socket
 import ssl
+import threading
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +16,8 @@ from heldout_control import logs
 from heldout_control.service import app
 from heldout_control.service.guard import Service
 from heldout_control.service.wire import is_loopback
+
+_STAMP_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -113,4 +117,14 @@ def serve(service: Service, home: Path, listening: Listening) -> None:
             message="the ledger is older than the broker has seen. Open runs are stopped, and "
             "each dataset is frozen until its owner runs `heldout resume`.",
         )
+    threading.Thread(target=_keep_stamping, args=[service], daemon=True).start()
     run(config, listener)
+
+
+def _keep_stamping(service: Service) -> None:
+    while True:
+        time.sleep(_STAMP_SECONDS)
+        try:
+            service.plane.recorder.stamps.catch_up()
+        except Exception as error:  # a busy disk, or a trust file that is being edited
+            logs.event("time-stamp-delayed", **logs.fault(error))

@@ -30,6 +30,7 @@ from heldout_node.runner import (
     cgroups,
     expectations,
     gpus,
+    item_root,
     observe,
     offered,
     outputs,
@@ -109,6 +110,7 @@ class _Run:
         self._model, self._data = Asking(MODEL_KEY), Asking(DATA_KEY)
         self._hardware = Hardware()
         self._start_log = b""
+        self._items = item_root.Rooted(None, {})
         self._shares: shards.Shares = {}
         self._cgroups: Cgroups | None = None
         self._gpus: list[gpus.Found] = []
@@ -341,7 +343,8 @@ class _Run:
         if start_log:
             self._put(Member.START_LOG, start_log)
             self._digests["start_log"] = sha256(start_log)
-        notes = results.logs(plan, logs) | self._execution.notes(plan, out)
+        self._items = item_root.build(plan, out, metrics)
+        notes = results.logs(plan, logs) | self._execution.notes(plan, out) | self._items.notes
         if self._parts and (proxy := self._parts.proxy):
             record = json.dumps(proxy.close(), separators=(",", ":")).encode()
             notes["network.json"] = record, proxy.RECORD_BYTES
@@ -388,6 +391,7 @@ class _Run:
             detail=printable(error.detail) if error and not quiet else "",
             metrics=metrics,
             shares=dict(self._shares) if metrics else {},
+            items=self._items.root if metrics else None,
             counts=counts.get("model"),
             service_counts={name: found for name, found in counts.items() if name != "model"},
             minutes=int(time.monotonic() - self._started) // 60,

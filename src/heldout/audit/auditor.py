@@ -87,7 +87,7 @@ def _walk(
     forks.compare_with_checkpoint(held, log.tree, tally)
     tree = forks.Tree(checkpoint.size for checkpoint in (log.tree, *held.values()))
     # Each record's verdict would only repeat that witnesses are lacking.
-    walk = Walk(header.datasets, only, trust.model_copy(update={"witnesses": 0}), log, tally)
+    walk = Walk(header.datasets, only, trust.for_one_record(), log, tally)
     for leaf in reader.leaves(header, log.tree.size):
         tree.append(walk.add(leaf))
     fault = "the leaves do not give the checkpoint's root: an event was changed, moved or replaced"
@@ -174,6 +174,8 @@ def _not_established(
     if not log.witnesses:
         also = "" if held else ", and you gave no checkpoint or bundle to compare"
         yield f"That everybody is shown this same ledger: no trusted witness cosigned it{also}."
+    if trust.require_time_stamp:
+        yield "That the runs have time stamps: only their bundles carry those, and no export does."
     used = {run.site for d in datasets for run in d.runs if run.site}
     for name in sorted(used & {site.name for site in trust.sites if site.unconfirmed}):
         yield f"That the key of site {name} is the site's: the trust file has it from the operator."

@@ -21,6 +21,7 @@ from heldout.formats.base import (
     Version,
     Word,
 )
+from heldout.formats.items import ItemRoot
 from heldout.formats.observed import Observed
 from heldout.formats.plan import DATA, MetricName, SealedName
 from heldout.formats.shard import Share
@@ -143,6 +144,7 @@ class RunStatement(Statement):
     detail: Text  # once the key has been asked for, empty or the name of a service that failed
     metrics: dict[MetricName, float]
     shares: dict[MetricName, Share] = {}  # of a shard, whose metrics follow from them
+    items: ItemRoot | None = None
     counts: Counts | None
     service_counts: dict[Word, Counts] = {}
     minutes: Count

@@ -42,6 +42,12 @@ class Member:
     MODEL_RELEASE = "model-release.json"
     MODEL_DENIAL = "model-denial.json"
 
+    STAMPED_CHECKPOINT = "stamped-checkpoint"
+    STAMPED_PROOF = "stamped-proof.json"
+    STAMPS = tuple(f"stamp-{number}.tsr" for number in range(1, 5))
+
+    # A bundle has these only if its ledger is stamped. No record names them either.
+    OF_STAMPS = (STAMPED_CHECKPOINT, STAMPED_PROOF, *STAMPS)
     # These three are made after the record, so it cannot name them.
     UNLISTED = (RECORD, CHECKPOINT, PROOF)
     OF_START = (CERTIFICATE, PROLOG, POLICY)
@@ -50,7 +56,7 @@ class Member:
     OF_OFFER = (OFFER, MODEL_REQUEST, MODEL_RELEASE, MODEL_DENIAL)
     ALL = (
         *(TERMS, PLAN, *FROM_NODE, RELEASE, DENIAL, SCHEDULER_CONFIG, *UNLISTED),
-        *(OFFER, MODEL_RELEASE, MODEL_DENIAL),
+        *(OFFER, MODEL_RELEASE, MODEL_DENIAL, *OF_STAMPS),
     )
 
 

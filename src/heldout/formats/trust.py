@@ -44,10 +44,7 @@ class Revocation(Format):
     kept: dict[Name, Count] = {}
 
 
-class TpmRoot(Format):
-    """The certificate of a maker whose TPMs count at one site."""
-
-    site: Word
+class _Root(Format):
     certificate: Der
 
     @field_validator("certificate")
@@ -60,7 +57,21 @@ class TpmRoot(Format):
                 return text
         except EvidenceError as error:
             raise ValueError(str(error)) from None
-        raise ValueError("it is not an authority's certificate; give the maker's root")
+        raise ValueError("it is not an authority's certificate; give the root")
+
+
+class TpmRoot(_Root):
+    """The certificate of a maker whose TPMs count at one site."""
+
+    site: Word
+
+
+class TimeAuthority(_Root):
+    """The root certificate of an RFC 3161 time-stamping authority."""
+
+    name: Word
+    # In an operator's own file: where its control plane asks for stamps.
+    url: Annotated[str, Field(pattern=r"^https?://[!-~]{1,500}$")] | None = None
 
 
 class EndorsementKey(Format):
@@ -99,6 +110,8 @@ class Trust(Format):
     endorsement_keys: list[EndorsementKey] = Field(default=[], exclude=True)
     boots: list[Boot] = Field(default=[], exclude=True)
     revoked_nodes: list[NodeRevocation] = Field(default=[], exclude=True)
+    time_authorities: list[TimeAuthority] = Field(default=[], exclude=True)
+    require_time_stamp: bool = Field(default=False, exclude=True)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -112,6 +125,8 @@ class Trust(Format):
             raise ValueError("two sites of different kinds have one name; keep one of them")
         if self.witnesses > len({k.name for k in self.keys if k.role == "witness"}):
             raise ValueError("it requires more witnesses than it lists; add their keys")
+        if self.require_time_stamp and not self.time_authorities:
+            raise ValueError("it requires a time stamp, and lists no authority; add one")
         return self
 
     def keys_of(self, role: KeyRole) -> list[PublicKey]:
@@ -134,6 +149,10 @@ class Trust(Format):
         """The time from which a site has revoked the node with this key id, if it has."""
         listed = (r.since for r in self.revoked_nodes if (r.site, r.key) == (site, key))
         return min(listed, default=None)
+
+    def for_one_record(self) -> Self:
+        """Without what only a bundle that was fetched late enough can show."""
+        return self.model_copy(update={"witnesses": 0, "require_time_stamp": False})
 
     def live(self) -> Self:
         """Without the keys that can no longer sign anything."""

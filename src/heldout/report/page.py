@@ -27,6 +27,20 @@ class Source:
 
 
 def render(found: Verdict | History, source: Source) -> bytes:
+    """The report of one verdict or audit."""
+    kind = "bundle" if isinstance(found, Verdict) else "history"
+    return filled(
+        kind if found.verified else "unverified",
+        found=found,
+        lacks_only_keys=isinstance(found, Verdict) and found.lacks_only_keys,
+        source=source,
+        command="verify" if kind == "bundle" else "audit",
+        version=version("heldout"),
+    )
+
+
+def filled(template: str, **values: object) -> bytes:
+    """One of the templates as a whole page, in which users' text stays text."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("heldout.report"),
         autoescape=True,
@@ -37,13 +51,8 @@ def render(found: Verdict | History, source: Source) -> bytes:
     )
     templates.filters.update(utc=utc, in_words=scores.in_words)
     style = templates.get_template("style.css").render()
-    kind = "bundle" if isinstance(found, Verdict) else "history"
-    page = templates.get_template(f"{kind if found.verified else 'unverified'}.html").render(
-        found=found,
-        lacks_only_keys=isinstance(found, Verdict) and found.lacks_only_keys,
-        source=source,
-        command="verify" if kind == "bundle" else "audit",
-        version=version("heldout"),
+    page = templates.get_template(f"{template}.html").render(
+        **values,
         style=Markup(style),
         style_hash=Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
     )

@@ -43,8 +43,8 @@ _ACCOUNTS_WORD = Caution(
 )
 
 
-def of(e: Evidence, summary: Summary, log: Log) -> list[Caution]:
-    """The cautions for a run whose record has passed every check."""
+def of(e: Evidence, summary: Summary, log: Log, stamped: int | None = None) -> list[Caution]:
+    """The cautions for a run whose record has passed every check, and was stamped at that time."""
     found = [_ACCOUNTS_WORD] if summary.level == "operator" else []
     if summary.outcome != "succeeded":
         found += _lost_score(e, summary)
@@ -52,7 +52,7 @@ def of(e: Evidence, summary: Summary, log: Log) -> list[Caution]:
         found += of_plan(e.plan.body)
         if fault := e.observed and next(gpus.faults(e.plan.body, e.observed), None):
             found.append(Caution("gpus-missing", "ran without its GPUs", f"{fault}."))
-    if said := clocks.disagreement(e, log):
+    if said := clocks.disagreement(e, log, stamped):
         found.append(Caution("times-disagree", "signed times disagree", said))
     elif said := clocks.long_wait(e, log):
         found.append(Caution("long-wait", "started long after its admission", said))

@@ -20,9 +20,14 @@ def utc(seconds: int) -> str:
         return str(seconds)
 
 
-def disagreement(e: Evidence, log: Log) -> str | None:
+def disagreement(e: Evidence, log: Log, stamped: int | None = None) -> str | None:
     """The first two times that are out of order by more than clocks differ, in words."""
-    for (first, earlier), (second, later) in combinations(_in_order(e, log), 2):
+    times = list(_in_order(e, log))
+    pairs = list(combinations(times, 2))
+    if stamped is not None:  # a witness may cosign before or after it
+        before = times[:-1] if log.cosigned_at is not None else times
+        pairs += [(each, ("an authority dates its time stamp", stamped)) for each in before]
+    for (first, earlier), (second, later) in pairs:
         if earlier > later + SKEW_SECONDS:
             return (
                 f"{first} {utc(earlier)} UTC, but afterwards {second} {utc(later)} UTC. A clock "

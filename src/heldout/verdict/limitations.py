@@ -170,6 +170,8 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         f"That the {tested} sent no signal to somebody on the node: load, memory and file locks "
         "can carry data to the submitting account, or to anyone else who is logged in there."
     )
+    if e.run and e.run.body.items:
+        yield "That the signed count of items, and the list of their metrics, carry no signal."
     if plan.services:
         yield (
             "That a service kept the labels from the model: both could signal through the node's "

@@ -1,20 +1,34 @@
 """A verdict: the verifier's checks, and in plain terms what they come to."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from heldout import shards
+from heldout.crypto.keys import PublicKey
+from heldout.errors import EvidenceError
 from heldout.formats.base import Level, Outcome, Property, SiteKind, printable
+from heldout.formats.items import ItemRoot
 from heldout.formats.plan import KeyHolder
 from heldout.formats.trust import Trust
 from heldout.reasons import explain
-from heldout.verdict import cautions, gpus, layers, limitations, plan_settings, programs, properties
+from heldout.verdict import (
+    cautions,
+    disclosure,
+    gpus,
+    layers,
+    limitations,
+    plan_settings,
+    programs,
+    properties,
+)
 from heldout.verdict.cautions import Caution
 from heldout.verdict.claims import Finding, judge
+from heldout.verdict.disclosure import Disclosed
 from heldout.verdict.layers import Layer
 from heldout.verdict.programs import Program
 from heldout.verdict.requirements import Demands
+from heldout.verdict.stamped import Stamp
 from heldout.verdict.verifier import Check, Findings, examine
 
 NO_DEMANDS = Demands()
@@ -62,6 +76,9 @@ class Verdict:
     version: int | None = None  # of the run's formats and rules
     name: str | None = None  # the plan's
     dataset: str | None = None
+    evaluator: str | None = None  # who signed the plan, by the trust file's name for their key
+    time: int | None = None  # of the gate's decision, by the operator's clock
+    stamps: list[Stamp] = field(default_factory=list)  # by trusted authorities, earliest first
     public: bool = False  # no data was held out
     outcome: Outcome | None = None
     reason: str | None = None
@@ -81,6 +98,8 @@ class Verdict:
     witnesses: list[str] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
+    items: int | None = None  # how many results lie under the run's root, if it signed one
+    disclosure: Disclosed | None = None
     cautions: list[Caution] = field(default_factory=list)
     settings: dict[str, str] = field(default_factory=dict)  # the plan's, beside its digests
     claims: list[Finding] = field(default_factory=list)
@@ -158,6 +177,10 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         version=record.version,
         name=plan.name if plan else None,
         dataset=terms.name,
+        evaluator=_name_of(e, e.plan.signer) if e.plan else None,
+        time=e.log.entries[0].event.time,
+        stamps=e.stamps,
+        items=root.count if (root := item_root(e)) else None,
         public=not terms.data.files,
         outcome=summary.outcome,
         reason=summary.reason,
@@ -177,7 +200,7 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
         witnesses=e.log.witnesses,
         metrics=summary.metrics,
         unconfirmed_metrics=cautions.unconfirmed_metrics(e, summary),
-        cautions=cautions.of(e, summary, e.log),
+        cautions=cautions.of(e, summary, e.log, e.stamps[0].time if e.stamps else None),
         settings=settings,
         claims=judge(plan.claims, summary.metrics) if plan and not plan.shard else [],
         layers=layers.of(plan) if plan and e.release else [],
@@ -191,11 +214,37 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     )
 
 
+def item_root(e: Findings) -> ItemRoot | None:
+    """The root over the items of a run that succeeded."""
+    succeeded = e.record and e.record.body.summary.outcome == "succeeded"
+    return e.run.body.items if succeeded and e.run else None
+
+
+def with_disclosure(verdict: Verdict, e: Findings, data: bytes) -> Verdict:
+    """The verdict on a verified run together with a disclosure of its items."""
+    try:
+        found = disclosure.check(data, item_root(e))
+    except EvidenceError as error:
+        failed = Check("disclosure", "failed", printable(str(error)))
+        return Verdict(verified=False, checks=[*verdict.checks, failed])
+    passed = Check("disclosure", "passed", f"the run's root proves {len(found.items)} items")
+    return replace(
+        verdict,
+        disclosure=found,
+        checks=[*verdict.checks, passed],
+        not_established=[disclosure.NOT_ESTABLISHED, *verdict.not_established],
+    )
+
+
+def _name_of(e: Findings, signer: PublicKey) -> str:
+    return next(key.name for key in e.trust.keys if key.public == signer)
+
+
 def _offer_use(e: Findings) -> OfferUse | None:
     if not (e.offer and (offered := e.offer.body.model.offered)):
         return None
     return OfferUse(
-        provider=next(key.name for key in e.trust.keys if key.public == e.offer.signer),
+        provider=_name_of(e, e.offer.signer),
         key=e.offer.signer.id,
         model=e.offer.body.name,
         container=part.name if e.plan and (part := e.plan.body.offered_part) else "model",

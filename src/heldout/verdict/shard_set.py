@@ -12,6 +12,7 @@ from heldout.formats.shard import Share
 from heldout.verdict.cautions import ONE_SHARD, Caution
 from heldout.verdict.claims import judge
 from heldout.verdict.result import Verdict
+from heldout.verdict.stamped import Stamp
 from heldout.verdict.verifier import Check, Findings, first_failed
 
 T = TypeVar("T")
@@ -107,6 +108,9 @@ def _whole(plan: Plan, parts: Sequence[Verdict], checks: list[Check]) -> Verdict
         version=first.version,
         name=first.name,
         dataset=first.dataset,
+        evaluator=first.evaluator,
+        time=min(part.time or 0 for part in parts),
+        stamps=_stamps(parts),
         public=first.public,
         outcome="succeeded",
         level=weakest.level,
@@ -135,6 +139,13 @@ def _whole(plan: Plan, parts: Sequence[Verdict], checks: list[Check]) -> Verdict
         not_established=[_ONLY_AN_AUDIT, *_united(part.not_established for part in parts)],
         operators_word=_united(part.operators_word for part in parts),
     )
+
+
+def _stamps(parts: Sequence[Verdict]) -> list[Stamp]:
+    """For each authority that stamped every shard, its latest stamp."""
+    every = [stamp for part in parts for stamp in part.stamps]
+    common = _common([[stamp.authority for stamp in part.stamps] for part in parts])
+    return sorted(max(stamp for stamp in every if stamp.authority == name) for name in common)
 
 
 def _united(lists: Iterable[list[T]]) -> list[T]:

@@ -12,7 +12,7 @@ from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange, exchange_of
 from heldout.formats.ledger import EventKind
 from heldout.formats.record import Member, Record
 from heldout.reasons import REFUSALS, explain
-from heldout.verdict import ledger_proof, properties
+from heldout.verdict import ledger_proof, properties, stamped
 from heldout.verdict.chain import (
     LINKS,
     Evidence,
@@ -32,6 +32,7 @@ from heldout.verdict.summary import summarise
 _LINK_CHECKS = frozenset(link.check for link in LINKS)
 # A verdict lists these only for a run of an offered model.
 OFFER_CHECKS = {*(link.check for link in LINKS if link.member in Member.OF_OFFER), "offer-terms"}
+STAMP_CHECK = "time-stamp"  # and this only if there is a stamp, or the trust file requires one
 _OPENING = _LINK_CHECKS | {"ledger"}
 
 
@@ -50,6 +51,7 @@ def first_failed(checks: Iterable[Check]) -> Check | None:
 class Findings(Evidence):
     log: ledger_proof.Log | None = None  # an audit gives it; a bundle proves its own
     audited: Exchange = DATA_KEY  # whose events that audit shows
+    stamps: list[stamped.Stamp] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)  # the checks that have, so far
     missing_keys: list[str] = field(default_factory=list)  # those of them that lacked a key
 
@@ -67,11 +69,18 @@ def examine(e: Findings, demands: Demands) -> list[Check]:
     own = [
         _attempt(e, name, partial(check, e, e.record.body))
         for name, check in CHECKS.items()
-        if (name not in OFFER_CHECKS or _concerns_an_offer(e))
-        and (name != "properties" or _required(e))
+        if _applies(name, e)
     ]
     asked = [_attempt(e, name, partial(check, e)) for name, check in demands.checks().items()]
     return [first, *own, *asked]
+
+
+def _applies(check: str, e: Findings) -> bool:
+    if check == "properties":
+        return bool(_required(e))
+    if check == STAMP_CHECK:
+        return e.trust.require_time_stamp or not e.digests.keys().isdisjoint(Member.OF_STAMPS)
+    return check not in OFFER_CHECKS or _concerns_an_offer(e)
 
 
 def _record(e: Findings) -> str:
@@ -123,7 +132,7 @@ def _members(e: Findings, record: Record) -> str:
     for name in sorted(required | set(e.digests)):
         require(name in e.digests, f"{name} is missing")
         require(name in Member.ALL, f"{name} does not belong in a bundle")
-        if name not in Member.UNLISTED:
+        if name not in Member.UNLISTED + Member.OF_STAMPS:
             require(name in record.members, f"{name} is not in the record")
             require(e.digests[name] == record.members[name], f"{name} was changed")
     return f"the record names all {len(record.members)} other members by digest"
@@ -168,6 +177,14 @@ def _filed(e: Findings, log: ledger_proof.Log, record: Record, exchange: Exchang
 
 def _witnesses(e: Findings, _: Record) -> str:
     return ledger_proof.check_witnessed(need(e.log, "the checkpoint").witnesses, e.trust)
+
+
+def _time_stamp(e: Findings, record: Record) -> str:
+    e.stamps = stamped.stamps(e, need(e.log, "the ledger's proof"))
+    cure = "fetch it again once one has" if record.version > 1 else "a run of version 1 has none"
+    required = e.trust.require_time_stamp
+    require(e.stamps or not required, f"no authority in the trust file has stamped it; {cure}")
+    return str(e.stamps[0]) if e.stamps else "no authority in the trust file has stamped it"
 
 
 def _tag(e: Findings, _: Record) -> str:
@@ -303,6 +320,10 @@ def _metrics(e: Findings, _: Record) -> str | None:
         combinable = next(shards.plan_faults(plan), None) is None
         agree = combinable and metrics == shards.metrics_of([shares], declared)
         require(agree, "the metrics do not follow from the shard's counts")
+    if items := e.run.body.items:
+        require(set(items.metrics) <= declared.keys(), "its items give a metric that it lacks")
+        withheld = plan.offered and plan.offered.results == "metrics"
+        require(not withheld, "it signs a root over items, and the offer allows only metrics")
     return "the metrics are declared, and rounded from within their ranges"
 
 
@@ -324,6 +345,7 @@ CHECKS: dict[str, Callable[[Findings, Record], str | None]] = {
     "members": _members,
     "ledger": _ledger,
     "witnesses": _witnesses,
+    STAMP_CHECK: _time_stamp,
     **{link.check: partial(_link, link) for link in LINKS},
     "dataset-tag": _tag,
     "revocation": _revocation,

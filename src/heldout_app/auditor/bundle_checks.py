@@ -14,7 +14,7 @@ from heldout.errors import EvidenceError, InputError
 from heldout.formats.offer import Offer
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
-from heldout.verdict import result, shard_set
+from heldout.verdict import disclosure, result, shard_set
 from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import Findings, first_failed
 
@@ -51,6 +51,14 @@ def verify(path: Path, trust: Trust, demands: Demands = result.NO_DEMANDS) -> re
     return checked_alone(path, trust, demands).verdict
 
 
+def verify_disclosure(path: Path, trust: Trust, demands: Demands, shown: Path) -> result.Verdict:
+    """The verdict on a bundle together with a disclosure of some of its items."""
+    with bundle.opened(shown, "disclosure") as file:
+        data = file.read(disclosure.MOST_BYTES + 1)
+    verdict, checked = _examined(path, trust, demands)
+    return result.with_disclosure(verdict, checked, data) if checked else verdict
+
+
 def files_of(path: Path) -> list[Path]:
     """The bundles in a folder, without the hidden twins that macOS leaves. A file is itself."""
     if not path.is_dir():
@@ -61,11 +69,15 @@ def files_of(path: Path) -> list[Path]:
 def checked_alone(
     path: Path, trust: Trust, demands: Demands = result.NO_DEMANDS
 ) -> shard_set.Checked:
+    return shard_set.Checked.of(*_examined(path, trust, demands))
+
+
+def _examined(path: Path, trust: Trust, demands: Demands) -> tuple[result.Verdict, Findings | None]:
     try:
         read = read_bundle(path)
     except EvidenceError as error:
-        return shard_set.Checked(result.unreadable(str(error)))
-    return shard_set.Checked.of(*result.check_run(read.content, read.digests, trust, demands))
+        return result.unreadable(str(error)), None
+    return result.check_run(read.content, read.digests, trust, demands)
 
 
 def verified(path: Path, trust: Trust, what: str = "") -> tuple[result.Verdict, Findings]:

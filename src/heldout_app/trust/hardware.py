@@ -30,7 +30,7 @@ def certificates(path: Path) -> list[bytes]:
         return [x509.load_der_x509_certificate(data).public_bytes(Encoding.DER)]
     except (ValueError, x509.InvalidVersion):
         raise InputError(
-            f"{path} holds no X.509 certificate, in PEM or DER. Get it from the TPM's maker."
+            f"{path} holds no X.509 certificate, in PEM or DER. Get it from its issuer."
         ) from None
 
 
@@ -92,7 +92,7 @@ def revocations(trust: Trust, path: Path) -> list[NodeRevocation]:
 
 
 def describe(trust: Trust) -> list[str]:
-    """A line for each site of whose nodes the trust file says anything."""
+    """A line for each site of whose nodes the trust file speaks, and for its time authorities."""
     tables: dict[str, Sequence[TpmRoot | EndorsementKey | Boot | NodeRevocation]] = {
         "TPM roots": trust.tpm_roots,
         "pinned endorsement keys": trust.endorsement_keys,
@@ -100,7 +100,11 @@ def describe(trust: Trust) -> list[str]:
         "revoked nodes": trust.revoked_nodes,
     }
     sites = {what: [entry.site for entry in entries] for what, entries in tables.items()}
-    return [
+    lines = [
         f"Site {site}: " + "; ".join(f"{what}: {of.count(site)}" for what, of in sites.items())
         for site in sorted({site for of in sites.values() for site in of})
     ]
+    if names := ", ".join(dict.fromkeys(each.name for each in trust.time_authorities)):
+        required = "required" if trust.require_time_stamp else "not required"
+        lines.append(f"Time authorities: {names}. A stamp is {required}.")
+    return lines

@@ -18,6 +18,7 @@ from heldout.formats.trust import (
     EndorsementKey,
     NodeRevocation,
     Revocation,
+    TimeAuthority,
     TpmRoot,
     Trust,
     TrustedKey,
@@ -25,7 +26,16 @@ from heldout.formats.trust import (
 )
 from heldout_app.locking import locked
 
-Entry = TrustedKey | TrustedSite | Revocation | TpmRoot | EndorsementKey | Boot | NodeRevocation
+Entry = (
+    TimeAuthority
+    | TrustedKey
+    | TrustedSite
+    | Revocation
+    | TpmRoot
+    | EndorsementKey
+    | Boot
+    | NodeRevocation
+)
 _TABLES: dict[type, str] = {
     TrustedKey: "keys",
     TrustedSite: "sites",
@@ -33,6 +43,7 @@ _TABLES: dict[type, str] = {
     TpmRoot: "tpm_roots",
     EndorsementKey: "endorsement_keys",
     Boot: "boots",
+    TimeAuthority: "time_authorities",
     NodeRevocation: "revoked_nodes",
 }
 _BEFORE_TABLE = re.compile(r"(?m)^(?=[ \t]*\[\[)")
@@ -94,6 +105,12 @@ class Draft:
         by_hand = f"Put `witnesses = {count}` at its top by hand."
         with self._changing(by_hand, witnesses=count) as pieces:
             pieces[0]["witnesses"] = count
+
+    def require_time_stamp(self) -> None:
+        """Accept only bundles that a listed authority has stamped."""
+        by_hand = "Put `require_time_stamp = true` at its top by hand."
+        with self._changing(by_hand, require_time_stamp=True) as pieces:
+            pieces[0]["require_time_stamp"] = True
 
     @contextmanager
     def _changing(self, by_hand: str, **changes: object) -> Iterator[list[Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 from heldout import scores
 from heldout.formats.base import printable
 from heldout.verdict import cautions
+from heldout.verdict.disclosure import Disclosed
 from heldout.verdict.result import Verdict
 from heldout.verdict.verifier import Check, first_failed
 from heldout_cli.output import text
@@ -64,6 +65,9 @@ def whole(found: Verdict) -> str:
     lines = [summary(found)]
     if not found.verified:
         return lines[0]
+    lines += [f"  {stamp}" for stamp in found.stamps]
+    lines += [f"  items that can be disclosed: {found.items}"] if found.items else []
+    lines += _disclosed(found.disclosure) if found.disclosure else []
     for shard in found.shards:
         counts = [f"{printable(n)} {s['right']} of {s['of']}" for n, s in shard.shares.items()]
         said = ", ".join([f"run {shard.run}", f"attempt {shard.attempt}", *counts[:1]])
@@ -99,7 +103,27 @@ def whole(found: Verdict) -> str:
     return "\n".join(lines)
 
 
+def _disclosed(shown: Disclosed) -> list[str]:
+    picked = f", picked by the seed {shown.seed!r}" if shown.seed else ""
+    lines = [f"  disclosed: {len(shown.items)} of {shown.of} items{picked}"]
+    for item in shown.items:
+        texts = [
+            f"{name} {item[name] and item[name][:60]!r}" for name in ("input", "label", "answer")
+        ]
+        marks = [f"{printable(name)} {mark:g}" for name, mark in item["marks"].items()]
+        lines.append(f"    item {item['item']}: {', '.join(texts + marks)}")
+    if shown.doubtful:
+        listed = ", ".join(map(str, shown.doubtful))
+        said = (
+            f"CAUTION: check these items, whose marks disagree with a plain comparison: {listed}."
+        )
+        lines.append(text.wrapped(said, "  "))
+    return [*lines, text.wrapped(shown.catches, "  ")]
+
+
 def _why_not(found: Verdict) -> str:
+    if [check.id for check in found.checks if check.status == "failed"] == ["disclosure"]:
+        return "the disclosure is not of this run's items"
     if found.lacks_only_keys:
         return "the trust file lacks a key, so this bundle cannot be checked. See FAIL below"
     if all(c.id.startswith("required-") for c in found.checks if c.status == "failed"):

@@ -18,7 +18,9 @@ from heldout.errors import EvidenceError
 from heldout.formats.record import Member
 from heldout_cli.main import cli
 
-MEMBERS = [name for name in Member.ALL if name not in (Member.DENIAL, *Member.OF_OFFER)]
+MEMBERS = [
+    name for name in Member.ALL if name not in (Member.DENIAL, *Member.OF_OFFER, *Member.OF_STAMPS)
+]
 CONTRACT = {"verified", "outcome", "level", "site", "key_holder", "metrics", "checks"}
 
 

@@ -422,9 +422,11 @@ def test_one_defect_fails_its_check(centre, check, words, defect):
 
 def test_every_check_has_a_bad_bundle():
     # test_bundle.py has those of the first. Only version 2 can fail the others that are left out:
-    # see test_node_evidence.py and test_offer_evidence.py.
+    # see test_node_evidence.py, test_offer_evidence.py and test_time_stamps.py.
     assert list(BAD) == [
-        name for name in CHECK_NAMES[1:] if name not in {"gpus", "properties", *OFFER_CHECKS}
+        name
+        for name in CHECK_NAMES[1:]
+        if name not in {"gpus", "properties", "time-stamp", *OFFER_CHECKS}
     ]
 
 

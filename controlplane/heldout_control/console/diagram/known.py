@@ -141,7 +141,7 @@ def _check_open(held: Held, trust: Trust) -> _Checked:
 
 def _check_recorded(run: Run, held: Held, trust: Trust) -> _Checked:
     # Witnesses are counted last, so that a run which lacks only them still has its evidence drawn.
-    without_quorum = trust.model_copy(update={"witnesses": 0})
+    without_quorum = trust.for_one_record()
     verdict, e = result.check_run(held.content, held.digests, without_quorum)
     if e and verdict.run != run.number:
         verdict, e = result.unreadable(f"the record is that of run {verdict.run}"), None

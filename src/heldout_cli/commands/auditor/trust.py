@@ -1,14 +1,16 @@
 """The commands for a trust file. With --trust they need no home, so a home is imported late."""
 
+import base64
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 import click
 
+from heldout.config import config_files
 from heldout.errors import InputError
 from heldout.formats.base import SiteKind
-from heldout.formats.trust import KeyRole, Revocation, Trust
+from heldout.formats.trust import KeyRole, Revocation, TimeAuthority, Trust
 from heldout_app.auditor import bundle_checks
 from heldout_app.progress import warn
 from heldout_app.trust import hardware, trust_file, trusted_keys
@@ -106,6 +108,25 @@ def add(
     with trust_file.editing(_file(), create=bool(_given())) as draft:
         entry = trusted_keys.add(draft, role, name, public, kind, earlier)
     click.echo(f"Trusted as {role} {entry.name}: {public.id}")
+
+
+@trust_command.command("add-time-authority")
+@click.argument("name")
+@click.option("--root", type=PATH, required=True, help="The authority's root certificate.")
+@click.option("--url", help="In the operator's trust file: where to ask it for stamps.")
+@click.option(
+    "--require", is_flag=True, help="Accept only bundles that a listed authority stamped."
+)
+@_trust_option
+def add_time_authority(name: str, root: Path, url: str | None, require: bool) -> None:
+    """Trust the time stamps of an RFC 3161 authority, under the name NAME."""
+    with trust_file.editing(_file()) as draft:
+        for der in hardware.certificates(root):
+            fields = {"name": name, "certificate": base64.b64encode(der).decode(), "url": url}
+            draft.add(config_files.validate(TimeAuthority, fields, f"the authority in {root}"))
+        if require:
+            draft.require_time_stamp()
+    click.echo("\n".join(hardware.describe(draft.trust)))
 
 
 @trust_command.command("add-tpm")

@@ -65,11 +65,17 @@ _UNVERIFIED = "NOT VERIFIED: this is only what the bundle says. Check it with `h
     metavar="N",
     help="Require that the run had one of the first N releases of the dataset's key.",
 )
+@click.option("--disclosure", type=PATH, help="Also check this file from `heldout disclose`.")
 @click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object a line for each bundle."
 )
 def verify_command(
-    bundles: tuple[Path, ...], trust: Path, inputs: tuple[str, ...], as_json: bool, **asked: Any
+    bundles: tuple[Path, ...],
+    trust: Path,
+    inputs: tuple[str, ...],
+    disclosure: Path | None,
+    as_json: bool,
+    **asked: Any,
 ) -> int:
     """Check bundles offline. The exit status is that of the worst.
 
@@ -84,8 +90,13 @@ def verify_command(
     demands = Demands(model_inputs=_inputs(inputs), **asked)
     if missing := next((path for path in bundles if not (path.is_file() or path.is_dir())), None):
         raise InputError(f"cannot read the bundle {missing}: it is not a file. Check the path.")
+    if disclosure and (bundles[1:] or bundles[0].is_dir()):
+        raise InputError("a disclosure is of one run. Give --disclosure with that one bundle.")
     for path in bundles:
-        verdict = bundle_checks.verify(path, trusted, demands)
+        if disclosure:
+            verdict = bundle_checks.verify_disclosure(path, trusted, demands, disclosure)
+        else:
+            verdict = bundle_checks.verify(path, trusted, demands)
         worst = max(worst, verdict_text.status(verdict))
         if as_json:
             text.print_json(verdict.to_json() | {"bundle": str(path)})

@@ -1,13 +1,15 @@
-"""The evaluator's commands for sealing data and opening results."""
+"""The evaluator's commands for sealing data, and for opening and disclosing results."""
 
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
+from heldout.errors import InputError
 from heldout.formats.base import LEVELS, PROPERTIES, SiteKind
+from heldout.formats.items import MOST_DISCLOSED
 from heldout.formats.plan import Allowance, KeyHolder
-from heldout_app.evaluator import run_plan, sealing
+from heldout_app.evaluator import disclosing, run_plan, sealing
 from heldout_app.home.home import Home
 from heldout_app.trust import hardware
 from heldout_cli.commands import PATH, digest
@@ -89,3 +91,32 @@ def open_command(bundle: Path, output: Path) -> None:
     """Open a bundle's sealed results: the harness's /out, and the logs."""
     run_plan.open_results(Home(), bundle, output)
     click.echo(f"Opened into {output / 'out'} and {output / 'logs'}. They may hold your data.")
+
+
+@click.command("disclose")
+@click.argument("bundle", type=PATH)
+@click.option(
+    "--item",
+    "items",
+    multiple=True,
+    type=click.IntRange(1),
+    metavar="N",
+    help="Prove this item, counting from 1. May be repeated.",
+)
+@click.option(
+    "--sample",
+    type=click.IntRange(1, MOST_DISCLOSED),
+    metavar="N",
+    help="Prove the N items that --seed picks.",
+)
+@click.option("--seed", metavar="TEXT", help="The text that the auditor chose after the run.")
+@click.option("-o", "--output", required=True, type=PATH, help="The JSON file to write.")
+def disclose_command(
+    bundle: Path, items: tuple[int, ...], sample: int | None, seed: str | None, output: Path
+) -> None:
+    """Prove the results of single items of a run, and show nothing of the others."""
+    if bool(items) == bool(sample or seed) or bool(sample) != bool(seed):
+        raise InputError("give either --item N, or both --sample N and --seed TEXT.")
+    drawn = (sample, seed) if sample and seed else None
+    count = disclosing.disclose(Home(), bundle, output, set(items), drawn)
+    click.echo(f"Wrote {output}. Items in it: {count}. Its reader sees their inputs and labels.")

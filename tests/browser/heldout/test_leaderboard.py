@@ -1,0 +1,113 @@
+"""A leaderboard: its ranking, its page in Chromium, and the command that checks it."""
+
+import copy
+import html
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import contest
+from browser import Tab, chromium
+from heldout.report import ranking
+from heldout_app.auditor import bundle_checks, leaderboard
+from office import changed
+from rig import Desk
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    desk = Desk(tmp_path_factory.mktemp("leaderboard"))
+    bundles = [ran.bundle for ran in contest.hold(desk)]
+    assert desk.heldout("ledger", "-o", "export").returncode == 0
+    done = desk.heldout("leaderboard", "export", *bundles, "--trust", desk.trust, "-o", "site")
+    assert done.returncode == 0, done.stderr
+    return desk, bundles
+
+
+def test_the_page_opens_with_the_winner_and_keeps_every_attempt_in_view(published):
+    with chromium() as browser:
+        for width in (1440, 390):
+            with Tab(browser, (published[0].folder / "site/index.html").as_uri(), width) as tab:
+                rows = tab.page.locator(".ranking li").all_inner_texts()
+                said = " ".join(tab.page.locator("main").inner_text().split())
+                assert not tab.scrolls_sideways()
+                assert tab.complaints == tab.serious_findings() == []
+    assert said.startswith("Leaderboard quiz: accuracy winner has the best score. Higher")
+    assert [row.split()[:2] for row in rows] == [
+        ["winner", "0.975"],
+        ["middling", "0.6"],
+        ["weak", "0.525"],
+    ]
+    assert ["tied with" in row for row in rows] == [False, True, True]
+    assert all("SIMULATED" in row and "(95%: " in row for row in rows) and "run 3 of 5" in rows[0]
+    assert f"with {contest.MARKUP}: failed, because the model exited" in said
+    assert "refused, because the dataset has used all" in said
+
+
+def test_the_command_on_the_page_checks_it_and_finds_an_edit(published):
+    desk, _ = published
+    auditor = copy.copy(desk)
+    auditor.folder = shutil.copytree(desk.folder / "site", desk.folder / "copy")
+    page = (index := auditor.folder / "index.html").read_text()
+    command = shlex.split(html.unescape(re.search(r"<code>heldout (leaderboard.*?)<", page)[1]))
+    names = desk.folder / "other-names.toml"
+    names.write_text(
+        re.sub(r'(role = "evaluator"\nname = ").*', r'\1somebody"', desk.trust.read_text())
+    )
+    assert "somebody" in names.read_text()
+    assert "VERIFIED" in auditor.heldout(*command[:-1], names).stdout
+    index.write_text(page.replace("0.525", "0.625"))
+    assert auditor.heldout(*command[:-1], names).returncode == 4
+
+
+def test_a_missing_bundle_or_a_failed_audit_is_refused(published):
+    desk, bundles = published
+
+    def refusal(export, *given, output="unmade"):
+        done = desk.heldout("leaderboard", export, *given, "--trust", desk.trust, "-o", output)
+        assert done.returncode and not (desk.folder / "unmade").exists()
+        return " ".join(done.stderr.split())
+
+    assert "the bundle of run 3 (contest, on quiz) is missing" in refusal(
+        "export", bundles[0], bundles[2]
+    )
+    lines = (desk.folder / "export").read_text().splitlines(keepends=True)
+    (desk.folder / "cut").write_text("".join(lines[:-1]))
+    assert "fails its audit" in refusal("cut", *bundles)
+    assert "no run has the metric" in refusal("export", *bundles, "--metric", "f1")
+    assert "other files" in refusal("export", *bundles, output="home")
+    assert "would lack" in refusal("export", *bundles[:3], output="site")
+
+
+def test_only_runs_that_were_scored_alike_are_ranked_together(published):
+    desk, bundles = published
+    trust = bundle_checks.read_trust(desk.trust)
+    made = leaderboard.build(desk.folder / "export", bundles, trust, None, None)
+    checked = {run: bundle_checks.checked_alone(path, trust) for run, path in made.bundles.items()}
+    winner = checked[3]
+
+    def boards(better=None, **fields):
+        other = replace(winner, **fields)
+        found = ranking.standings(made.standings[0].dataset, checked | {3: other}, None, better)
+        return [[row.first.name for row in board.rows] for board in found.boards]
+
+    assert boards("lower") == [["weak", "middling", "winner"]]
+    plan = winner.plan
+    settings = {
+        name: text.replace('"label"', '"other"', 1) for name, text in plan.harness.env.items()
+    }
+    for differs in (
+        {"harness": changed(plan.harness, env=settings)},
+        {"ambient": plan.ambient | {"HELDOUT_SEED": "7"}},
+        {"limits": changed(plan.limits, call_seconds=1)},
+        {"ciphertext": "0" * 64},
+    ):
+        assert boards(plan=changed(plan, **differs)) == [["middling", "weak"], ["winner"]]
+    # The same model under a new name is ranked by its first score.
+    again = replace(checked[2].verdict.programs["model"], label="renamed")
+    assert boards(verdict=replace(winner.verdict, programs={"model": again})) == [
+        ["middling", "weak"]
+    ]
