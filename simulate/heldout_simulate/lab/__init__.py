@@ -15,6 +15,8 @@ Inside, /run/lab is shared by all nodes:
     site-ssh.toml            the same site, reached by `ssh centre`
     site-trust.toml          the site's entry, to append to a trust.toml
 
+With --machine, n1 is a virtual machine (`machine`), there is no n2, and bin/reboot boots n1 again.
+
 Run as root, `bin/parties` adds the unprivileged users provider, evaluator, operator and auditor,
 each with a private home folder in /run/lab/home, and a `heldout` that they can run wherever ours is
 installed. It starts an sshd on the lab's network (pids/sshd.pid), where `ssh centre` takes all but

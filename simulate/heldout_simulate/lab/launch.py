@@ -15,6 +15,7 @@ from heldout.errors import InputError
 from heldout_images import tools
 from heldout_simulate.lab import kernel, login, processes, site, software
 from heldout_simulate.lab.cgroups import Cgroups
+from heldout_simulate.lab.machine import Machine
 from heldout_simulate.lab.tpm import Maker
 
 # Waits for the end of its input. If we were killed, the lab's last writers may still be ending.
@@ -38,11 +39,12 @@ def run(
     accounting: bool = False,
     cgroups: bool = False,
     tpm_maker: Maker | None = None,
+    machine: Machine | None = None,
 ) -> int:
     """Run `command` on the login node of a new lab, and return its status as a shell would.
 
     Inside the lab, and only there, `site_file` describes the lab. The key certifies its nodes.
-    With `tpm_maker`, each node has a software TPM.
+    With `tpm_maker`, each node has a software TPM. With `machine` too, that is the only node.
     Call this from a program with one thread: it forks.
     """
     if os.geteuid() != 0:
@@ -56,7 +58,15 @@ def run(
     nested = Cgroups.named(f"heldout-lab-{secrets.token_hex(4)}") if cgroups else None
     with _signals_held(), _scratch(nested) as scratch, _terminal_kept():
         lab = login.Lab(
-            programs, scratch, site_file.resolve(), site_key, bare, accounting, nested, tpm_maker
+            programs,
+            scratch,
+            site_file.resolve(),
+            site_key,
+            bare,
+            accounting,
+            nested,
+            tpm_maker,
+            machine,
         )
         return _run(lab, command)
 

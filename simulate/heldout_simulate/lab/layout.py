@@ -9,6 +9,8 @@ LOGIN = "login"
 # This range is reserved for documentation, and the lab has no route out of it.
 LOGIN_ADDRESS = "192.0.2.1"
 NODES = {"n1": "192.0.2.11", "n2": "192.0.2.12"}
+MACHINE_NODE = "n1"  # with --machine, the only one
+MACHINE_MEMORY = 1 << 30
 
 PROBE_NAME = "probe.lab.test"
 PROBE_TCP_PORT = 7443
@@ -31,6 +33,7 @@ SLURM_STATE = SHARED / "slurm"
 APPTAINER = Path("/usr/bin/apptainer")
 APPTAINER_PREFIX = Path("/usr/local/lib/apptainer")
 CONFIG = Path("/etc/heldout")
+MACHINE = Path("/run/machine")
 MUNGE = Path("/run/munge")
 SLURM_CONFIG = Path("/etc/slurm")
 TPM = Path("/run/tpm")  # on a node, with --tpm

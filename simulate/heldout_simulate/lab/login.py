@@ -19,6 +19,7 @@ from heldout_simulate.lab import (
     etc,
     kernel,
     layout,
+    machine,
     network,
     nodes,
     processes,
@@ -27,6 +28,7 @@ from heldout_simulate.lab import (
     software,
 )
 from heldout_simulate.lab.cgroups import Cgroups
+from heldout_simulate.lab.machine import Machine
 from heldout_simulate.lab.tpm import Maker
 
 _LOG_LINES = 8
@@ -44,6 +46,7 @@ class Lab:
     accounting: bool = False  # with slurmdbd and MariaDB
     cgroups: Cgroups | None = None  # for Slurm's cgroup plugins
     tpm_maker: Maker | None = None  # with one, each node has a software TPM
+    machine: Machine | None = None  # with one, and a maker, it is the only node
 
 
 def main(lab: Lab, command: Sequence[str]) -> int:
@@ -80,7 +83,7 @@ def _boot(lab: Lab) -> None:
         folder.mkdir()
     if not lab.bare:
         shutil.chown(layout.SPOOL, layout.JOB_ACCOUNT, layout.JOB_ACCOUNT)
-        site.configure_login(lab.site_file, lab.site_key, lab.tpm_maker)
+        site.configure_login(lab.site_file, lab.site_key, lab.tpm_maker, bool(lab.machine))
     parties = shlex.join([sys.executable, "-m", "heldout_simulate.lab.parties"])
     etc.write(layout.BIN / "parties", f"#!/bin/sh\nexec {parties}\n", 0o755)
     network.start_bridge()
@@ -95,7 +98,12 @@ def _start_daemons(lab: Lab) -> None:
     slurm.start_munge()
     if lab.accounting:
         accounting.start(lab.programs.packages)
-    slurm.start_controller(lab.bare, accounting.SLURM_CONF if lab.accounting else "", lab.cgroups)
+    more_settings = accounting.SLURM_CONF if lab.accounting else ""
+    slurm.start_controller(lab.bare, more_settings, lab.cgroups, bool(lab.machine))
+    if lab.machine and lab.tpm_maker:
+        machine.start(lab.machine, lab.site_key, lab.tpm_maker)
+        slurm.wait_for_nodes(local=0)
+        return
     nodes.start(
         None if lab.bare else lab.site_key, lab.scratch / "disks", lab.cgroups, lab.tpm_maker
     )

@@ -24,7 +24,18 @@ def plug_in(node: str, pid: int) -> None:
     """Join the bridge to a new `eth0` in the network namespace of this process."""
     with netlink.connect() as kernel:
         kernel.link("add", ifname=node, kind="veth", peer={"ifname": "eth0", "net_ns_pid": pid})
-        bridge, port = socket.if_nametoindex(_BRIDGE), socket.if_nametoindex(node)
+    _join_bridge(node)
+
+
+def add_tap(node: str) -> None:
+    """Join the bridge to a new tap device, which a virtual machine takes as its cable."""
+    processes.system("ip", "tuntap", "add", "dev", node, "mode", "tap")
+    _join_bridge(node)
+
+
+def _join_bridge(interface: str) -> None:
+    with netlink.connect() as kernel:
+        bridge, port = socket.if_nametoindex(_BRIDGE), socket.if_nametoindex(interface)
         kernel.link("set", index=port, master=bridge, state="up")
 
 

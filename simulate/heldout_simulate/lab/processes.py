@@ -67,9 +67,9 @@ def system(*command: str | Path) -> str:
     return done.stdout
 
 
-def wait_until(ready: Callable[[], bool]) -> bool:
+def wait_until(ready: Callable[[], bool], seconds: float = _START_SECONDS) -> bool:
     """Wait for a step of the set-up. False if it takes too long."""
-    deadline = time.monotonic() + _START_SECONDS
+    deadline = time.monotonic() + seconds
     while not ready():
         if time.monotonic() > deadline:
             return False

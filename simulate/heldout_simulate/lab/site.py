@@ -12,6 +12,7 @@ from heldout.encoding import sha256
 from heldout.errors import HeldoutError, InputError
 from heldout.formats.attestation import NodeTpm
 from heldout.formats.base import PLAN_VERSIONS
+from heldout.formats.trust import Boot
 from heldout.statements import certify_node
 from heldout_node import node_policy
 from heldout_node.settings import NODE_TPM
@@ -30,7 +31,9 @@ def read_key(path: Path) -> PrivateKey:
         raise InputError(f"cannot read the lab's key {path}: {error}. Use a new home.") from error
 
 
-def configure_login(site_file: Path, site_key: PrivateKey, maker: Maker | None = None) -> None:
+def configure_login(
+    site_file: Path, site_key: PrivateKey, maker: Maker | None = None, machine: bool = False
+) -> None:
     """Cover `site_file`, so that the home points at the lab inside it and nowhere else."""
     etc.write(_POLICY, _policy())
     site: dict[str, object] = {
@@ -44,6 +47,8 @@ def configure_login(site_file: Path, site_key: PrivateKey, maker: Maker | None =
         "plan_versions": list(PLAN_VERSIONS),
         "max_jobs": 3 * len(layout.NODES),
     }
+    if machine:  # an emulated epilog takes its time
+        site |= {"node_memory": layout.MACHINE_MEMORY, "receipt_seconds": 120, "max_jobs": 3}
     ways = {"site": {"submit_as": layout.JOB_ACCOUNT}, "site-ssh": {"ssh": layout.SSH_HOST}}
     for name, way in ways.items():
         site["slurm"] = {"partition": "heldout", **way, "poll_seconds": 0.25}
@@ -54,23 +59,36 @@ def configure_login(site_file: Path, site_key: PrivateKey, maker: Maker | None =
     kernel.bind(layout.SHARED / "site.toml", site_file)
 
 
+def list_boot(boot: Boot) -> None:
+    """Add a good boot to what other homes append to their trust files."""
+    with open(layout.SHARED / "site-trust.toml", "a") as entries:
+        entries.write(f"\n[[boots]]\n{tomli_w.dumps(boot.model_dump())}")
+
+
 def configure_node(node: str, site_key: PrivateKey) -> None:
     """Give this node an /etc/heldout of its own, with a new certified key."""
     kernel.mount("tmpfs", layout.CONFIG, "mode=755")
+    write_identity(node, site_key, layout.CONFIG)
+
+
+def write_identity(node: str, site_key: PrivateKey, config: Path) -> None:
+    """Fill the folder that is, or will be, a node's /etc/heldout."""
     key = PrivateKey.generate()
     certificate = certify_node(site_key, site=layout.SITE, node=node, key=key.public)
-    etc.write(_POLICY, _policy())
-    etc.write(layout.CONFIG / "node.key", key.pem(), 0o600)
-    etc.write(layout.CONFIG / "node-cert.json", certificate)
+    etc.write(config / _POLICY.name, _policy())
+    etc.write(config / "node.key", key.pem(), 0o600)
+    etc.write(config / "node-cert.json", certificate)
 
 
-def enrol_tpm(tcti: str, site_key: PrivateKey) -> None:
-    """Add a TPM to the identity that `configure_node` gave this node."""
-    certificate = sha256((layout.CONFIG / "node-cert.json").read_bytes())
+def enrol_tpm(
+    tcti: str, site_key: PrivateKey, config: Path = layout.CONFIG, named: str | None = None
+) -> None:
+    """Add a TPM to a node's identity. `named` is its TCTI on the node, if that is another."""
+    certificate = sha256((config / "node-cert.json").read_bytes())
     found = tpm_identity.prepare(tcti).model_dump()
     said = NodeTpm(version=2, certificate=certificate, issuers=[], **found)
-    etc.write(layout.CONFIG / NODE_TPM, statements.sign(site_key, said))
-    etc.write(layout.CONFIG / node_policy.FILE, tomli_w.dumps({"version": 1, "tpm": tcti}))
+    etc.write(config / NODE_TPM, statements.sign(site_key, said))
+    etc.write(config / node_policy.FILE, tomli_w.dumps({"version": 1, "tpm": named or tcti}))
 
 
 def _policy() -> str:

@@ -10,6 +10,17 @@ from heldout_simulate.lab import etc, layout, processes
 from heldout_simulate.lab.cgroups import Cgroups
 from heldout_simulate.lab.processes import system
 
+MUNGE_KEY = layout.MUNGE / "private/key"
+
+# Slurm's own limits, raised for an emulated node.
+_PATIENT = "MessageTimeout=100\nBatchStartTimeout=600\nTCPTimeout=30\n"
+_MACHINE_CGROUPS = """\
+CgroupPlugin=cgroup/v2
+IgnoreSystemd=yes
+ConstrainCores=yes
+ConstrainDevices=yes
+ConstrainRAMSpace=yes
+"""
 _CONFIG = """\
 ClusterName={site}
 SlurmctldHost={login}
@@ -41,26 +52,34 @@ PartitionName=forced Nodes=ALL OverSubscribe=FORCE:2 State=UP
 """
 
 
-def start_controller(bare: bool, more_settings: str, cgroups: Cgroups | None) -> None:
+def start_controller(
+    bare: bool, more_settings: str, cgroups: Cgroups | None, machine: bool = False
+) -> None:
     """Write slurm.conf, which includes the shipped fragment, and start the controller."""
-    hardware = system("slurmd", "-C").splitlines()[0].split(maxsplit=1)[1]
+    if machine:
+        nodes, confining = [layout.MACHINE_NODE], _MACHINE_CGROUPS
+        hardware = f"CPUs=1 RealMemory={(layout.MACHINE_MEMORY >> 20) * 7 // 8}"
+        more_settings += _PATIENT
+    else:
+        nodes, confining = list(layout.NODES), cgroups.slurm_settings if cgroups else ""
+        hardware = system("slurmd", "-C").splitlines()[0].split(maxsplit=1)[1]
     config = _CONFIG.format(
         site=layout.SITE,
         login=layout.LOGIN,
         state=layout.SLURM_STATE,
         pids=layout.PIDS,
         log=layout.LOG,
-        nodes=",".join(layout.NODES),
+        nodes=",".join(nodes),
         hardware=hardware,
-        proctrack="cgroup" if cgroups else "linuxproc",
-        task="cgroup" if cgroups else "none",
-        counted="CR_CPU_Memory" if cgroups else "CR_CPU",  # 24.11 limits only what it counts
+        proctrack="cgroup" if confining else "linuxproc",
+        task="cgroup" if confining else "none",
+        counted="CR_CPU_Memory" if confining else "CR_CPU",  # 24.11 limits only what it counts
         more_settings=more_settings,
         include="" if bare else "Include heldout.conf",
     )
     etc.write(layout.SLURM_CONFIG / "slurm.conf", config)
-    if cgroups:
-        etc.write(layout.SLURM_CONFIG / "cgroup.conf", cgroups.slurm_settings)
+    if confining:
+        etc.write(layout.SLURM_CONFIG / "cgroup.conf", confining)
     if not bare:
         fragment = (shipped.SLURM_CONF / "slurm.conf").read_bytes()
         etc.write(layout.SLURM_CONFIG / "heldout.conf", fragment)
@@ -72,26 +91,29 @@ def start_controller(bare: bool, more_settings: str, cgroups: Cgroups | None) ->
 def start_munge() -> None:
     """Start munged with a new key."""
     # The host may have a key of its own, and a folder that munged would not accept.
-    private = layout.MUNGE / "private"
+    private = MUNGE_KEY.parent
     private.mkdir(parents=True)
     private.chmod(0o700)
-    etc.write(private / "key", os.urandom(128), 0o600)
+    etc.write(MUNGE_KEY, os.urandom(128), 0o600)
     system(
         "munged",
-        f"--key-file={private}/key",
+        f"--key-file={MUNGE_KEY}",
         f"--seed-file={private}/seed",
         f"--pid-file={layout.PIDS}/munged.pid",
         f"--log-file={layout.LOG}/munged.log",
     )
 
 
-def wait_for_nodes() -> None:
-    """Return once every node takes jobs. Raises InputError at once if a daemon has ended."""
+def wait_for_nodes(local: int = len(layout.NODES)) -> None:
+    """Return once every node takes jobs. Raises InputError at once if a daemon has ended.
+
+    `local` is how many of the nodes have their slurmd among our processes.
+    """
 
     def idle() -> bool:
         found = (process.info for process in psutil.process_iter(["name", "status"]))
         running = [info["name"] for info in found if info["status"] != psutil.STATUS_ZOMBIE]
-        for daemon, count in (("slurmctld", 1), ("slurmd", len(layout.NODES))):
+        for daemon, count in (("slurmctld", 1), ("slurmd", local)):
             if running.count(daemon) < count:
                 raise InputError(f"{daemon} ended as soon as it had started.")
         return system("sinfo", "--noheader", "--format=%T").split() == ["idle"]

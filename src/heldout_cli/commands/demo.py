@@ -2,16 +2,19 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import click
 
 from heldout.errors import InputError
+from heldout.formats.trust import Boot
 from heldout_app import demo, output_paths
 from heldout_app.auditor import bundle_checks
 from heldout_app.home import creation
 from heldout_app.home.home import Home, create, default_path
 from heldout_app.locking import locked
+from heldout_app.trust import hardware
 from heldout_cli.commands import PATH, json_option
 from heldout_cli.commands.evaluator.runs import wait_for_result
 from heldout_cli.commands.operator.service import credentials_of
@@ -92,13 +95,24 @@ def _in_console(home: Home, as_json: bool) -> int:
 @click.option("--accounting", is_flag=True, help="Also start slurmdbd and MariaDB.")
 @click.option("--cgroups", is_flag=True, help="Have Slurm confine each job with cgroups.")
 @click.option("--tpm", is_flag=True, help="Give each node a software TPM, and trust their root.")
+@click.option(
+    "--machine",
+    is_flag=True,
+    help="Have one node, an emulated machine with a TPM, and trust its first boot.",
+)
 def lab_command(
-    command: tuple[str, ...], bare: bool, accounting: bool, cgroups: bool, tpm: bool
+    command: tuple[str, ...], bare: bool, accounting: bool, cgroups: bool, tpm: bool, machine: bool
 ) -> int:
     """As root: run COMMAND on the login node of a throw-away Slurm cluster."""
     from heldout_simulate import lab
+    from heldout_simulate.lab.machine import Machine
     from heldout_simulate.lab.tpm import Maker
 
+    if machine and (bare or cgroups):
+        raise InputError(
+            "the machine always has heldout installed, and cgroups of its own. "
+            "Leave out --bare and --cgroups."
+        )
     if os.geteuid():
         raise InputError("the lab needs root, to start Slurm. Use sudo, or try `heldout demo`.")
     home = _home()
@@ -113,8 +127,16 @@ def lab_command(
     os.environ["HELDOUT_HOME"] = str(home.path)
     site_key = home.trust_own_site("lab", "lab")
     maker = None
-    if tpm:
+    if tpm or machine:
         with locked(home.path):
             maker = Maker(creation.own_key(home.path, "lab-tpm"))
         home.add_to_trust(maker.root)
-    return lab.run(command, home.path / "site.toml", site_key, bare, accounting, cgroups, maker)
+    node = Machine.fetch(partial(_trust_boot, home)) if machine else None
+    site_file = home.path / "site.toml"
+    return lab.run(command, site_file, site_key, bare, accounting, cgroups, maker, node)
+
+
+def _trust_boot(home: Home, event_log: Path) -> Boot:
+    boot = hardware.boot("lab", "machine", event_log)
+    home.add_to_trust(boot)
+    return boot
