@@ -41,6 +41,7 @@ include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk
 include docs/schemas/schemas.mk
 include tests/ansible/ansible.mk
 include tests/slurm/slurm.mk
+include tests/machine/machine.mk
 
 commands: .venv/runtime
 	$(BIN)/python docs/reference/write_commands.py docs/reference/commands.md

@@ -22,7 +22,7 @@ from heldout_simulate.lab import layout
 
 HELDOUT = fork_server.HELDOUT
 # The folders of tests/ whose tests may start a cluster.
-LAB_FOLDERS = ("lab", "slurm", "ansible")
+LAB_FOLDERS = ("lab", "slurm", "ansible", "machine")
 # The tests' data is no secret, and their host may be a laptop.
 ANY_HOST = ("--allow", "swap", "--allow", "core-dumps", "--allow", "visible-processes")
 
@@ -140,7 +140,7 @@ class Lab:
     def path(self, name):
         return Path(f"/proc/{self.init}/root{name}")
 
-    def attempt(self, script, node=None, user=None):
+    def attempt(self, script, node=None, user=None, seconds=60):
         command = [*self.enter, *(["/run/lab/bin/on", node] if node else [])]
         command += ["sudo", "-n", "-u", user] if user else []
         return subprocess.run(
@@ -150,11 +150,11 @@ class Lab:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=60,
+            timeout=seconds,
         )
 
-    def sh(self, script, node=None, user=None):
-        done = self.attempt(script, node, user)
+    def sh(self, script, node=None, user=None, seconds=60):
+        done = self.attempt(script, node, user, seconds)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 

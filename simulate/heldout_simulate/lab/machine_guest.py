@@ -40,7 +40,6 @@ cd /
 mkdir -p proc sys etc root tmp var/tmp var/log lab/upper lab/work dev/shm dev/pts run/sshd
 chmod 1777 tmp var/tmp
 ln -s /run var/run
-ln -s /proc/self/fd dev/fd
 mount -t overlay -o lowerdir=/lab/etc,upperdir=/lab/upper,workdir=/lab/work etc etc
 mount -t proc -o nosuid,nodev,noexec,{proc_options} proc proc
 mount -t sysfs sys sys
@@ -56,13 +55,18 @@ ip address add {address}/24 dev eth0
 ip link set eth0 up
 
 # What udev and systemd would have done.
+ln -s /proc/self/fd dev/fd
+ln -s fd/0 dev/stdin
+ln -s fd/1 dev/stdout
+ln -s fd/2 dev/stderr
 chmod 666 dev/fuse
 chgrp {runner} dev/tpmrm0
 chmod 660 dev/tpmrm0
 {folders}
 mkdir sys/fs/cgroup/system.slice sys/fs/cgroup/init.scope
 for folder in sys/fs/cgroup sys/fs/cgroup/system.slice; do
-    echo +cpuset +cpu +memory >$folder/cgroup.subtree_control
+    # Slurm 22.05 overlooks the last controller that a cgroup lists, so that is not memory.
+    echo +cpuset +cpu +memory +pids >$folder/cgroup.subtree_control
 done
 echo 1 >sys/fs/cgroup/init.scope/cgroup.procs
 

@@ -137,6 +137,6 @@ def lab_command(
 
 
 def _trust_boot(home: Home, event_log: Path) -> Boot:
-    boot = hardware.boot("lab", "machine", event_log)
+    boot = hardware.boot("lab", "first-boot", event_log)
     home.add_to_trust(boot)
     return boot
