@@ -35,6 +35,7 @@ class NodePolicy(Format):
     node_network: bool | None = None  # may a harness use the node's own network?
     allow_lists: bool | None = None  # may it reach listed hosts through the runner's proxy?
     gpu_reset: Command = []  # what root runs after a run that had GPUs
+    overwrite_free_memory: bool = False  # does the epilog do so after each run?
     tpm: Tcti | None = None  # with it, enrolment uses this TPM
 
 

@@ -15,7 +15,7 @@ from heldout.crypto import dsse
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import canonical, sha256
 from heldout_node import tpm_tools
-from heldout_node.root import attest, deliver, gpu_reset, report, wipe
+from heldout_node.root import attest, deliver, free_memory, gpu_reset, report, wipe
 from heldout_node.settings import JobFolder
 
 SPOOL_SECONDS = 60  # some sites end an epilog after 300 s, and the wipe needs time too
@@ -23,6 +23,7 @@ LAST_CHANCE_SECONDS = 300  # where the node's state ends with the job, so nothin
 UNSENT_RUN = "run.json"  # in node memory, until the job has put it in the spool
 USED_GPUS = "used-gpus"  # in node memory, with the plan's version, if the run took any
 QUOTE_WANTED = "quote-wanted"  # in node memory, if the run's version lets a receipt have one
+LATER_VERSION = "later-version"  # in node memory, if the run's plan is not of version 1
 _STATEMENT_BYTES = 1 << 20
 
 
@@ -57,12 +58,15 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
     if planned := _read(job.memory / USED_GPUS, 9):
         (job.path / USED_GPUS).touch()  # for a later attempt, when node memory has gone
     quote_wanted = _read(job.memory / QUOTE_WANTED, 1)
+    later_version = _read(job.memory / LATER_VERSION, 1)
     found["files_overwritten"] = wipe.overwrite(job.memory)
     # Files that could not be overwritten stay within reach of the next attempt.
     found["unmounted"] = found["files_overwritten"] and wipe.unmount(
         job.memory, f"heldout-{job.id}"
     )
     reset = gpu_reset.run(config) if (job.path / USED_GPUS).exists() else None
+    # It comes last, when nothing of the run is left to be freed.
+    percent = free_memory.overwrite(config, lambda: _alone(job)) if all(found.values()) else None
     delivery = None
     if job.prolog.exists():
         prolog = sha256(job.prolog.read_bytes())
@@ -70,9 +74,11 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
         facts["other_jobs"] = job.other_jobs()
         if reset is not None and planned == b"2":
             facts["gpus_reset"] = reset
+        if percent is not None and later_version:
+            facts["free_memory_overwritten"] = percent
         if quote_wanted:
             facts |= _quoted(job, config, sha256(canonical(facts)))
-        version = 2 if facts.keys() & {"gpus_reset", "quote"} else 1
+        version = 2 if facts.keys() & {"gpus_reset", "free_memory_overwritten", "quote"} else 1
         node_key = PrivateKey.from_pem((config / "node.key").read_bytes())
         receipt = dsse.sign(node_key, dsse.statement("receipt", {"prolog": prolog}, facts, version))
         job.prolog.unlink()  # one receipt a job: a later attempt cannot take back a failure
@@ -86,6 +92,11 @@ def _wipe(job: JobFolder, config: Path, spool_seconds: float) -> bool:
         with suppress(OSError):
             kept.unlink()
     return clean
+
+
+def _alone(job: JobFolder) -> bool:
+    """Every job's prolog leaves a marker before the job starts. Our prolog noted any without."""
+    return not job.other_jobs() and set(os.listdir(job.path.parents[1] / "jobs")) <= {job.id}
 
 
 def _quoted(job: JobFolder, config: Path, digest: str) -> dict[str, object]:

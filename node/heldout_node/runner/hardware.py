@@ -11,7 +11,7 @@ from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.attestation import Attestation
 from heldout.tpm import event_log, wrapping
 from heldout_node import tpm_tools
-from heldout_node.root.epilog import QUOTE_WANTED
+from heldout_node.root.epilog import LATER_VERSION, QUOTE_WANTED
 from heldout_node.settings import JobFolder
 
 _CREDENTIAL_FILE = bytes.fromhex("badcc0de 00000001")  # how tpm2-tools start one
@@ -29,6 +29,7 @@ class Hardware:
     @classmethod
     def of(cls, job: JobFolder, config: Path) -> "Hardware":
         """Raises ReasonError if the node was enrolled with a TPM that gave no quote."""
+        (job.memory / LATER_VERSION).write_bytes(b"1")
         envelope = job.attestation.read_bytes()
         said = statements.unverified(Attestation, envelope)  # root's own file
         if said.tpm_fault:

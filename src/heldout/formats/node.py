@@ -1,5 +1,7 @@
 """What the centre, the node and the job sign, and the broker's two answers."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from heldout.crypto.keys import PublicKey
@@ -155,7 +157,7 @@ class RunStatement(Statement):
 
 class Receipt(Statement):
     KIND = "receipt"
-    VERSIONS = PLAN_VERSIONS  # version 1 serves any plan, unless it has a reset or a quote
+    VERSIONS = PLAN_VERSIONS  # version 1 serves any plan, unless it has an optional field
     SUBJECT = "prolog"
 
     prolog: Digest
@@ -165,6 +167,8 @@ class Receipt(Statement):
     files_overwritten: bool
     unmounted: bool
     gpus_reset: bool | None = None  # whether the site's command succeeded, if it has one
+    # The percentage of the node's free memory, if the site has the epilog overwrite that.
+    free_memory_overwritten: Annotated[int, Field(ge=0, le=100)] | None = None
     quote: Quote | None = None  # for the digest of all the other fields
 
     @property

@@ -344,7 +344,9 @@ def _receipt(e: Evidence, data: bytes) -> str:
     e.receipt = receipt
     wipe = "wiped" if receipt.body.wiped else "could NOT wipe"
     reset = {None: "", True: ", and reset the GPUs", False: ", and could NOT reset the GPUs"}
-    return f"the node signed that it {wipe} node memory{reset[receipt.body.gpus_reset]}"
+    percent = receipt.body.free_memory_overwritten
+    free = "" if percent is None else f", and overwrote {percent}% of its free memory"
+    return f"the node signed that it {wipe} node memory{free}{reset[receipt.body.gpus_reset]}"
 
 
 @dataclass(frozen=True)

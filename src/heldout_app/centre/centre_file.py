@@ -72,6 +72,7 @@ class Node(Format):
     first_subordinate_id: Annotated[int, Field(ge=100_000, le=2**32 - 2**17)] = 1_900_000_000
     hide_processes: bool = True
     diskless: bool = False
+    overwrite_free_memory: bool = False
     gpu_reset: Command = []
     gpu_groups: list[GpuGroup] = []  # that the runner's account joins, for devices of mode 0660
     tpm: bool = False

@@ -30,6 +30,7 @@ def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, s
     home |= {"plan_versions": plan_versions} if plan_versions else {}
     switches = centre.model_dump(include={"node_network", "allow_lists"}, exclude_none=True)
     chosen = switches | ({"gpu_reset": node.gpu_reset} if node.gpu_reset else {})
+    chosen |= {"overwrite_free_memory": True} if node.overwrite_free_memory else {}
     chosen |= {"tpm": node.tcti} if node.tpm else {}
     own = {"prolog": slurm.prologs, "epilog": slurm.epilogs}
     options = {"diskless": node.diskless, "site_scripts": [*slurm.prologs, *slurm.epilogs]}

@@ -44,6 +44,7 @@ runner_id = 64900
 CHOICES = (
     ("version = 1", "version = 1\nnode_network = false\nallow_lists = true"),
     ("[node]", '[node]\ngpu_reset = ["/usr/bin/reset-gpus", "-r"]'),
+    ("[node]", "[node]\noverwrite_free_memory = true"),
 )
 GROUPS = ("[node]", '[node]\ngpu_groups = ["video", "render"]')
 OWN = ("prologs = []", 'prologs = ["/etc/slurm/pro"]'), ("epilogs = []", 'epilogs = ["/e.d/*"]')
@@ -193,7 +194,10 @@ def test_the_centres_choices_reach_the_node_and_the_operator(tmp_path, image):
     out, config = render(tmp_path, *CHOICES), image / "etc/heldout"
     site("install", out, "--root", image)
     assert node_policy.read(config) == node_policy.NodePolicy(
-        node_network=False, allow_lists=True, gpu_reset=["/usr/bin/reset-gpus", "-r"]
+        node_network=False,
+        allow_lists=True,
+        overwrite_free_memory=True,
+        gpu_reset=["/usr/bin/reset-gpus", "-r"],
     )
     assert "node_network" not in (config / "policy.toml").read_text()
     home = Site.parse(tomllib.loads((out / "home-site.toml").read_text()))

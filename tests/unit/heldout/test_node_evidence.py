@@ -123,6 +123,14 @@ def test_a_run_succeeds_only_if_the_gpus_reset_did(reset, reason):
     assert ("could NOT" in receipt) != reset
 
 
+@pytest.mark.parametrize("percent", [0, 88])
+def test_overwritten_free_memory_is_shown_and_gives_no_property(percent):
+    found = verdict(receipt={"free_memory_overwritten": percent})
+    [receipt] = [check.detail for check in found.checks if check.id == "wipe-receipt"]
+    assert (found.verified, found.reason, list(found.properties)) == (True, None, [])
+    assert f"overwrote {percent}% of its free memory" in receipt
+
+
 def test_a_run_of_version_1_has_no_receipt_that_its_readers_would_refuse():
     assert verdict(2, versions={"receipt": 1}).verified
     assert "of version 2, and its plan is of version 1" in fault(1, versions={"receipt": 2})

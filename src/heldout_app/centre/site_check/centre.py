@@ -39,10 +39,10 @@ def policy_of(facts: Facts) -> Policy | None:
         return None
 
 
-def resets_gpus(facts: Facts) -> bool:
-    """Whether the node's epilog runs a command that resets the GPUs."""
+def chose(facts: Facts, key: str) -> bool:
+    """Whether the node's node-policy.toml turns this on."""
     try:
-        return bool(bounded_toml.loads(facts.get("node-policy") or "").get("gpu_reset"))
+        return bool(bounded_toml.loads(facts.get("node-policy") or "").get(key))
     except ValueError:
         return False
 

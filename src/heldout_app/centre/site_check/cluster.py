@@ -12,7 +12,7 @@ from heldout_app.centre.site_check import centre
 from heldout_app.centre.site_check.findings import CENTRE, CLUSTER, Condition, Facts, Finding
 from heldout_node.account import MEMORY
 from heldout_node.install import PREFIX
-from heldout_node.root import gpu_reset
+from heldout_node.root import free_memory, gpu_reset
 
 _NETWORKED = re.compile(r"nfs|lustre|gpfs|beegfs|fhgfs|ceph|panfs|wekafs")
 _OLDEST_SLURM = (22, 5)
@@ -101,8 +101,10 @@ def _time_limit(cluster: Cluster, node: Facts) -> Finding:
     memory = int(kilobytes) * 1024 if kilobytes.isdecimal() else 0
     memory = memory * (policy.memory_percent if policy else 100) // 100
     needed = _HOOK_SECONDS + math.ceil(memory / _WIPE_BYTES_A_SECOND)
-    if centre.resets_gpus(node):
+    if centre.chose(node, "gpu_reset"):
         needed += gpu_reset.SECONDS
+    if centre.chose(node, "overwrite_free_memory"):
+        needed += free_memory.SECONDS
     condition = Condition(
         "epilog-time",
         setting,
