@@ -2,7 +2,8 @@
 
 import pytest
 
-from heldout_node.root import free_memory
+from heldout_node.root import epilog, free_memory
+from heldout_node.settings import JobFolder
 
 UNIFIED = {
     "proc/self/status": "Mems_allowed_list:\t0-1\n",
@@ -37,3 +38,14 @@ def test_it_is_off_unless_the_centre_turns_it_on(tmp_path, text):
     if text is not None:
         (tmp_path / "node-policy.toml").write_text(text)
     assert free_memory.overwrite(tmp_path, alone=lambda: False) is None
+
+
+@pytest.mark.parametrize("sign", ["jobs/8", "runs/7/overlap.8"])
+def test_either_sign_of_another_job_stops_it(tmp_path, sign):
+    job = JobFolder(tmp_path, "7")
+    job.path.mkdir(parents=True)
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/7").touch()
+    assert epilog._alone(job)
+    (tmp_path / sign).touch()
+    assert not epilog._alone(job)
