@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 from typing import Any
 
@@ -41,10 +41,10 @@ class Reader:
         self._meanings = {self._value(w).key: self._value(m) for w, m in settings.answers.items()}
         self._tagged_labels = any(extract.without_reasoning(w) != w for w in self._words)
 
-    def answer(self, body: bytes, choices: int = 0) -> Value:
+    def answer(self, body: bytes, choices: Sequence[str] = ()) -> Value:
         """Return the answer in a reply's body, mapped by `answers`, or raise `Unanswered`.
 
-        `choices` is how many the item has, if the plan names them.
+        `choices` are the texts of the item's choices, if the plan names them.
         """
         if not (whole := text_at(body, self._settings.answer).strip()):
             raise Unanswered("the answer is empty")
@@ -68,7 +68,7 @@ class Reader:
         """Return the end of a reply's text, where a chat model mostly puts its answer."""
         return text_at(body, self._settings.answer).strip()[-SHOWN:]
 
-    def _within(self, text: str, choices: int) -> str:
+    def _within(self, text: str, choices: Sequence[str]) -> str:
         rule = self._settings.extract
         if rule is None:
             if found := text if self._tagged_labels else extract.without_reasoning(text).strip():
@@ -76,9 +76,10 @@ class Reader:
             raise NoAnswerInText("the reply is all reasoning, perhaps cut short by max_tokens")
         known = self._words
         if rule == "choice":
-            count = choices or ascii_uppercase.index(max(["D", *self._letters])) + 1
+            count = len(choices) or ascii_uppercase.index(max(["D", *self._letters])) + 1
             known = list(ascii_uppercase[:count])
-        found = (extract.extract(text, rule, known, self._settings.decimal or ".") or "").strip()
+        mark = self._settings.decimal or "."
+        found = (extract.extract(text, rule, known, mark, choices) or "").strip()
         if not found:
             raise NoAnswerInText("`extract` finds no single answer in the reply")
         return self._letters.get(found, found) if rule == "choice" else found

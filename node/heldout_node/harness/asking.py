@@ -129,12 +129,12 @@ def ask(
 
     def one(client: Client, at: int) -> bool:
         item, reply = questions.items[at], b""
-        count = len(choices.of(item.inputs, settings)) if settings.choices else 0
+        offered = choices.of(item.inputs, settings) if settings.choices else []
         try:
             status, reply = client.call(questions.body(item))
             require_success(status)
             with alone:
-                outcome = Outcome(reader.answer(reply, count), replied=True)
+                outcome = Outcome(reader.answer(reply, offered), replied=True)
                 if settings.extract:
                     outcome = Outcome(outcome.answer, None, reader.end_of(reply), True)
         except NoAnswerInText as problem:

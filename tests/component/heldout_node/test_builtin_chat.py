@@ -107,6 +107,13 @@ def test_a_prompt_lists_choices_after_its_groups_examples(tmp_path):
     assert warnings(tmp_path) == []
 
 
+def test_an_options_text_is_looked_up_among_its_own_items_choices():
+    rows = [("a", ["Drum", "Harp"], 0), ("b", ["Oboe", "Drum"], 0), ("c", ["Oboe", "Harp"], 1)]
+    files = table(*rows, columns=("text", "options", "label"))
+    _, items, _ = run(files, lambda _: saying("Drum"), **CHOICES)
+    assert [item["answer"] for item in items] == ["A", "B", None]
+
+
 def test_an_example_shows_the_models_word_for_its_label():
     keys = {"prompt": "Say {input}\n", "request": "{prompt}", "answers": {"Good": 1, "Bad": 0}}
     *_, sent = run(table(("a", 0), ("b", 1)), shots=1, **keys)

@@ -26,6 +26,7 @@ CHOICES = {
         "The answer is A.</think>\n\nB",
         "B<think>Or is the answer C",
         "[THINK]A[/THINK]B",
+        "(A) is wrong, so (B)",
     ],
     "A": ["A", "The answer is A because it is even.", "A is correct.", "I choose A."],
     None: [
@@ -36,6 +37,9 @@ CHOICES = {
         "A or B",
         "The answer is A or B.",
         "The answer is A/B.",
+        "The answer is B or maybe C",
+        "The answer is B (or C)",
+        "The incorrect answer is B",
         "Answer: A, B, C, D",
         "A or B is correct.",
         "A. Rome\nB. Paris\nC. Oslo\nD. Bern",
@@ -53,6 +57,39 @@ def test_a_choice(letter, text):
 
 
 @pytest.mark.parametrize(
+    ("text", "options", "letter"),
+    [
+        ("Drum", ["Harp", "Drum"], "B"),
+        ("**Answer:** a  drum.", ["A drum", "A harp"], "A"),
+        ("The answer is **Vitamin C**.", ["Vitamin C", "Iron", "Zinc"], "A"),
+        ("A and B", ["x", "y", "A and B"], "C"),
+        (" 12\n\nQuestion: And 2 x 2?\nAnswer: B", ["12", "4"], "A"),
+        ("CO", ["Co", "CO"], "B"),
+        ("The answer is B.", ["B", "A"], "B"),
+        ("co", ["Co", "CO"], None),
+        ("Drum", ["Drum", "Drum"], None),
+        ("Harp or Drum", ["Harp", "Drum"], None),
+        ("Not Drum", ["Harp", "Drum"], None),
+        ("5", [".5", "-5"], None),
+        ("**", ["*", "x"], None),
+    ],
+)
+def test_a_reply_that_is_an_options_text(text, options, letter):
+    assert extract(text, "choice", "ABCD"[: len(options)], options=options) == letter
+
+
+PARTS = ["2^10", "2^{10}", "2^{n+1}", "2^n", "2**10", "2²", "7 gives x^2", "3 x 10^8 m/s", "10^-3"]
+PARTS += ["√2", r"\sqrt{2}", r"2\pi", r"\pi/2", r"\frac{\sqrt{3}}{2}", r"\frac{1}{x}", "2.5/5"]
+PARTS += ["1 1/2", r"1\frac{1}{2}", "3½", "1.5 million", "5k", "$2.5M", "12 000", "10:30", "1.2.3"]
+PARTS += ["2 + 3", "18 dollars (9*2)", r"4 \times $5"]
+
+
+@pytest.mark.parametrize("text", PARTS)
+def test_a_part_of_an_expression_is_no_number(text):
+    assert extract(f"After 6 steps, it is {text}.", "number") is None
+
+
+@pytest.mark.parametrize(
     ("text", "number"),
     [
         ("25 * 85 = 2,125.", "2,125"),
@@ -64,6 +101,13 @@ def test_a_choice(letter, text):
         ("1,2,3", "3"),
         ("12,3456", "3456"),
         ("about .5", ".5"),
+        ("2^10 = 1024", "1024"),
+        ("Step 2: **18** km", "18"),
+        ("Part 1 **18**", "18"),
+        ("In 2020 150 came", "150"),
+        (r"90^\circ", "90"),
+        (r"9.8 \text{m/s}^2", "9.8"),
+        ("It is \N{EN DASH}5", "-5"),
         ("so...5", "5"),
         ("25 cm^2 of H2O", "25"),
         (r"\frac{3}{4}", "3/4"),
@@ -84,6 +128,9 @@ def test_the_last_number(text, number):
         ("**PARIS**, of course: Paris", "Paris"),
         ("It is New\nYork", "New York"),
         ("A Parisian", None),
+        ("It isn't Paris", None),
+        ("non-Paris", None),
+        ("Not New York, but Paris", "Paris"),
         ("Paris or York", None),
         ("It is 4.", "4"),
         ("14, -4 or 4.5", None),
