@@ -90,6 +90,11 @@ def zipping(file: IO[bytes], members: Mapping[str, bytes | Path]) -> Iterator[No
 def opened(path: Path, what: str = "bundle") -> IO[bytes]:
     try:
         return path.open("rb")
+    except IsADirectoryError:
+        raise InputError(
+            f"cannot read the {what} {path}: it is a folder. Name one file"
+            + (", such as a shard-N.zip in a folder of shards." if what == "bundle" else ".")
+        ) from None
     except OSError as error:
         raise InputError(
             f"cannot read the {what} {path}: {error.strerror}. Check the path."

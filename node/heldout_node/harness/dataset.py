@@ -4,10 +4,11 @@ import fnmatch
 import io
 import posixpath
 import shutil
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from . import dataset_checks, folders, label_checks, rows, table
+from . import dataset_checks, folders, label_checks, rows, table, values
 from .folders import Readable, Seen
 from .item import Item, Source
 from .settings import DatasetError, Settings
@@ -42,6 +43,7 @@ class Dataset:
             elif settings.files:
                 self._seen[name] = folders.look_at(file, settings)
         self.tables = _chosen(found, settings) if settings.label else {}
+        folders.check_tables(set(self.tables), settings)
         self.had_choice = len(found) > len(self.tables)
 
     @property
@@ -87,6 +89,13 @@ class Dataset:
                 )
             if self.tally.groups[name] <= settings.shots:
                 raise DatasetError(f"the examples take the whole group {name!r}. Lower `shots`.")
+        declared = {_plain_group(name): name for name in settings.groups}
+        for other in sorted(self.tally.groups.keys() - set(settings.groups)):
+            if name := declared.get(_plain_group(other)):
+                raise DatasetError(
+                    f"some rows spell the group {name!r} another way, and would be left out of "
+                    "its score. Spell them alike, or list both spellings in `groups`."
+                )
         if not self.scored():
             raise DatasetError("the examples take every item. Lower `shots`.")
 
@@ -111,6 +120,12 @@ def _within(place: str) -> Iterator[None]:
         yield
     except DatasetError as mistake:
         raise DatasetError(f"{place}: {mistake}") from None
+
+
+def _plain_group(name: str) -> values.Key:
+    """`Law.` is `law`, and `1.0` is `1`, but `-1` is not `1`."""
+    key = values.value(unicodedata.normalize("NFKC", name).removesuffix(".")).key
+    return values.fold(key) if isinstance(key, str) else key
 
 
 def _whole(file: Readable) -> bytes:

@@ -21,7 +21,8 @@ _LEAD = re.compile(r"[*_]{0,3}(?:the )?(?:correct )?answer(?: is:?|:)[*_]{0,3}\s
 _ALONE = r"(?<![\w'\u2019°/-])(?<!\w\.)([A-Z])(?![\w+#]|['\u2019.-]\w)"
 _BARE = re.compile(r"[(\[{']{0,3}([A-Za-z])[)\]}'.:!]{0,3}")
 _STATED = re.compile(
-    r"(?:(?i:(?<!incorrect )(?<!wrong )\banswer|\b(?:correct|right|best) (?:option|choice|letter|one))"
+    r"(?:(?i:(?<!incorrect )(?<!wrong )\banswer"
+    r"|\b(?:correct|right|best) (?:option|choice|letter|one))"
     r"(?:(?: to [^\n.:]{1,80}?)? (?i:is|would be|must be|should be)| ?[:=-])|\\boxed)"
     r"[\s:]{0,9}(?i:(?:option|choice|letter) )?[(\[{']{0,3}"
     rf"(?:{_ALONE}|([a-z])(?=[)\]}}]|\.?(?:\n|$)))"
@@ -90,7 +91,7 @@ def without_reasoning(text: str) -> str:
 
 
 def _quoted_options(text: str, letters: str, options: Sequence[str]) -> list[str]:
-    """The letters of the options whose text is the whole answer. "Vitamin C" is not the letter C."""
+    """The letters of the options that are the whole answer. "Vitamin C" is not the letter C."""
     text = _NEXT_QUESTION.split(text, maxsplit=1)[0]
     said = text[lead.end() :] if (lead := _LEAD.match(text)) else text
     if (bare := _BARE.fullmatch(_trimmed(said))) and bare[1].upper() in letters:

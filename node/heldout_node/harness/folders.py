@@ -106,6 +106,21 @@ def item_names(seen: dict[str, Seen], settings: Settings) -> list[str]:
     return names
 
 
+def check_tables(names: set[str], settings: Settings) -> None:
+    """Refuse a backup or a copy among the tables that a pattern matched."""
+    leftovers = {name for name in names if _LEFTOVER.fullmatch(posixpath.basename(name))}
+    if odd := _copies(names) | (leftovers if leftovers != names else set()):
+        settings.doubt(
+            "notes",
+            f"`file` matches {min(odd)!r}, which is named as a backup or a copy, so its rows may "
+            "count twice. Narrow the pattern, or move the file out and seal again.",
+        )
+
+
+def _copies(names: set[str]) -> set[str]:
+    return {name for name in names if _COPY.search(name) and _COPY.sub("", name) in names}
+
+
 def _is_note_at_top(name: str) -> bool:
     return "/" not in name and bool(_NOTES.fullmatch(name) or _LEFTOVER.fullmatch(name))
 
@@ -131,9 +146,7 @@ def _check_odd_files(names: list[str], seen: dict[str, Seen], settings: Settings
         "a backup, a checksum, a shortcut or a part of a download": few(like(_LEFTOVER)),
         "a file of another kind than the images or recordings": few(known - like(_MEDIA)),
         "an empty file": few({name for name in names if seen[name].empty}),
-        "a file named as a copy of another": {
-            name for name in names if _COPY.search(name) and _COPY.sub("", name) in known
-        },
+        "a file named as a copy of another": _copies(known),
     }
     for what, found in odd.items():
         if found:

@@ -8,6 +8,8 @@ from .item import Item
 from .settings import DatasetError, Settings
 from .tally import Tally
 
+_WORKED = re.compile(r"\n#### ?-?[0-9][0-9.,]*\Z")
+
 
 def check(tally: Tally, settings: Settings) -> None:
     """Raise `DatasetError` for placeholders, and for labels that could be misread."""
@@ -67,6 +69,11 @@ def _check_marks(written: list[Item], settings: Settings) -> None:
 
 def _check_reachable(firsts: list[Item], settings: Settings) -> None:
     """An item whose label `extract` could never give would be wrong for every model."""
+    if all(_WORKED.search(item.label.text) for item in firsts):
+        raise DatasetError(
+            'its labels are worked solutions that end like "#### 18", which no answer would '
+            'equal. Set extract = "number", or have a judge grade the answers.'
+        )
     if settings.extract not in ("choice", "number"):
         return
     meant = {

@@ -311,23 +311,38 @@ def test_a_plan_of_version_1_reads_parquet_too_and_can_be_replayed(simulated):
     assert done.returncode == 0, done.stderr
 
 
-def test_shards_give_the_whole_score_of_each_group(simulated):
+def test_shards_give_the_whole_score_of_each_group_and_their_warnings(simulated):
     data = simulated.folder / "sums.csv"
-    data.write_text("text,kind,label\nsay 1,a,1\nsay 2,a,3\nsay 4,b,4\nsay 5,a,5\n")
+    rows = "say 1,a,1\nsay 2,a,3\nsay 4,b,4\nsay 5,a,5\nsay no,a,6\nsay never,a,7\n"
+    data.write_text("text,kind,label\n" + rows)
     keys = {"extract": "number", "group": "kind", "groups": ["a", "b"]}
     plan, folder = chat_plan(simulated, data, keys), simulated.folder / "shards"
-    done = simulated.heldout("run", plan, "--shards", "2", "--bundle", folder, "--json")
+    command = ("run", plan, "--shards", "2", "--bundle", folder)
+    done = simulated.heldout(*command, "--json")
     assert done.returncode == 0, done.stderr
     scores = json.loads(done.stdout)["metrics"]
-    assert [scores[f"accuracy{group}"] for group in ("", "/a", "/b")] == [0.75, 0.6667, 1]
+    assert [scores[f"accuracy{group}"] for group in ("", "/a", "/b")] == [0.5, 0.4, 1]
+    [warning] = json.loads(done.stdout)["warnings"]
+    assert warning.startswith("in each of shards 1, 2: 1 of 3 items were unanswered")
+    for shown in (done.stderr, simulated.heldout(*command).stdout):
+        assert f"WARNING from the harness: {warning}" in " ".join(shown.split())
+    for mistake in (("open", folder, "-o", "x"), ("compare", folder, folder, "--paired")):
+        refused = simulated.heldout(*mistake)
+        assert refused.returncode == 2 and "shard-N.zip" in refused.stderr
 
 
 def test_a_run_that_times_out_keeps_its_answers_and_a_log(simulated):
     data = simulated.folder / "slow.csv"
     data.write_text("text,label\nslow 1,1\nslow 2,2\n")
-    ran = simulated.run(chat_plan(simulated, data, {"extract": "number"}, limits={"seconds": 8}))
-    assert ran.result["reason"] == "harness-timeout"
-    opened = simulated.open(ran.bundle)
+    path = chat_plan(simulated, data, {"extract": "number"})
+    plan = path.read_text()
+    for seconds in (3, 12, 48, 192):  # A busy machine may need longer for the first answer.
+        path.write_text(f"{plan}\n[limits]\nseconds = {seconds}\n")
+        ran = simulated.run(path)
+        assert ran.result["reason"] == "harness-timeout"
+        opened = simulated.open(ran.bundle)
+        if any("asked about" in log.read_text() for log in opened.glob("logs/harness.log")):
+            break
     [line] = map(json.loads, (opened / "out/items.jsonl").read_text().splitlines())
     assert line["input"] == f"slow {line['answer']}"
     assert "asked about 1 of 2" in (opened / "logs/harness.log").read_text()

@@ -136,6 +136,33 @@ def test_a_file_that_may_be_litter_is_refused(name, content):
     assert len(read(files, accept=["notes"], **FOLDERS)) == 7
 
 
+@pytest.mark.parametrize("name", ["a (1).csv", "a - Copy.csv", "a.csv.bak", "a.csv.1"])
+def test_a_copy_among_many_tables_is_refused(name):
+    table = "text,label\nx,0\ny,1\n"
+    with pytest.raises(ValueError, match=r'may count twice.*accept = \["notes"\]'):
+        read({"a.csv": table, name: table}, file="*")
+    assert len(read({"a.csv": table, name: table}, file="*", accept=["notes"])) == 4
+    assert len(read({name: table}, file="*")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("law", "Law."), ("a", "\uff41"), ("us_law", "US law"), ("1", "1.0")]
+)
+def test_a_group_that_is_spelled_in_two_ways_is_refused(name, other):
+    files = {"t.csv": f"text,kind,label\na,{name},0\nb,{other},1\nc,-1,1\n"}
+    with pytest.raises(ValueError, match=f"spell the group '{name}' another way"):
+        read(files, group="kind", groups=[name])
+    assert len(read(files, group="kind", groups=[name, other])) == 3
+
+
+@pytest.mark.parametrize("rule", [None, "contains", {"regex": "#### (.+)"}])
+def test_worked_solutions_are_no_labels_unless_their_numbers_are_taken(rule):
+    files = labelled("2 x 9\n#### 18", "1 - 4\n#### -3")
+    with pytest.raises(ValueError, match='Set extract = "number"'):
+        read(files, extract=rule)
+    assert [label for _, label in read(files, extract="number")] == ["18", "-3"]
+
+
 def test_a_git_lfs_pointer_is_neither_an_item_nor_a_table():
     pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
     for files, keys in [

@@ -75,7 +75,12 @@ def compare_command(
     sweeps = len(paths) == 2 and any(path.is_dir() for path in paths)
     if len(paths) % 2 or (len(paths) > 2 and not ranking):
         raise click.UsageError("Name two bundles, two sweeps, or --ranking and two equal lists.")
-    if paired and (sweeps or ranking or better):
+    if paired and sweeps:
+        raise click.UsageError(
+            "--paired takes two bundles, and no folder. Of sharded runs, it can compare only one "
+            "shard-N.zip with the other run's shard of that number."
+        )
+    if paired and (ranking or better):
         raise click.UsageError("--paired takes two bundles, and neither --ranking nor --better.")
     if (metric or better) and not (sweeps or ranking or paired):
         raise click.UsageError(

@@ -43,7 +43,7 @@ def run_shards(home: Home, plan: Path, total: int, folder: Path, as_json: bool) 
         warn("stopped. Shards that were queued go on. Give the same command again to collect them.")
         raise
     failed = [(attempt, result) for attempt, result in done.ran if result.reason]
-    warnings = text.warnings(list(dict.fromkeys(w for _, r in done.ran for w in r.warnings)))
+    warnings = text.warnings(_warnings(done))
     if as_json:
         text.print_json(_as_json(done, folder))
         for line in warnings:
@@ -78,6 +78,18 @@ def _lines(done: sharding.SetResult) -> list[str]:
     ]
 
 
+def _warnings(done: sharding.SetResult) -> list[str]:
+    """Each names its shards, since its counts are of one shard's items and not of all."""
+    numbers: dict[str, list[str]] = {}
+    for attempt, result in done.ran:
+        for said in dict.fromkeys(result.warnings):
+            numbers.setdefault(said, []).append(str(attempt.number))
+    return [
+        f"in {'each of shards' if where[1:] else 'shard'} {', '.join(where)}: {said}"
+        for said, where in numbers.items()
+    ]
+
+
 def _error_replies(done: sharding.SetResult) -> dict[str, int] | None:
     total: dict[str, int] = {}
     for _, result in done.ran:
@@ -93,7 +105,7 @@ def _as_json(done: sharding.SetResult, folder: Path) -> dict[str, object]:
     like = next((result for result in results if result.reason), results[0]).to_json()
     like |= {"run": None, "bundle": str(folder), "unconfirmed_metrics": {}, "cautions": []}
     like |= {"calls": None, "error_replies": _error_replies(done)}
-    like["warnings"] = list(dict.fromkeys(said for result in results for said in result.warnings))
+    like["warnings"] = _warnings(done)
     if done.verdict:
         like |= {key: value for key, value in done.verdict.to_json().items() if key in like}
     return like | {"shards": [result.to_json() | asdict(attempt) for attempt, result in done.ran]}
