@@ -91,9 +91,9 @@ class Dataset:
                 raise DatasetError(f"the examples take the whole group {name!r}. Lower `shots`.")
         declared = {_plain_group(name): name for name in settings.groups}
         for other in sorted(self.tally.groups.keys() - set(settings.groups)):
-            if name := declared.get(_plain_group(other)):
+            if meant := declared.get(_plain_group(other)):
                 raise DatasetError(
-                    f"some rows spell the group {name!r} another way, and would be left out of "
+                    f"some rows spell the group {meant!r} another way, and would be left out of "
                     "its score. Spell them alike, or list both spellings in `groups`."
                 )
         if not self.scored():
