@@ -100,6 +100,29 @@ def test_an_audit_and_the_console_show_one_evaluation(sharded):
     assert "(shard 2 of 4)" in page and "<strong>0.3478 (95%" in page
 
 
+def test_a_folder_serves_one_evaluation_and_a_mistake_spends_nothing(simulated):
+    path, folder = plan(simulated), simulated.folder / "set"
+
+    def said(*arguments, status=2):
+        done = simulated.heldout(*arguments)
+        assert done.returncode == status, done.stderr
+        return " ".join(done.stderr.split())
+
+    def run(shards=1, status=2):
+        return said("run", path, "--shards", shards, "--bundle", folder, status=status)
+
+    run(status=0)
+    assert "holds another evaluation" in run(shards=2)
+    assert "is one shard of 1" in said("replay", folder / "shard-1.zip")
+    shutil.copy(folder / "shard-1.zip", folder / "again.zip")
+    assert "Move any other bundle out" in run(status=4)
+    path.write_text(path.read_text() + "decimals = 2\n")
+    assert "holds another evaluation" in run()
+    (folder / "shards.json").write_text("{")
+    assert "shards.json is damaged" in run()
+    assert len(json.loads(simulated.heldout("list", "--json").stdout)["runs"]) == 1
+
+
 def test_what_cannot_be_sharded_is_refused_beforehand(simulated):
     def refusal(path, shards, command="check", *more):
         done = simulated.heldout(command, path, "--shards", shards, *more)
