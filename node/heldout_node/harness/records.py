@@ -66,6 +66,8 @@ def _of_records(
 
 def of_parquet(data: bytes, settings: Settings) -> Iterator[Batch]:
     """Yield the rows of a Parquet file."""
+    if not data.endswith(b"PAR1"):  # The library would print a panic of its own for a cut download.
+        raise unpacking.damaged("Parquet")
     read_parquet = unpacking.library("arro3.io").read_parquet
     done = size = 0
     with unpacking.reading("Parquet"):

@@ -13,7 +13,7 @@ BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 # gives the new digest after a change: replace the unreleased one, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
     "relay": {"520315e0d0f3fd80d7b75fb64d57a0a64a4eba5dd0ce763da8cbbc7250f778ad": "unreleased"},
-    "harness": {"d8adf1568310d8dd689b90505d60d7e7f092f0bb5631d80e2437dcc85bee7abd": "unreleased"},
+    "harness": {"79c80a036de0c1d6b1b8a24b7b83adbfb52e0814bdfe161b79237bafce64c178": "unreleased"},
 }
 # The manifests' digests of the libraries that the built-in harness may have as inputs. A test gives
 # this machine's after a change of their versions. Never remove a released one.

@@ -54,6 +54,12 @@ def test_lines_are_counted_across_blocks_and_batches():
             read({"t.csv": text + end})
 
 
+def test_parquet_that_is_cut_short_gets_our_message_alone(capfd):
+    with pytest.raises(ValueError, match="damaged or cut short"):
+        read({"t.parquet": SAVED["t.parquet"]()[:-20]})
+    assert capfd.readouterr().err == ""
+
+
 def test_parquet_as_pyarrow_writes_it():
     files = {"quiz.parquet": (CHECKOUT / "tests/samples/quiz.parquet").read_bytes()}
     asked = {"input": "question", "label": "answer"}
