@@ -5,7 +5,7 @@ from pathlib import Path
 
 from heldout import bundle, files, statements
 from heldout.errors import InputError
-from heldout.formats.exchange import MODEL_KEY
+from heldout.formats.exchange import DATA_KEY, MODEL_KEY
 from heldout.formats.offer import PROVIDER
 from heldout.formats.plan import Terms
 from heldout.formats.record import Member, Stop
@@ -116,8 +116,10 @@ class EvaluatorView(ReleaseLog):
         return [self._status(run) for run in self._runs.newest(self._owner, before, limit)]
 
     def cancel(self, number: int) -> RunStatus:
-        self._runs.get(number, self._owner)
-        self._runs.note(number, "stopping", stop=Stop(reason="cancelled"))
+        run = self._runs.get(number, self._owner)
+        who = "evaluator" if self._is_owner(run, DATA_KEY) else "provider"
+        stop = Stop(reason="cancelled", detail=f"by the {who if self._owner else 'operator'}")
+        self._runs.note(number, "stopping", stop=stop)
         return self.status(number)
 
     def bundle(self, number: int) -> dict[str, bytes | Path]:

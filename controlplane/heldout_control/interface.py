@@ -33,7 +33,8 @@ from heldout.formats.trust import Trust
 from heldout_control.ledger.run_state import Run, State
 from heldout_control.site import Site
 
-REPORT_SECONDS = 15  # the longest that a working courier says nothing of a run
+HEARTBEAT_SECONDS = 2  # after which our courier repeats its reports, so that a page can be live
+REPORT_SECONDS = 15  # the longest that a working courier of any release says nothing of a run
 SILENT_SECONDS = 4 * REPORT_SECONDS
 # In a report, these words say that the job still waits. Couriers of every release use them.
 AWAITS_BROKER = "waiting for the evaluator's key broker"

@@ -33,6 +33,6 @@ def hold(desk):
         (plan := desk.folder / "contest.toml").write_text(_PLAN.format(image=name, more=more))
         return desk.run(plan)
 
-    failed = run("broken", "raise SystemExit(1)", f', label = "{MARKUP}"')
+    failed = run("broken", "raise SystemExit('no weights')", f', label = "{MARKUP}"')
     scored = [run(name, _MODEL.format(right=right) + SERVE) for name, right in RIGHT.items()]
     return [*scored, failed, run("weak", None)]

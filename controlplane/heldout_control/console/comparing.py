@@ -1,5 +1,7 @@
 """Words the comparison of two runs for a page. `heldout.comparison` finds what differs."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
 
@@ -10,8 +12,12 @@ from heldout.formats.plan import Blob, Plan
 from heldout.formats.record import Summary
 from heldout.formats.trust import Trust
 from heldout.reasons import explain
+from heldout.report import ranking
 from heldout.scores import in_words, number
 from heldout.verdict import cautions, claims
+from heldout.verdict.conditions import CONTROL_PROBE
+from heldout.verdict.plan_rules import BUILTIN_SETTINGS
+from heldout.verdict.programs import whole_digest
 from heldout_control.console.diagram import known, reading
 from heldout_control.console.listing import Listed
 from heldout_control.plane import ControlPlane
@@ -38,6 +44,15 @@ class Compared:
     comparable: bool  # they used one dataset
     agree: bool | None  # within their tolerances; None unless both have scores to compare
     sections: dict[str, list[Line]]  # by heading
+    scored_alike: bool  # with the same harness and settings
+    same_model: bool
+
+    @property
+    def differences(self) -> list[Line]:
+        """All that differed beside the results, with the model and the harness first."""
+        order = ("The input layer", "The evaluation layer", "Data", "The control layer")
+        headings = dict.fromkeys([*order, *list(self.sections)[2:]])
+        return [line for heading in headings for line in self.sections[heading] if line.differs]
 
 
 @dataclass(frozen=True)
@@ -63,7 +78,9 @@ def compare(plane: ControlPlane, trust: Trust, first: Listed, second: Listed) ->
     for layer in a.flat.layers:
         sections[f"The {layer} layer"] = _lines(a.flat.layers[layer], b.flat.layers[layer])
     scored = comparable and first.status.metrics and second.status.metrics
-    return Compared(comparable, comparison.agree(scores) if scored else None, sections)
+    alike = ranking.scoring(a.plan) == ranking.scoring(b.plan)
+    same = whole_digest(a.plan, a.plan.tested) == whole_digest(b.plan, b.plan.tested)
+    return Compared(comparable, comparison.agree(scores) if scored else None, sections, alike, same)
 
 
 def _side(plane: ControlPlane, trust: Trust, listed: Listed) -> _Side:
@@ -72,7 +89,9 @@ def _side(plane: ControlPlane, trust: Trust, listed: Listed) -> _Side:
     # The page also shows runs that were refused, or that do not verify.
     plan = statements.unverified(Plan, plane.plan(run.number))
     ending = _ending(listed, plan, examined)
-    if listed.status.outcome:
+    if listed.status.outcome and not run.job:
+        ending["Wipe"] = "not needed: it did not run"
+    elif listed.status.outcome:
         ending |= _observed(plane.runs.record(run).summary)
     data: Facts = (
         {"Public data": plan.dataset} if plan.public else {"Sealed data": listed.ciphertext}
@@ -100,8 +119,19 @@ def _entries(facts: Facts) -> Facts:
             continue
         each = " ".join(_SINGULAR.get(word, word) for word in name.split())
         for key, entry in value.items():
+            if key == BUILTIN_SETTINGS and (settings := _settings(entry)):
+                found |= {f"harness setting {n}": json.dumps(v) for n, v in settings.items()}
+                continue
             found[f"{each} {key}"] = repr(entry) if isinstance(entry, str) else entry
     return found
+
+
+def _settings(text: str) -> dict[str, object]:
+    """The built-in harness's, so that the one which differs can be named."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(settings := json.loads(text), dict):
+            return settings
+    return {}
 
 
 def _text(value: object) -> str | None:
@@ -142,6 +172,10 @@ def _score(score: Score, first: Listed, second: Listed, comparable: bool) -> Lin
 def _ending(run: Listed, plan: Plan, examined: known.Known) -> Facts:
     status, verdict = run.status, examined.verdict
     facts: Facts = {"Outcome": status.outcome or f"open: {status.state}"}
+    if run.unwitnessed:
+        facts["Outcome"] = "awaiting witnesses"
+    elif status.outcome == "refused":
+        facts["Outcome"] = "refused: it did not run"
     if status.reason:
         facts["Reason"] = explain(status.reason, status.detail)
     if examined.faults:
@@ -160,7 +194,7 @@ def _observed(summary: Summary) -> Facts:
     facts: Facts = {"Wipe": "no receipt"}
     if summary.wipe:
         facts["Wipe"] = "clean" if summary.wipe.clean else "FAILED"
-    if probes := summary.probes:
+    if probes := [probe for probe in summary.probes if probe.id != CONTROL_PROBE]:
         facts["Probes refused"] = f"{sum(p.result == 'refused' for p in probes)} of {len(probes)}"
     if counts := summary.counts:
         facts["Replies of any status"] = f"{counts.answered} of {counts.sent}"

@@ -11,18 +11,19 @@ from fastapi.responses import HTMLResponse
 from heldout import scores, statements
 from heldout.errors import InputError
 from heldout.formats.base import Outcome, SiteKind
-from heldout_control.console import comparing, plot, rendering
-from heldout_control.console.listing import Cursor, Listing, Node, OutcomeFilter
+from heldout_control.console import best_model, comparing, plot, rendering
+from heldout_control.console.listing import Cursor, Filters, Listing, Node, OutcomeFilter
 from heldout_control.console.trusted import Trusted
 from heldout_control.service import guard
 from heldout_control.service.guard import Caller, Plane
 
 router = guard.router("/console", "console")
+_MOST_PLOTTED = 2000  # each costs about a millisecond
 _OUTCOMES: dict[str, OutcomeFilter] = {each: each for each in get_args(Literal["open", Outcome])}
 
 
-def _listing(plane: Plane, caller: Caller) -> Listing:
-    return Listing(plane, caller.owner)
+def _listing(plane: Plane, caller: Caller, trust: Trusted) -> Listing:
+    return Listing(plane, caller.owner, trust)
 
 
 def _whole(text: str, what: str) -> int:
@@ -59,27 +60,36 @@ def _given(**values: object) -> dict[str, object]:
 
 @router.get("/runs")
 def runs(
-    request: Request, lists: Lists, at: At, outcome: str = "", dataset: str = "", name: str = ""
+    request: Request,
+    lists: Lists,
+    at: At,
+    outcome: str = "",
+    dataset: str = "",
+    name: str = "",
+    evaluator: str = "",
+    model: str = "",
 ) -> HTMLResponse:
-    """Show one page of the runs that the caller may see, filtered by outcome, dataset or name."""
+    """Show one page of the runs that the caller may see, with any filters."""
     if outcome and outcome not in _OUTCOMES:
         raise InputError(f"'outcome' must be one of {', '.join(_OUTCOMES)}. Correct the address.")
+    given = {"dataset": dataset, "name": name, "evaluator": evaluator, "model": model}
+    texts = {key: text.replace("\0", "\ufffd").strip() for key, text in given.items()}
     return _page(
         request,
         "runs",
-        page=lists.runs(at, _OUTCOMES.get(outcome), dataset, name),
+        page=lists.runs(at, Filters(_OUTCOMES.get(outcome), **texts)),
         paged=at != Cursor(),
-        query=_given(outcome=outcome, dataset=dataset, name=name),
+        query=_given(outcome=outcome, **texts),
         outcomes=_OUTCOMES,
-        choices=lists.choices(dataset),
+        choices=lists.choices(),
     )
 
 
 @router.get("/datasets")
-def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResponse:
+def datasets(request: Request, lists: Lists, at: At) -> HTMLResponse:
     """Show one page of the datasets that the caller may see."""
-    page, names = lists.datasets(at), {key.public.id: key.name for key in trust.keys}
-    owners = {} if lists.owner else {d.terms: names.get(lists.owner_of(d)) for d in page.rows}
+    page = lists.datasets(at)
+    owners = {d.terms: lists.names.get(lists.owner_of(d)) for d in page.rows}
     return _page(request, "datasets", page=page, paged=at != Cursor(), owners=owners)
 
 
@@ -87,12 +97,13 @@ def datasets(request: Request, lists: Lists, at: At, trust: Trusted) -> HTMLResp
 def dataset(
     request: Request, lists: Lists, at: At, ciphertext: str, metric: str = ""
 ) -> HTMLResponse:
-    """Show one dataset, with a page of its runs and a plot of one metric."""
-    page, view = lists.runs(at, dataset=ciphertext), lists.view.dataset(ciphertext)
-    names = {name for run in page.rows for name in scores.in_words(run.status.metrics)}
+    """Show one dataset, with its best model, a plot of one metric, and a page of its runs."""
+    view, its = lists.view.dataset(ciphertext), Filters(dataset=ciphertext)
+    page, every = lists.runs(at, its), lists.runs(Cursor(), its, _MOST_PLOTTED)
+    names = {name for run in every.rows for name in scores.in_words(run.status.metrics)}
     metrics = list(dict.fromkeys([*sorted(scores.overall(names)), *sorted(names)]))
-    # An older page may lack the metric that the link to it carried along.
-    shown = metric if metric in metrics else next(iter(metrics), None)
+    shown = metric if metric in metrics else "accuracy" if "accuracy" in metrics else None
+    shown = shown or next(iter(metrics), None)
     return _page(
         request,
         "dataset",
@@ -105,7 +116,10 @@ def dataset(
         metrics=metrics,
         metric=shown,
         lacking=metric not in ("", shown),
-        plot=plot.lay_out(page.rows[::-1], shown),
+        plot=plot.lay_out(every.rows[::-1], shown),
+        cut=every.older is not None,
+        best=best_model.among(every.rows[::-1], shown) if shown else None,
+        evaluator=lists.names.get(lists.owner_of(view)),
         no_score_y=plot.NO_SCORE,
     )
 

@@ -16,7 +16,7 @@ from heldout_control.courier.run_driver import RunDriver
 from heldout_control.courier.scheduler_poll import SchedulerPoll
 from heldout_control.courier.staging import Staging
 from heldout_control.courier.transfers import Worker
-from heldout_control.interface import REPORT_SECONDS, CourierPlane, Report, Work
+from heldout_control.interface import HEARTBEAT_SECONDS, CourierPlane, Report, Work
 from heldout_control.scheduler.base import Scheduler
 from heldout_control.site import Site
 from heldout_control.transport.base import SpoolBlobs, Transport
@@ -150,7 +150,7 @@ class Courier:
         for number, report in changed.items():
             logs.event("report", run=number, doing=report.doing)
         self._posted = reports
-        if self._clock() >= self._posted_at + REPORT_SECONDS:
+        if self._clock() >= self._posted_at + HEARTBEAT_SECONDS:
             changed, self._posted_at = reports, self._clock()
         if changed:
             with suppress(*_PLANE_FAILURES):  # they all go again soon

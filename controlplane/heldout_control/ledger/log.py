@@ -63,13 +63,15 @@ _OFFERED_RUNS = """CREATE TABLE IF NOT EXISTS offered_runs (
 _SHARDS = """CREATE TABLE IF NOT EXISTS shards (
     run INTEGER PRIMARY KEY, whole TEXT NOT NULL, first INTEGER NOT NULL,
     number INTEGER NOT NULL, total INTEGER NOT NULL, UNIQUE (whole, run))"""
+# Likewise. The console fills it, so that runs can be found by their model's name.
+_MODELS = "CREATE TABLE IF NOT EXISTS models (run INTEGER PRIMARY KEY, label TEXT NOT NULL)"
 
 
 class Ledger:
     def __init__(self, path: Path, origin: str, key: PrivateKey) -> None:
         self.db = Database(path, _SCHEMA)
-        self.db.rows(_OFFERED_RUNS)
-        self.db.rows(_SHARDS)
+        for table in (_OFFERED_RUNS, _SHARDS, _MODELS):
+            self.db.rows(table)
         self._origin, self._key = origin, key
 
     def append(

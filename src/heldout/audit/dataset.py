@@ -27,7 +27,7 @@ from heldout.verdict.ledger_proof import Log
 from heldout.verdict.missing_keys import signed_by
 
 _OF_NO_RUN = ("registered", "revoked", "restored", "resumed")
-_Names = tuple[str, str | None, str, str]
+_Names = tuple[str, str | None, str, str, str | None]
 
 
 class Dataset:
@@ -156,8 +156,14 @@ class Dataset:
         if self._exchange is DATA_KEY:  # an evaluator numbers their plans for each dataset
             self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
         model = plan.model.image.digest if plan.model else None
-        said = plan.name, model, plan.harness.image.digest, plan.relay.image.digest
-        name, model, harness, relay = self._names.setdefault(said, said)
+        said = (
+            plan.name,
+            model,
+            plan.harness.image.digest,
+            plan.relay.image.digest,
+            plan.tested.label,
+        )
+        name, model, harness, relay, label = self._names.setdefault(said, said)
         run.shown = replace(
             run.shown,
             name=name,
@@ -165,6 +171,7 @@ class Dataset:
             model=model,
             harness=harness,
             relay=relay,
+            label=label,
             builtin_relay=programs.is_builtin(plan, plan.relay),
         )
 
@@ -213,6 +220,7 @@ class Dataset:
             self._notes.append("It has not been resumed since, so it may have had more releases.")
         return DatasetHistory(
             name=terms.name,
+            owner=next(key.name for key in self._trust.keys if key.public == self._owner),
             terms=self._digest,
             ciphertext=terms.ciphertext,
             public=not terms.data.files,

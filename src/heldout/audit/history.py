@@ -30,6 +30,7 @@ class AuditedRun:
     model: str | None = None
     harness: str | None = None
     relay: str | None = None
+    label: str | None = None  # of what was tested, by the plan's word
     builtin_relay: bool = False  # heldout's own, and not one of the evaluator's choice
     metrics: dict[str, float] = field(default_factory=dict)
     unconfirmed_metrics: dict[str, float] = field(default_factory=dict)  # of a run that failed
@@ -73,6 +74,7 @@ class DatasetHistory:
     standing: Standing
     notes: list[str]
     runs: list[AuditedRun]
+    owner: str = ""  # who signed its terms, by the trust file's name for their key
     offer: bool = False  # it is a provider's model, and no dataset
     namesakes: int = 0  # the export's other datasets of this name
     shard_sets: list[ShardSet] = field(default_factory=list)

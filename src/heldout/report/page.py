@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from heldout import scores
 from heldout.audit import History
+from heldout.reasons import explain
 from heldout.verdict.clocks import utc
 from heldout.verdict.result import Verdict
 
@@ -49,7 +50,9 @@ def filled(template: str, **values: object) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(utc=utc, in_words=scores.in_words)
+    templates.filters.update(
+        utc=utc, in_words=scores.in_words, one_line=scores.one_line, explain=explain
+    )
     style = templates.get_template("style.css").render()
     page = templates.get_template(f"{template}.html").render(
         **values,

@@ -66,7 +66,7 @@ def standings(
     """`bundles` has each run that succeeded, by its number."""
     groups: dict[str, list[Scored]] = {}
     for scored in sorted(_scored(dataset, bundles), key=lambda each: each.runs[0].position):
-        groups.setdefault(_conditions(scored.plan), []).append(scored)
+        groups.setdefault(conditions(scored.plan), []).append(scored)
     boards = [_board(group, metric, better) for group in groups.values()]
     ranked = {run.run for group in groups.values() for scored in group for run in scored.runs}
     boards.sort(key=lambda board: -len(board.rows))
@@ -91,12 +91,16 @@ def _scored(dataset: DatasetHistory, bundles: Mapping[int, Checked]) -> Iterator
         yield Scored([runs[n] for n in sorted(numbers)], first.plan, verdict, first.evaluator)
 
 
-def _conditions(plan: Plan) -> str:
+def conditions(plan: Plan) -> str:
     """All that shapes a score, apart from the model and the resources that it needs."""
+    return f"{plan.dataset} {scoring(plan)}"
+
+
+def scoring(plan: Plan) -> str:
+    """The same without the data: the harness and its settings."""
     others = [part for part in plan.containers if part is not plan.tested]
     alike = [part.model_copy(update={"env": _without_model_name(part.env)}) for part in others]
     found = [
-        plan.dataset,
         [(part.name, programs.whole_digest(plan, part)) for part in alike],
         plan.harness.network,
         plan.harness.allow,
@@ -118,28 +122,37 @@ def _without_model_name(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def lower_is_better(metric: str) -> bool:
+    """A guess from its name."""
+    return bool(_LOWER_IS_BETTER.search(metric.partition("/")[0].lower()))
+
+
+def span(metrics: Mapping[str, float], metric: str, lower: bool) -> tuple[float, float, float]:
+    """A score with its interval's worse and better end, all negated if lower is better."""
+    value = metrics[metric]
+    low, high = scores.interval(metrics, metric) or (value, value)
+    return (-value, -high, -low) if lower else (value, low, high)
+
+
 def _board(group: list[Scored], metric: str | None, better: str | None) -> Board:
     names = group[0].verdict.metrics
     if metric and metric not in names:
         metric = better = None
     metric = metric or ("accuracy" if "accuracy" in names else scores.overall(names)[0])
-    lower = better == "lower" if better else bool(_LOWER_IS_BETTER.search(metric.lower()))
+    lower = better == "lower" if better else lower_is_better(metric)
     by_model: dict[str, list[Scored]] = {}
     for scored in group:
         by_model.setdefault(scored.model.digest, []).append(scored)
 
-    def span(scored: Scored) -> tuple[float, float, float]:
-        """Its score and its interval's worse and better end, negated if lower is better."""
-        value = scored.verdict.metrics[metric]
-        low, high = scores.interval(scored.verdict.metrics, metric) or (value, value)
-        return (-value, -high, -low) if lower else (value, low, high)
+    def its_span(scored: Scored) -> tuple[float, float, float]:
+        return span(scored.verdict.metrics, metric, lower)
 
     # A model's first score counts, or running it again and again would lift it.
-    ordered = sorted(by_model.values(), key=lambda runs: -span(runs[0])[0])
+    ordered = sorted(by_model.values(), key=lambda runs: -its_span(runs[0])[0])
     rows = []
     for first, *repeats in ordered:
-        value, worst, best = span(first)
-        rivals = [(runs[0], span(runs[0])) for runs in ordered if runs[0] is not first]
+        value, worst, best = its_span(first)
+        rivals = [(runs[0], its_span(runs[0])) for runs in ordered if runs[0] is not first]
         tied = [rival.name for rival, its in rivals if its[1] <= best and worst <= its[2]]
         rows.append(Row(1 + sum(its[0] > value for _, its in rivals), tied, first, repeats))
     return Board(metric, lower, rows)

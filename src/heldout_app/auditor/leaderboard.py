@@ -11,7 +11,6 @@ from heldout.audit import History
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import printable
 from heldout.formats.trust import Trust
-from heldout.reasons import explain
 from heldout.report import page, ranking
 from heldout.verdict.shard_set import Checked
 from heldout.verdict.verifier import first_failed
@@ -53,10 +52,6 @@ def build(
         "leaderboard",
         standings=found,
         found=history,
-        models={
-            n: c.plan.tested.label for n, c in checked.items() if c.plan and c.plan.tested.label
-        },
-        explain=explain,
         command=f"{shlex.join(command)} --trust TRUST",
     )
     return Leaderboard(found, index, export, paths)

@@ -14,7 +14,8 @@ from browser import Tab, chromium
 from heldout.report import ranking
 from heldout_app.auditor import bundle_checks, leaderboard
 from office import changed
-from rig import Desk
+from rig import ANY_HOST, Desk
+from service_rig import Served
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,39 @@ def test_the_page_opens_with_the_winner_and_keeps_every_attempt_in_view(publishe
     assert all("SIMULATED" in row and "(95%: " in row for row in rows) and "run 3 of 5" in rows[0]
     assert f"with {contest.MARKUP}: failed, because the model exited" in said
     assert "refused, because the dataset has used all" in said
+
+
+def test_the_datasets_page_and_the_reports_name_the_winner_too(published):
+    desk, bundles = published
+    claims = "[claims.accuracy]\nvalue = 0.9\ntolerance = 0.01\n[metrics.accuracy]\n"
+    plan = (desk.folder / "contest.toml").read_text().replace('label = "label"', 'label = "Label"')
+    desk.heldout("seal", "quiz.csv", "-o", "again.sealed", *ANY_HOST)
+    (desk.folder / "claimed.toml").write_text(plan.replace("quiz.sealed", "again.sealed") + claims)
+    evidence = {"run": bundles[1], "missed": desk.run("claimed.toml").bundle, "history": "export"}
+    for name, path in evidence.items():
+        desk.heldout("report", path, "--trust", desk.trust, "-o", f"{name}.html")
+    dataset = desk.verify(bundles[0])[1]["digests"]["dataset"]
+    expected = {
+        f"/console/datasets/{dataset}": "The best of 3 models is winner, with accuracy 0.975 (95%",
+        "/console/runs?model=winn": "contest winner quiz evaluator",
+        "/console/datasets": "quiz evaluator",
+        "/console/compare?run=2&run=3": "tested different models: middling and winner",
+        "/console/compare?run=4&run=6": 'Harness setting label: "label" → "Label"',
+        "/console/runs/1": "Read the model's start-up log",
+        "run": "the model winner on the held-out dataset quiz. The result was accuracy = 0.975",
+        "missed": "run 6 succeeded, but missed its claim accuracy",
+        "history": "The evaluator evaluator owns this dataset",
+    }
+    with chromium() as browser, Served(desk.home) as served:
+        for width in (1440, 390):
+            with Tab(browser, served.console_link(), width) as tab:
+                for page, words in expected.items():
+                    tab.go(page if page[0] == "/" else (desk.folder / f"{page}.html").as_uri())
+                    said = " ".join(tab.page.locator("body").inner_text().split())
+                    assert words in said or (width == 390 and " evaluator" in words), said
+                    assert ("Scored differently" in said) == page.endswith("run=6")
+                    assert not tab.scrolls_sideways(), page
+                    assert width == 1440 or tab.serious_findings() == []
 
 
 def test_the_command_on_the_page_checks_it_and_finds_an_edit(published):

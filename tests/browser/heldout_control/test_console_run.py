@@ -2,6 +2,9 @@
 
 import io
 import re
+import threading
+import time
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,7 +14,8 @@ import scenes
 from browser import Tab, chromium
 from heldout import bundle
 from heldout.verdict import result
-from heldout_control.interface import SILENT_SECONDS
+from heldout_control.evaluator_view import EvaluatorView
+from heldout_control.interface import SILENT_SECONDS, Report
 from office import Office, changed
 from rig import CLIENT, ECHO_MODEL, until
 from sandbox_rig import SERVICE_CLIENT, sandbox, service
@@ -72,6 +76,30 @@ def running(office):
     return Scene(office).asks().reports(calls=10)
 
 
+@contextmanager
+def heard(office, number):
+    """As if a courier went on reporting."""
+    stop = threading.Event()
+
+    def beat():
+        while not stop.wait(0.5):
+            query = "UPDATE reports SET time = ? WHERE run = ?"
+            office.plane.status_cache._db.rows(query, int(time.time()), number)
+
+    (thread := threading.Thread(target=beat)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.fixture
+def live(office):
+    with heard(office, (scene := running(office)).number):
+        yield scene
+
+
 def test_a_real_run_from_queued_to_verified_without_a_reload(office, visit):
     harness = CLIENT + "import time\nfor _ in range(37): call(b'x')\ntime.sleep(5)\nscore(0.75)"
     slow = Office(office.desk, harness_program=harness)
@@ -101,9 +129,16 @@ def test_a_real_run_from_queued_to_verified_without_a_reload(office, visit):
     seen, plane.note = [], look_while_queued
     carry_until(lambda run: run.report and run.report.traffic and run.report.traffic.answered >= 10)
     shows(tab, headline="Running", data_path="open", socket="10+", model_state="moving")
-    shows(tab, probes="4 of 4", isolation="loopback only", socket_state="traffic")
-    is_live(tab)
-    assert seen == ["queued"] and moves(tab)
+    shows(
+        tab,
+        probes="3 of 3",
+        allocation="exclusive",
+        isolation="loopback only",
+        socket_state="traffic",
+    )
+    with heard(office, number):
+        is_live(tab)
+        assert seen == ["queued"] and moves(tab)
     expect(tab.page.locator("#announcer")).to_have_text("Running. Data path open.")
     expect(tab.page.locator("#cancel-open")).to_be_focused()
     expect(tab.page.locator("#cancel-confirm")).to_be_visible()
@@ -134,7 +169,7 @@ def test_runs_that_went_wrong(office, visit):
     failed = Scene(office).asks().ends("model-crashed")
     next_shows(failed, headline="Failed", model_state="failing", loopback_state="broken")
     leaky = Scene(office).probed("resolver", "open").ends("key-refused")
-    next_shows(leaky, isolation="not isolated", probes="3 of 4", data_path="no key was released")
+    next_shows(leaky, isolation="not isolated", probes="2 of 3", data_path="no key was released")
     expect(tab.page.locator("#ways [data-state=open]")).to_contain_text("Public resolver")
     assert tab.serious_findings() == []
     unwiped = Scene(office).asks().ends(files_overwritten=False)
@@ -147,11 +182,14 @@ def test_runs_that_went_wrong(office, visit):
     assert tab.serious_findings() == [] and not tab.scrolls_sideways()
 
 
-def test_a_lost_connection_is_shown_and_mended(office, served, visit):
-    scene = running(office)
-    tab = visit(scene)
+def test_a_lost_connection_is_shown_and_mended(live, served, visit):
+    tab = visit(scene := live)
     is_live(tab)
     assert moves(tab)
+    tab.page.route("**/live?*", lambda route: route.fulfill(status=503))
+    shows(tab, trouble="The service answers, but cannot show the run now (status 503)")
+    tab.page.unroute("**/live?*")
+    is_live(tab)
     served.stop()
     try:
         shows(tab, trouble="connection is lost", freshness="Not live", model_state="was moving")
@@ -164,9 +202,8 @@ def test_a_lost_connection_is_shown_and_mended(office, served, visit):
     expect(tab.page.locator("#trouble")).to_be_hidden()
 
 
-def test_a_sleep_a_silent_courier_and_an_ended_session_are_shown(office, visit):
-    scene = running(office)
-    tab = visit(scene)
+def test_a_sleep_and_an_ended_session_are_shown(live, visit):
+    tab = visit(live)
     is_live(tab)
     waiting = []
     tab.page.route("**/live?*", lambda route: waiting.append(route))
@@ -175,20 +212,41 @@ def test_a_sleep_a_silent_courier_and_an_ended_session_are_shown(office, visit):
     assert not moves(tab)
     tab.page.unroute("**/live?*")
     is_live(tab)
-
-    scenes.courier_last_heard(office, scene.number, SILENT_SECONDS + 1)
-    shows(tab, silent="courier is silent", freshness="Not live", model_state="unknown")
-    assert not moves(tab)
-    scene.reports(calls=10)
-    is_live(tab)
-
     tab.context.clear_cookies()
     shows(tab, trouble="session has ended", freshness="Not live")
     assert not moves(tab)
 
 
-def test_reduced_motion_and_no_script(office, visit):
-    scene = running(office)
+def test_a_courier_that_has_stopped_does_not_look_live(office, visit):
+    tab = visit(scene := running(office))
+    with heard(office, scene.number):
+        is_live(tab)
+        shows(tab, courier_age=re.compile(r"^The courier reported \d s ago$"))
+    scenes.courier_last_heard(office, scene.number, 10)
+    shows(tab, freshness="Not live", courier_age=re.compile(r"reported \d\d s ago"))
+    assert not moves(tab)
+    scenes.courier_last_heard(office, scene.number, SILENT_SECONDS + 1)
+    shows(tab, silent="may have gone on", freshness="Not live", model_state="unknown")
+    office.plane.report({(waiting := office.admit(office.fresh())): Report(doing="staging")})
+    scenes.courier_last_heard(office, waiting, SILENT_SECONDS + 1)
+    tab.go(f"/console/runs/{waiting}")
+    shows(tab, silent="No job has been submitted")
+
+
+def test_a_cancelled_run_says_by_whom_and_its_timeline_runs_forwards(office, visit, monkeypatch):
+    scene, now = running(office), time.time()
+    monkeypatch.setattr(time, "time", lambda: now + 119 - now % 60)  # late in the next minute
+    EvaluatorView(office.plane, office.home.key("evaluator").public.id).cancel(scene.number)
+    scene.ends("cancelled")
+    monkeypatch.undo()
+    tab = visit(scene)
+    shows(tab, headline="Cancelled", why="cancelled by the evaluator", model_state="torn down")
+    times = tab.page.locator("#timeline time").all_inner_texts()
+    assert times == sorted(times) and times[-1] == times[-2] > times[0]
+
+
+def test_reduced_motion_and_no_script(live, visit):
+    scene = live
     calm = visit(scene, reduced_motion="reduce")
     is_live(calm)
     assert not moves(calm)

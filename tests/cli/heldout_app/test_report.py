@@ -17,6 +17,7 @@ import pytest
 from forge import zipped
 from heldout.errors import InputError
 from heldout.formats.record import Member
+from heldout.reasons import explain
 from heldout.report import page, table
 from heldout_app.auditor import bundle_checks, ledger_audit
 from heldout_cli.main import cli
@@ -62,7 +63,7 @@ class Page(HTMLParser):
         given = dict(pairs)
         self.text += "" if tag == "code" else " "
         assert tag in TAGS.split()
-        assert tag == "meta" or given.keys() <= {"class", "lang", "aria-hidden"}
+        assert tag == "meta" or given.keys() <= {"class", "lang", "aria-hidden", "data-label"}
         if "http-equiv" in given:
             assert given["http-equiv"] == "Content-Security-Policy"
             self.policy = given["content"]
@@ -128,13 +129,13 @@ def test_only_a_centre_goes_unmarked(verdict, kind, marks):
 def test_a_true_record_of_a_bad_run_exits_3(desk, report, outcome, reason):
     status, text, (row,) = report(getattr(desk, outcome))
     assert (status, row["outcome"], row["reason"]) == (3, outcome, reason)
-    assert f"There is no score. {reason}" in text
+    assert f"There is no score, because {explain(reason)}" in text
 
 
 def test_a_history_shows_every_run(desk, report):
     status, text, runs = report(desk.export)
     assert status == 0
-    for said in ("SIMULATED: 2 of 3 runs", "2 of at most 2", "3 of 3", "harness-crashed"):
+    for said in ("SIMULATED: 2 of 3 runs", "2 of at most 2", "3 of 3", "the harness exited"):
         assert said in text
     assert f"succeeded SIMULATED {METRIC} = {SCORE}" in text
     assert [(r["position"], r["of"], r["outcome"], r["metric:accuracy"]) for r in runs] == [

@@ -7,7 +7,7 @@ import pytest
 
 from console_rig import signed_in
 from heldout_app.home.home import Home
-from heldout_control.console.listing import Cursor, Listing
+from heldout_control.console.listing import Cursor, Filters, Listing
 from offer_rig import MODEL, Offered
 from rig import Desk
 
@@ -36,9 +36,11 @@ def test_every_page_opens_and_shows_both_releases(home):
 
 
 def test_a_provider_is_shown_only_their_offers_and_the_runs_on_them(home):
-    lists = Listing(home.plane, home.key("provider").public.id)
+    lists = Listing(home.plane, home.key("provider").public.id, home.trust)
     assert [row.status.run for row in lists.runs(Cursor()).rows] == [2, 1]
     second, first = lists.datasets(Cursor()).rows
     assert (first.key_holder, second.key_holder) == ("provider", "provider")
-    assert [row.status.run for row in lists.runs(Cursor(), dataset=first.ciphertext).rows] == [1]
+    assert [
+        row.status.run for row in lists.runs(Cursor(), Filters(dataset=first.ciphertext)).rows
+    ] == [1]
     assert {leaf.event.terms for leaf in lists.ledger(Cursor()).rows} == {first.terms, second.terms}

@@ -51,7 +51,7 @@ def bundle(office, number):
 
 
 def compared(office, first, second):
-    runs = map(listing.Listing(office.plane, None).run, (first, second))
+    runs = map(listing.Listing(office.plane, None, office.plane.trust()).run, (first, second))
     return comparing.compare(office.plane, office.plane.trust(), *runs)
 
 

@@ -101,10 +101,18 @@ def test_filters_alone_and_together(world):
         ({"dataset": world.main}, [6, 5, 4, 2, 1]),
         ({"name": HOSTILE}, [3]),
         ({"name": "test", "outcome": "failed", "dataset": world.main}, [2]),
+        ({"name": "OBS-pl"}, [7]),
+        ({"dataset": "BOBS"}, [7]),
+        ({"evaluator": "lic", "outcome": "refused"}, [4]),
+        ({"model": "IMAGE-", "name": "bobs"}, [7]),
     ]:
         assert numbers(get(world.operator, "runs", **query)) == expected
-    for name in ("tes", "%", "' OR 1 --", "\0"):
-        assert "No run matches" in get(world.operator, "runs", name=name)
+    for key, text in itertools.product(
+        ("name", "dataset", "evaluator", "model"), ("nothing", "%", "' OR 1 --", "\0")
+    ):
+        assert "No run matches" in get(world.operator, "runs", **{key: text})
+    assert numbers(get(world.alice, "runs", evaluator="bob")) == []
+    assert numbers(get(world.alice, "runs", dataset="bobs")) == []
 
 
 def test_paging_keeps_the_filter_and_goes_both_ways(world, monkeypatch):
@@ -190,10 +198,10 @@ def test_an_evaluator_is_listed_their_own_events_alone(world, monkeypatch):
     assert "No events of yours yet" in get(signed_in(world.office.home, "carol"), "ledger")
 
 
-def test_only_those_who_see_every_dataset_are_told_its_evaluator(world):
+def test_each_dataset_is_listed_with_its_evaluator(world):
     owners = [re.search(r"(\S+) Active", row)[1] for row in rows(get(world.operator, "datasets"))]
     assert owners == ["bob", "alice", "alice"]
-    assert 'data-label="Evaluator"' not in get(world.alice, "datasets")
+    assert "bob" not in get(world.alice, "datasets")
 
 
 def test_each_member_says_how_it_was_verified(world):
@@ -241,12 +249,15 @@ def test_a_run_awaits_witnesses_and_is_drawn_again_once_cosigned(simulated):
     assert "Awaiting witnesses" in page and "the node signed a clean wipe" in page
     for wrong in ('data-phase="ended"', 'id="score"', "Succeeded", "NOT verify"):
         assert wrong not in page
+    assert "Awaiting witnesses Not final yet" in rows(get(client, "runs"))[0]
+    assert 'id="best"' not in get(client, f"datasets/{office.plan.ciphertext}")
     seen = re.search('data-tag="(.*?)"', page)[1]
     assert client.get(f"/console/runs/1/live?seen={seen}").status_code == 204
     line = signed_note.cosignature(office.plane.ledger.checkpoint(size), "w", key, 1)
     office.plane.cosignatures.add(size, line)
     page = get(client, "runs/1/live", seen=seen)
     assert "Succeeded, verified" in page and 'data-phase="ended"' in page
+    assert "Succeeded accuracy 1" in rows(get(client, "runs"))[0]
 
 
 def test_the_ledger_shows_its_checkpoint_and_who_cosigned_how_much(world):
@@ -269,7 +280,7 @@ def test_a_clean_wipe_does_not_hide_earlier_trouble(world):
     assert "No node to show yet" in get(world.bob, "sites")
 
 
-def test_a_dataset_shows_releases_and_plots_every_run(world):
+def test_a_dataset_shows_releases_and_plots_every_run(world, monkeypatch):
     assert [
         re.search(r"Active (.*) The", row)[1] for row in rows(get(world.alice, "datasets"))
     ] == [
@@ -281,12 +292,16 @@ def test_a_dataset_shows_releases_and_plots_every_run(world):
     assert re.findall("<title>(Run .*)</title>", page) == [
         f"Run {n}, simulated: {ending}" for n, ending in endings
     ]
-    assert numbers(page) == [6, 5, 4, 2, 1]
-    assert "No run on this page has a score" in get(world.alice, f"datasets/{world.odd}")
+    assert numbers(page) == [1, 6, 5, 4, 2, 1]
+    other = words(get(world.alice, f"datasets/{world.odd}"))
+    assert "No run has a score" in other and "Key releases left 2" in other
+    monkeypatch.setattr(listing, "PAGE", 2)
+    page = get(world.alice, f"datasets/{world.main}")
+    assert (numbers(page), page.count("<title>Run ")) == ([1, 6, 5], 5)
 
 
 def scored(world, number, **metrics):
-    run = listing.Listing(world.office.plane, None).run(number)
+    run = listing.Listing(world.office.plane, None, world.office.home.trust).run(number)
     return listing.Listed(changed(run.status, metrics=metrics), run.ciphertext, "s", "centre")
 
 
@@ -331,7 +346,7 @@ def test_scores_are_subtracted_on_one_dataset_only(world):
         ("runs?before=%C2%B2", 400, "whole number"),
         ("ledger?after=" + "9" * 30, 400, "whole number"),
         ("datasets?before=1&after=1", 400, "not both"),
-        ("runs?dataset=%ff%00", 404, "not registered"),
+        ("runs?dataset=" + "f" * 64, 404, "not registered"),
         ("datasets/x", 404, "not registered"),
         ("compare?run=x", 400, "whole number"),
         ("compare?run=0&run=1", 404, "no run 0"),
@@ -351,7 +366,10 @@ def test_every_empty_page_gives_a_command(simulated):
 
 
 def test_no_filter_reads_past_runs_that_it_does_not_show(simulated):
-    """Counts SQLite's steps, among 500 runs that fail one condition alone."""
+    """Counts SQLite's steps, among 500 runs that fail one condition alone.
+
+    A search for part of a name cannot use an index, and is left out.
+    """
     office = Office(simulated)
     db, plan = office.plane.ledger.db, office.plan
     owner = db.one("SELECT owner FROM datasets")
@@ -360,18 +378,21 @@ def test_no_filter_reads_past_runs_that_it_does_not_show(simulated):
         VALUES (random(), 's', 'lab', ?, ?, ?, ?)"""
     steps = []
     db._db.set_progress_handler(lambda: steps.append(1), 1)
-    for used in itertools.chain(*(itertools.combinations(wanted, n) for n in range(1, 5))):
+    for used in itertools.chain(
+        *(itertools.combinations(("owner", "terms", "outcome"), n) for n in (1, 2, 3))
+    ):
         with db.transaction():
             db.rows("DELETE FROM runs")
             for column, _ in itertools.product(used, range(500)):
                 other = {column: "other"} | ({"terms": "other"} if column == "owner" else {})
                 db.rows(insert, *(wanted | other).values())
-        lists = listing.Listing(office.plane, owner if "owner" in used else None)
-        asked = {"terms": plan.ciphertext}
-        filters = [(wanted | asked)[c] if c in used else None for c in ("outcome", "terms", "name")]
+        lists = listing.Listing(office.plane, owner if "owner" in used else None, office.home.trust)
+        filters = listing.Filters(
+            "failed" if "outcome" in used else None, plan.ciphertext if "terms" in used else ""
+        )
         for at in (listing.Cursor(), listing.Cursor(after=0)):
             steps.clear()
-            assert lists.runs(at, *filters).rows == []
+            assert lists.runs(at, filters).rows == []
             assert 0 < len(steps) < 100, used
 
 
@@ -380,3 +401,24 @@ def test_a_changed_environment_stands_beside_the_score_on_every_page(world):
     for path, query in pages.items():
         assert re.search("Caution.* model's environment", words(get(world.alice, path, **query)))
     assert "Caution" not in words(get(world.alice, "runs/1"))
+
+
+def test_compare_leads_with_what_differed_and_a_refused_run_did_not_run(world):
+    said = words(get(world.alice, "compare?run=1&run=5"))
+    assert (
+        said.index("What differed")
+        < said.index("Model variable NOTE : none")
+        < said.index("Scores")
+    )
+    assert "Scored differently" not in said
+    said = words(get(world.alice, "compare?run=1&run=4"))
+    assert "refused: it did not run" in said and "no receipt" not in said
+
+
+def test_a_run_that_went_wrong_says_what_to_do(world):
+    page = get(world.alice, "runs/4")
+    assert "What to do next. Run heldout check on the plan" in words(page)
+    assert f'href="/console/datasets/{world.main}"' in page
+    assert "site's to mend" in words(get(world.alice, "runs/2"))
+    assert "heldout cancel 6 ends it" in words(get(world.alice, "runs/6"))
+    assert "What to do next" not in get(world.alice, "runs/1")

@@ -53,7 +53,7 @@ def by_label(found):
 
 def test_the_legend_has_every_state():
     assert ", ".join(facts.PART_STATES) == (
-        "moving, ready, starting, pending, failing, over, not running"
+        "moving, ready, starting, pending, failing, completed, torn down, not running"
     )
     assert ", ".join(facts.LINK_STATES) == (
         "traffic, connected, not yet connected, broken, closed, no run, blocked, open"
@@ -108,15 +108,15 @@ def test_the_data_path_is_open_from_the_release_until_a_clean_receipt(office):
     assert (said(p.wipe), p.metrics) == (("moving", "reported"), [])
 
     p = drawn(office, scene.ends())
-    assert (said(p.data_path), said(p.wipe)) == (("closed", "verified"), ("over", "verified"))
+    assert (said(p.data_path), said(p.wipe)) == (("closed", "verified"), ("completed", "verified"))
 
 
 def test_a_real_run(office):
     p = drawn(office, 1)
     assert (p.headline, p.faults, p.stoppable) == ("Succeeded, verified", [], False)
-    assert (parts(p), links(p)) == (["over"] * 3, ["closed"] * 2)
+    assert (parts(p), links(p)) == (["completed", "torn down", "torn down"], ["closed"] * 2)
     assert said(p.isolation) == ("loopback only", "verified")
-    assert said(p.probes) == ("4 of 4", "verified")
+    assert said(p.probes) == ("3 of 3", "verified")
     assert [said(way) for way in p.ways_out] == [("blocked", "verified")] * 5
     assert by_label(p.loopback.facts) == {"replies of any status": ("1", "verified")}
     assert by_label(p.metrics) == {"accuracy": ("1", "verified")}
@@ -137,10 +137,10 @@ def test_a_refused_run(office):
 @pytest.mark.parametrize(
     ("reason", "states", "wires"),
     [
-        ("harness-crashed", ["failing", "over", "over"], ["broken", "closed"]),
-        ("relay-failed", ["over", "failing", "over"], ["broken", "broken"]),
-        ("model-crashed", ["over", "over", "failing"], ["closed", "broken"]),
-        ("metrics-missing", ["failing", "over", "over"], ["closed", "closed"]),
+        ("harness-crashed", ["failing", "torn down", "torn down"], ["broken", "closed"]),
+        ("relay-failed", ["torn down", "failing", "torn down"], ["broken", "broken"]),
+        ("model-crashed", ["torn down", "torn down", "failing"], ["closed", "broken"]),
+        ("metrics-missing", ["failing", "torn down", "torn down"], ["closed", "closed"]),
     ],
 )
 def test_a_failed_run_points_at_the_part_that_failed(office, reason, states, wires):
@@ -157,7 +157,7 @@ def test_a_probe_that_was_not_refused(office, result, state, isolation):
     assert drawn(office, scene).headline == "Stopping"
     p = drawn(office, scene.ends("key-refused"))
     assert {way.name: way.state for way in p.ways_out}["Public resolver"] == state
-    assert (p.isolation.value, p.probes.value, p.probes.tone) == (isolation, "3 of 4", "bad")
+    assert (p.isolation.value, p.probes.value, p.probes.tone) == (isolation, "2 of 3", "bad")
     assert (p.headline, said(p.data_path)) == ("Refused", ("closed", "verified"))
 
 

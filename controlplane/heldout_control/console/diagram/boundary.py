@@ -27,12 +27,14 @@ def probes(k: Known) -> Fact:
     if not (k.e.observed and k.e.observed.probes):
         return Fact(label, note="no signed result" + ("" if k.ended else " yet"))
     states = [way.state for way in ways]
-    value = f"{states.count('blocked')} of {len(ways)}"
+    # As the verifier counts: the control only shows that a probe which got out would be seen.
+    counted = [way.state for way in ways if way.name != _PROBED[CONTROL_PROBE]]
+    value = f"{counted.count('blocked')} of {len(counted)}"
     if opened := [way.name for way in ways if way.state == "open"]:
         return Fact(label, value, k.seen, f"open: {', '.join(opened)}", "bad")
     if None in states:
         return Fact(label, value, k.seen, "the rest prove nothing", "bad")
-    return Fact(label, value, k.seen, "three targets and the control", "good")
+    return Fact(label, value, k.seen, "and so was the control", "good")
 
 
 def isolation(k: Known) -> Fact:

@@ -49,7 +49,7 @@ def wipe(k: Known) -> Part:
             for step, held in steps.items()
         )
         if body.clean:
-            return Part(name, "over", signed, "node memory was wiped", done)
+            return Part(name, "completed", signed, "node memory was wiped", done)
         return Part(name, "failing", signed, "node memory was NOT wiped", done)
     if k.discredited or k.silent:
         return Part(name, note="no receipt that verifies")

@@ -58,7 +58,7 @@ def _gate(k: Known) -> Part:
     if stop := k.run.first.stop:
         return Part("Gate", "failing", event("refused"), f"refused the plan: {stop.reason}")
     facts = (Fact("Plan", "signed", member(Member.PLAN)),) if k.e.plan else ()
-    return Part("Gate", "over", event("admitted"), "admitted the plan", facts)
+    return Part("Gate", "completed", event("admitted"), "admitted the plan", facts)
 
 
 def _ledger(k: Known) -> Part:
@@ -68,18 +68,20 @@ def _ledger(k: Known) -> Part:
     if k.unwitnessed:
         return Part("Ledger", "pending", k.latest, "its record awaits witnesses", facts)
     if k.ended:
-        return Part("Ledger", "over", member(Member.CHECKPOINT), "holds the record", facts)
+        return Part("Ledger", "completed", member(Member.CHECKPOINT), "holds the record", facts)
     return Part("Ledger", "ready", k.latest, "no record yet", facts)
 
 
 def _broker(k: Known) -> Part:
     name, e = "Key broker", k.e
     if e.release:
-        part = Part(name, "over", member(Member.RELEASE), f"key release {e.release.body.number}")
+        part = Part(
+            name, "completed", member(Member.RELEASE), f"key release {e.release.body.number}"
+        )
     elif e.denial:
         part = Part(name, "failing", member(Member.DENIAL), f"refused: {e.denial.body.reason}")
     elif "lapsed" in k.run:
-        part = Part(name, "over", event("lapsed"), LATE_RELEASE)
+        part = Part(name, "completed", event("lapsed"), LATE_RELEASE)
     elif k.released or "denied" in k.run or k.discredited:
         part = Part(name, note="no answer that verifies")
     elif k.ended or k.run.stop:
@@ -110,7 +112,7 @@ def _courier(k: Known) -> Part:
     name = "Courier"
     if k.ended:
         if "submitting" in k.run or k.run.job:
-            return Part(name, "over", k.latest, "carried the run to the site")
+            return Part(name, "completed", k.latest, "carried the run to the site")
         return Part(name, "not running", k.latest)
     if k.silent:
         said = f"silent; last said: {k.report.doing}" if k.report else "never heard"
@@ -131,5 +133,5 @@ def _scheduler(k: Known) -> Part:
     if k.silent or (k.ended and job.state == "UNKNOWN"):
         return Part(name, facts=facts)
     if k.ended:
-        return Part(name, "over", k.scheduled, "", facts)
+        return Part(name, "completed", k.scheduled, "", facts)
     return Part(name, "moving" if "started" in k.run else "pending", k.scheduled, "", facts)

@@ -6,7 +6,15 @@ from heldout.formats.node import Traffic
 from heldout.formats.plan import SANDBOX
 from heldout.formats.record import Member
 from heldout.reasons import explain
-from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, event, member
+from heldout_control.console.diagram.facts import (
+    REPORTED,
+    Fact,
+    Link,
+    Part,
+    PartState,
+    event,
+    member,
+)
 from heldout_control.console.diagram.known import Known
 
 _AT_FAULT: dict[str, tuple[str, ...]] = {
@@ -14,6 +22,12 @@ _AT_FAULT: dict[str, tuple[str, ...]] = {
     "relay": ("relay-", "probe-failed"),
     "model": ("model-",),
     SANDBOX: ("sandbox-failed",),
+}
+_PURPOSES = {
+    "relay": "Passes on and counts the listed calls. Reaches no network.",
+    "model": "Answers the calls. Reaches no network, and not the data's files.",
+    "service": "Answers the harness, such as to grade. Reaches no network.",
+    SANDBOX: "Runs the model's code. Reaches no network, and not the data's files.",
 }
 _PLANNED = member(Member.PLAN, "planned")
 _SOCKET_BREAKS = ("relay-failed", "harness-crashed", "harness-timeout")
@@ -68,7 +82,8 @@ def part(k: Known, role: str) -> Part:
             "the plan has no model",
         )
     state = _ended(k, role) if k.ended else _under_way(k, role)
-    return replace(state, facts=(node(k), _user(k, role), _image(k, role), _namespace(k, role)))
+    facts = node(k), _user(k, role), _image(k, role), _namespace(k, role)
+    return replace(state, facts=facts, purpose=_purpose(k, role))
 
 
 def socket(k: Known) -> Link:
@@ -95,6 +110,15 @@ def node(k: Known) -> Fact:
     if k.run.job and k.run.job.node:
         return Fact("Node", k.run.job.node, k.scheduled)
     return Fact("Node")
+
+
+def _purpose(k: Known, role: str) -> str:
+    if role != "harness":
+        return _PURPOSES[role.partition("-")[0]]
+    harness = k.e.plan.body.harness if k.e.plan else None
+    reach = "only the listed hosts" if harness and harness.allow else "no network"
+    reach = "the node's network" if harness and harness.network == "node" else reach
+    return "Reads the data and scores the answers." + (f" Reaches {reach}." if harness else "")
 
 
 def _title(role: str) -> str:
@@ -126,7 +150,7 @@ def _under_way(k: Known, role: str) -> Part:
     if "started" not in k.run:
         return Part(name, "not running" if k.run.stop else "pending", k.latest)
     if k.wiping:
-        return Part(name, "over", REPORTED)
+        return Part(name, "torn down", REPORTED)
     if k.run.state == "stopping":
         return Part(name, "failing", k.latest, "being stopped")
     if "requested" not in k.run:
@@ -150,9 +174,12 @@ def _ended(k: Known, role: str) -> Part:
     if run and run.body.reason and _at_fault(role, run.body.reason, run.body.detail):
         return Part(name, "failing", member(Member.RUN), explain(run.body.reason))
     if run:
-        return Part(name, "over" if _was_seen(k, role) else "not running", member(Member.RUN))
+        state: PartState = "completed" if role == "harness" and not run.body.reason else "torn down"
+        return Part(name, state if _was_seen(k, role) else "not running", member(Member.RUN))
     if receipt:
-        return Part(name, "over" if _was_seen(k, role) else "not running", member(Member.RECEIPT))
+        return Part(
+            name, "torn down" if _was_seen(k, role) else "not running", member(Member.RECEIPT)
+        )
     return Part(name, note="the node signed no ending")
 
 

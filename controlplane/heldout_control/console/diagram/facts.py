@@ -6,7 +6,9 @@ from typing import Literal
 from heldout.formats.ledger import EventKind
 
 Assurance = Literal["verified", "logged", "reported", "planned", "unknown"]
-PartState = Literal["moving", "ready", "starting", "pending", "failing", "over", "not running"]
+PartState = Literal[
+    "moving", "ready", "starting", "pending", "failing", "completed", "torn down", "not running"
+]
 LinkState = Literal[
     "traffic", "connected", "not yet connected", "broken", "closed", "no run", "blocked", "open"
 ]
@@ -25,8 +27,19 @@ PART_STATES: dict[PartState, str] = {
     "starting": "being set up",
     "pending": "its turn has not come",
     "failing": "it failed, refused or is being stopped",
-    "over": "it has ended",
+    "completed": "it did its part",
+    "torn down": "it was stopped at the end",
     "not running": "not seen to run",
+}
+# What each part that is no container is for, and what it can reach, by its id on the page.
+PURPOSES = {
+    "control-gate": "Admits plans that meet the terms.",
+    "control-ledger": "Logs each step. Holds no data.",
+    "control-broker": "Holds the key, and checks the node first.",
+    "control-courier": "Carries files that it cannot open.",
+    "control-controller": "Gives the job a whole node.",
+    "control-scheduler": "Stands in for Slurm.",
+    "wipe": "Ends the job's processes, and erases its files.",
 }
 LINK_STATES: dict[LinkState, str] = {
     "traffic": "calls have passed",
@@ -83,6 +96,7 @@ class Part:
     basis: Basis = UNKNOWN
     note: str = ""
     facts: tuple[Fact, ...] = ()
+    purpose: str = ""  # of a container: what it is for, and what it can reach
 
 
 @dataclass(frozen=True)

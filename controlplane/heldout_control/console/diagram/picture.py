@@ -6,7 +6,14 @@ from heldout.formats.record import Member
 from heldout.reasons import explain
 from heldout.scores import in_words
 from heldout.verdict.result import Verdict
-from heldout_control.console.diagram import boundary, centre, control_plane, data_plane, timeline
+from heldout_control.console.diagram import (
+    advice,
+    boundary,
+    centre,
+    control_plane,
+    data_plane,
+    timeline,
+)
 from heldout_control.console.diagram.facts import REPORTED, Fact, Link, Part, Tone, event, member
 from heldout_control.console.diagram.known import LATE_RELEASE, Known
 from heldout_control.ledger.run_state import State
@@ -38,6 +45,11 @@ class Picture:
     word: str
     data_path: Fact
     job: Fact
+    allocation: Fact
+    next_steps: list[str]
+    model_name: str | None
+    has_job: bool
+    start_log: bool  # whether the page can show it
     isolation: Fact
     probes: Fact
     harness: Part
@@ -75,6 +87,11 @@ def draw(k: Known, console_host: str) -> Picture:
         word=_whose_word(k),
         data_path=_data_path(k),
         job=_job(k),
+        allocation=_allocation(k),
+        next_steps=advice.next_steps(k),
+        model_name=k.e.plan.body.tested.label if k.e.plan else None,
+        has_job="submitting" in k.run or bool(k.run.job),
+        start_log=Member.START_LOG in k.e.digests and not k.run.offer,
         isolation=boundary.isolation(k),
         probes=boundary.probes(k),
         harness=data_plane.part(k, "harness"),
@@ -107,6 +124,9 @@ def _headline(k: Known) -> tuple[str, Tone, str]:
     if verdict := k.verdict:
         if verdict.outcome == "succeeded":
             return "Succeeded, verified", "good", ""
+        if verdict.reason == "cancelled":
+            by = k.run.stop.detail if k.run.stop else "at the site, through its scheduler"
+            return "Cancelled", "warn", f"The run was cancelled{' ' if by else ''}{by}."
         return str(verdict.outcome).capitalize(), "bad", f"{verdict.reason}: {verdict.message}"
     if stop := (k.e.denial.body if k.e.denial else k.run.stop):
         return "Stopping", "warn", f"{stop.reason}: {explain(stop.reason, stop.detail)}"
@@ -139,6 +159,18 @@ def _data_path(k: Known) -> Fact:
     if unwiped:
         return Fact(label, "never opened", basis, "no key, but no clean wipe either", "bad")
     return Fact(label, "closed", basis, "no key was released" if k.ended else "no key released yet")
+
+
+def _allocation(k: Known) -> Fact:
+    label, job = "Node", k.run.job
+    if not (job and job.node):
+        if k.ended or not k.e.plan:
+            return Fact(label, "none", k.latest, "the run got no node")
+        return Fact(label, "exclusive", member(Member.PLAN, "planned"), "once one is free")
+    others = k.e.receipt.body.other_jobs if k.e.receipt else []
+    if job.exclusive and not others:
+        return Fact(label, "exclusive", k.scheduled, f"{job.node}, for this job alone", "good")
+    return Fact(label, "shared", member(Member.RECEIPT) if others else k.scheduled, job.node, "bad")
 
 
 def _job(k: Known) -> Fact:

@@ -28,6 +28,7 @@ class _Glance:
     run: Run
     name: str
     report: Report | None
+    age: int | None  # of that report
     silent: bool
     trust: Trust
     cosignatures: int
@@ -53,7 +54,7 @@ def _glance(
     cosignatures = plane.ledger.db.one("SELECT count(*) FROM cosignatures") if matter else 0
     silent = known.is_silent(run, age, int(time.time()))
     return _Glance(
-        run, name, report, silent, trust, cosignatures, shard_sets.of_run(plane, view, number)
+        run, name, report, age, silent, trust, cosignatures, shard_sets.of_run(plane, view, number)
     )
 
 
@@ -62,7 +63,13 @@ Glance = Annotated[_Glance, Depends(_glance)]
 
 def _page(request: Request, template: str, at: _Glance, **context: Any) -> Response:
     about = {"number": at.run.number, "name": at.name, "base": f"/console/runs/{at.run.number}"}
-    return rendering.page(request, template, legend=facts, **about, **context)
+    return _aged(rendering.page(request, template, legend=facts, **about, **context), at)
+
+
+def _aged(response: Response, at: _Glance) -> Response:
+    """The page's script shows the report's age, which changes when nothing else does."""
+    response.headers["Courier-Age"] = "" if at.age is None else str(at.age)
+    return response
 
 
 def _drawn(request: Request, template: str, at: _Glance, plane: Plane, caller: Caller) -> Response:
@@ -74,6 +81,10 @@ def _drawn(request: Request, template: str, at: _Glance, plane: Plane, caller: C
         p=picture.draw(at.examine(held), request.url.hostname or "this host"),
         members=sorted(held.digests),
         shards=at.shards,
+        age=at.age,
+        dataset=plane.datasets.by_terms(at.run.terms),
+        # A provider may see the run, but not its dataset's page.
+        own_dataset=caller.owner in (None, plane.datasets.owner(at.run.terms)),
         in_words=scores.in_words,
         tag=at.tag,
         drawn=time.time(),
@@ -90,7 +101,7 @@ def run_page(request: Request, at: Glance, plane: Plane, caller: Caller) -> Resp
 def live(request: Request, at: Glance, plane: Plane, caller: Caller, seen: str = "") -> Response:
     """Draw the diagram again, or answer 204 if nothing has changed since the tag `seen`."""
     if seen == at.tag:
-        return Response(status_code=204)
+        return _aged(Response(status_code=204), at)
     return _drawn(request, "run_live.html", at, plane, caller)
 
 

@@ -40,11 +40,13 @@ class Step:
 def steps(run: Run) -> list[Step]:
     """List a run's events in words.
 
-    Times are given only to the minute, because the model decides how long some steps take.
+    Times are given only to the minute, because the model decides how long some steps take. For the
+    same reason the record's time is rounded down, so it may lie before the event above it.
     """
-    found = []
+    found, latest = [], 0
     for kind, logged in run.events.items():
         why = explain(logged.stop.reason, logged.stop.detail) if logged.stop else ""
-        minute = datetime.fromtimestamp(logged.time, UTC).strftime("%Y-%m-%d %H:%M")
+        latest = max(latest, logged.time) if kind.endswith("recorded") else logged.time
+        minute = datetime.fromtimestamp(latest, UTC).strftime("%Y-%m-%d %H:%M")
         found.append(Step(minute, Fact(kind, _WORDS.get(kind, kind), event(kind), why)))
     return found

@@ -4,10 +4,12 @@
 const POLL = 1000;
 const RETRY = 3000;
 const STALE = 6000; // without an answer for this long, the page is not live
+const QUIET = 8; // seconds without the courier, after which the page is not live either
 const view = document.getElementById("view");
 const trouble = document.getElementById("trouble");
 const run = () => document.getElementById("run");
 let heard = Date.now();
+let reported = null; // when the courier last did, by this machine's clock
 let timer = null;
 let asking = false;
 let over = run().dataset.phase === "ended";
@@ -19,6 +21,14 @@ function show(state, words) {
   const text = words ? `${words} This is the run as it was at ${since} UTC.` : "";
   if (trouble.textContent !== text) trouble.textContent = text;
   trouble.hidden = !words;
+}
+
+// Shows the age of the courier's report, and says whether that is recent enough to be live.
+function courierIsHeard() {
+  const age = reported === null ? null : Math.max(0, Math.round((Date.now() - reported) / 1000));
+  const line = document.getElementById("courier-age");
+  if (line && age !== null) line.textContent = `The courier reported ${age} s ago`;
+  return age !== null && age <= QUIET;
 }
 
 // Changes only what differs, so that focus, selection and open details stay.
@@ -67,12 +77,18 @@ async function poll() {
       recheck = false;
       return show("lost", "Your session has ended. For a new link, run “heldout console”.");
     }
-    if (!reply.ok) throw new Error(`status ${reply.status}`);
+    if (!reply.ok) {
+      pause = RETRY;
+      const cause = `The service answers, but cannot show the run now (status ${reply.status}).`;
+      return show("lost", `${cause} Trying again.`);
+    }
+    const age = reply.headers.get("Courier-Age");
+    reported = age ? asked - 1000 * age : null;
     if (reply.status !== 204) redraw(await reply.text());
     recheck = false;
     heard = asked; // an answer that was long on its way is as old as its question
     if (over) show("ended");
-    else if (!document.hidden && Date.now() - heard < STALE) show("live");
+    else if (!document.hidden && Date.now() - heard < STALE) show(courierIsHeard() ? "live" : "quiet");
   } catch {
     pause = RETRY;
     show("lost", "The connection is lost. Trying again.");
@@ -84,6 +100,7 @@ async function poll() {
 
 // Timers stop in a hidden tab and on a sleeping machine, so the age is read from the clock.
 function watch() {
+  if (!courierIsHeard() && view.dataset.feedState === "live") show("quiet");
   if (over || view.dataset.feedState === "lost") return;
   if (document.hidden || Date.now() - heard > STALE) {
     show("lost", "Not up to date: the tab slept, or the service is slow. Catching up.");
