@@ -14,10 +14,15 @@ def _need_x86() -> None:
         raise InputError(f"virtual machines need an x86_64 host, and this is {platform.machine()}.")
 
 
+def qemu_root() -> Path:
+    """The root folder of Debian's QEMU."""
+    _need_x86()
+    return tools.debian(["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"])
+
+
 def qemu() -> list[str]:
     """The words that start Debian's QEMU from the cache, with its libraries and ROMs."""
-    _need_x86()
-    root = tools.debian(["qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios"])
+    root = qemu_root()
     libraries = root / "usr/lib/x86_64-linux-gnu"
     return [
         *("/usr/bin/env", f"LD_LIBRARY_PATH={libraries}", f"QEMU_MODULE_DIR={libraries}/qemu"),
@@ -60,17 +65,17 @@ def _module_name(file: str) -> str:
     return Path(file).name.partition(".")[0].replace("-", "_")
 
 
-def kernel() -> Kernel:
-    """Debian's stock kernel."""
+def kernel(package: str = "linux-image-amd64") -> Kernel:
+    """The kernel of one of Debian's packages."""
     _need_x86()
 
     def fill(root: Path) -> None:
-        tools.announce("unpacking Debian's kernel")
-        tools.unpack_debian(["linux-image-amd64"], root, standalone=False)
+        tools.announce(f"unpacking Debian's {package}")
+        tools.unpack_debian([package], root, standalone=False)
         for modules in root.glob("lib/modules/*"):
             tools.call([busybox(), "depmod", "-b", root, modules.name], "index the modules")
 
-    root = tools.cached(tools.entry_name("kernel"), fill)
+    root = tools.cached(tools.entry_name("kernel", package), fill)
     image = max(root.glob("boot/vmlinuz-*"), default=None)
     if image is None:
         raise InputError(f"{root} holds no kernel. Remove that folder, and try again.")
