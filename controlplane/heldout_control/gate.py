@@ -119,6 +119,7 @@ def check(
     conditions.check_plan(plan)
     conditions.check_terms(terms, plan, trusted.kind, HIGHEST_LEVEL[trusted.kind], releases + 1)
     properties.check_possible(terms, trusted.name, trusted.kind, trust)
+    properties.check_planned(terms, plan)
     network_switches.check(plan, node_network=site.node_network, allow_lists=site.allow_lists)
     partition = site.slurm.partition if site.slurm else SIMULATOR_PARTITION
     operators = [key.id for key in trust.live().keys_of("operator")]
@@ -139,3 +140,4 @@ def check_offer(plan: Plan, evaluator: str, registered: DatasetView, trust: Trus
     number = registered.releases + 1
     conditions.check_offer(offer, plan, evaluator, site.kind, HIGHEST_LEVEL[site.kind], number)
     properties.check_possible(offer, site.name, site.kind, trust)
+    properties.check_planned(offer, plan)

@@ -13,7 +13,7 @@ from heldout import network_switches
 from heldout.config import config_files
 from heldout.errors import InputError, ReasonError
 from heldout.formats.base import Format, Version
-from heldout.formats.plan import Argument, Plan
+from heldout.formats.plan import Argument, Folder, Plan
 
 FILE = "node-policy.toml"
 
@@ -37,6 +37,9 @@ class NodePolicy(Format):
     gpu_reset: Command = []  # what root runs after a run that had GPUs
     overwrite_free_memory: bool = False  # does the epilog do so after each run?
     tpm: Tcti | None = None  # with it, enrolment uses this TPM
+    microvm_tools: Folder | None = None  # without them, the node runs no microVM
+    microvm_kvm: bool | None = None  # may a microVM use /dev/kvm?
+    microvm_emulation: bool = False  # may it run without?
 
 
 def read(config: Path) -> NodePolicy:

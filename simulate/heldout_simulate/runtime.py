@@ -14,11 +14,10 @@ from heldout.formats import observed
 from heldout.formats.plan import Blob
 from heldout_node import linux
 from heldout_node.runner import seccomp
-from heldout_node.runner.apptainer import RUNSCRIPT
 from heldout_node.runner.memory import hosts
 from heldout_node.runner.network import Network
 from heldout_node.runner.process_runtime import ProcessRuntime
-from heldout_node.runner.sandbox import Sandbox, User
+from heldout_node.runner.sandbox import RUNSCRIPT, Sandbox, User
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Not the whole of /usr: checkouts and data often live in /usr/src or /usr/local.

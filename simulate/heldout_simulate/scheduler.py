@@ -12,12 +12,15 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
+import tomli_w
+
 from heldout import files
 from heldout.errors import InputError
 from heldout.formats.record import Job
 from heldout_control.gate import SIMULATOR_PARTITION
 from heldout_control.scheduler.base import JobRequest, Rejected, Status
 from heldout_images import tools
+from heldout_node import node_policy
 from heldout_simulate import runtime, site
 
 
@@ -49,6 +52,8 @@ class Simulator:
             unsquashfs = unsquashfs_paths() if request.needs_sif else []
         except InputError as error:
             raise Rejected(f"to run a SIF the simulator needs unsquashfs: {error}") from None
+        if request.needs_microvm:
+            self._allow_microvms()
         job = self._folder / "jobs" / request.nonce
         job.mkdir()
         with (job / "lock").open("w") as lock, open(request.output, "wb") as output:
@@ -75,6 +80,17 @@ class Simulator:
                 start_new_session=True,
                 check=True,
             )
+
+    def _allow_microvms(self) -> None:
+        from heldout_images import microvm  # few runs need it
+
+        try:
+            chosen = {"microvm_tools": str(microvm.site_tools()), "microvm_emulation": True}
+        except InputError as error:
+            raise Rejected(f"to run a microVM the simulator needs QEMU: {error}") from None
+        files.write(
+            self._folder / node_policy.FILE, tomli_w.dumps({"version": 1} | chosen).encode()
+        )
 
     def _next_id(self) -> str:
         with (self._folder / "jobs" / "count").open("ab") as counter:

@@ -31,7 +31,7 @@ Facts = dict[str, object]  # by name. A fact that is missing is the same as one 
 class FlatRun:
     """All that is compared of a run, apart from its scores."""
 
-    layers: dict[str, Facts]  # environment, input, control and evaluation
+    layers: dict[str, Facts]  # environment, input, control, evaluation, and a microVM's kernel
     site: Facts  # empty unless the run reached a node
 
 
@@ -83,6 +83,13 @@ def flatten(plan: Plan, checked: Evidence) -> FlatRun:
         "control": control,
         "evaluation": evaluation,
     }
+    if machine := plan.tested.microvm:
+        seen = observed and observed.microvm
+        environment["host's kernel"] = environment.pop("kernel")
+        environment["microVM"] = seen and seen.model_dump(include={"accelerator", "qemu", "tools"})
+        environment["forked or booted"] = seen and seen.restored
+        control["microVM sizes"] = machine.model_dump(exclude={"kernel"})
+        layers = {"kernel": {"guest's kernel": machine.kernel.manifest}, **layers}
     return FlatRun(layers, _site(checked))
 
 
@@ -103,8 +110,8 @@ def differing(first: Sequence[Facts], second: Sequence[Facts]) -> list[str]:
 def differing_by_layer(first: Sequence[FlatRun], second: Sequence[FlatRun]) -> dict[str, list[str]]:
     """Name the facts that differ in each layer. Every layer is listed, even if none does."""
     return {
-        layer: differing([r.layers[layer] for r in first], [r.layers[layer] for r in second])
-        for layer in first[0].layers
+        layer: differing(*([run.layers.get(layer, {}) for run in side] for side in (first, second)))
+        for layer in dict.fromkeys(name for run in (*first, *second) for name in run.layers)
     }
 
 
@@ -132,7 +139,8 @@ def _container(role: str, part: Part | None) -> Facts:
     """Its label is left out, and so are manifests, which only a plan of version 2 has."""
     if part is None:
         return {}
-    fields = {name: value for name, value in part if name not in ("name", "role", "label")}
+    apart = ("name", "role", "label", "microvm")
+    fields = {name: value for name, value in part if name not in apart}
     fields["image"] = _in_any_version(part.image)
     fields["inputs"] = {name: _in_any_version(blob) for name, blob in part.inputs.items()}
     return {f"{role} {name}": value for name, value in fields.items()}

@@ -17,6 +17,8 @@ SANDBOX_SOCKET = "/run/heldout/sandbox.sock"
 COMMANDS = Folder("run", "/run/heldout", writable=False)  # where a sandbox finds its next command
 SYS = Folder("sys", "/sys", writable=False)
 HOSTS = Folder("hosts", "/etc/hosts", writable=False)
+MACHINE = Folder("machine", "/machine", writable=False)  # a microVM's image, kernel and order
+KVM = "/dev/kvm"
 AMD_DEVICES = "/dev/amd"  # in a container, where /dev/dri is a link to it
 # By vendor, the device files that all of its GPUs need.
 GPU_CONTROL_DEVICES = {"nvidia": ("/dev/nvidiactl", "/dev/nvidia-uvm"), "amd": ("/dev/kfd",)}
@@ -90,7 +92,8 @@ def gpus_in_words(count: int) -> str:
 
 def _container(part: AnyPart, plan: Plan, rules: SandboxRules) -> ContainerSpec:
     code = None
-    if part.image.kind == "folder" and rules.code_target:
+    # The image of a microVM's container is the folder of the site's tools.
+    if (part.image.kind == "folder" or part.microvm) and rules.code_target:
         code = Bind(f"/{part.name}/image", rules.code_target, writable=False)
     gpus = {service.name: service.gpus for service in plan.services}
     gpus[plan.tested.name] = plan.resources.gpus - sum(gpus.values())
@@ -124,6 +127,8 @@ def _folders(part: AnyPart, plan: Plan, rules: SandboxRules) -> list[Folder]:
         folders += [data, *rules.harness_folders]
     if isinstance(part, Sandbox):
         folders.append(COMMANDS)
+    if part.microvm:
+        folders.append(MACHINE)
     return folders
 
 

@@ -54,6 +54,7 @@ FAILURES = {
     "spool-error": "the job could not read or write the spool",
     "image-unusable": "an image or input cannot be unpacked or started",
     "model-unreadable": "the offered model could not be opened within its limits",
+    "microvm-failed": "the microVM's guest did not start",
     "probe-failed": "the probe did not run",
     "relay-failed": "the relay ended early",
     "model-exited": "the model exited before it listened",

@@ -22,9 +22,16 @@ def digest_of(path: Path) -> str:
 
 def root_offset(path: Path) -> int | None:
     """Where the squashfs root starts."""
-    for kind, offset, _, _, extra in _objects(path):
-        if (kind, *struct.unpack_from("<ii", extra)) == (_PARTITION, _SQUASHFS, _PRIMARY):
-            return offset
+    found = extent(path)
+    return found[0] if found else None
+
+
+def extent(path: Path, name: str | None = None) -> tuple[int, int] | None:
+    """The offset and the size of the data object of that name, or else of the squashfs root."""
+    for kind, offset, size, called, extra in _objects(path):
+        root = (kind, *struct.unpack_from("<ii", extra)) == (_PARTITION, _SQUASHFS, _PRIMARY)
+        if (kind != _PARTITION and called == name.encode()) if name else root:
+            return offset, size
     return None
 
 

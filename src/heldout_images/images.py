@@ -15,7 +15,7 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -246,8 +246,13 @@ def _assemble(trunk: Path, scratch: Path) -> Path:
     return sif_of_squashfs(scratch, {})
 
 
-def sif_of_squashfs(scratch: Path, attachments: dict[str, bytes]) -> Path:
-    """Make a SIF in `scratch` of the file `scratch`/squashfs, with named data objects."""
+def sif_of_squashfs(
+    scratch: Path, attachments: dict[str, bytes], files: Sequence[str] = ()
+) -> Path:
+    """Make a SIF in `scratch` of the file `scratch`/squashfs, with named data objects.
+
+    `files` are further data objects, which lie in `scratch` already.
+    """
     architecture = _SIF_ARCHITECTURES.get(platform.machine())
     if architecture is None:
         raise InputError(f"cannot build on {platform.machine()}. Use `apptainer build` there.")
@@ -256,6 +261,7 @@ def sif_of_squashfs(scratch: Path, attachments: dict[str, bytes]) -> Path:
     _apptainer(scratch, "sif", "add", "--groupid=1", *primary_squashfs, "image.sif", "squashfs")
     for name, content in attachments.items():
         (scratch / name).write_bytes(content)
+    for name in (*attachments, *files):
         generic = ["--groupid=1", "--datatype=7", f"--filename={name}"]
         _apptainer(scratch, "sif", "add", *generic, "image.sif", name)
     image = scratch / "image.sif"

@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from heldout import sif
+from heldout import linux_image, sif
 from heldout.errors import InputError
 from heldout_images import images, machines, tools
 
@@ -75,10 +75,8 @@ def unpacked(root: Path) -> machines.Kernel:
 def _checked(image: Path) -> Path:
     if not image.is_file():
         raise InputError(f"the kernel {image} does not exist. Check the path.")
-    with image.open("rb") as file:
-        start = file.read(0x206)
-    if start[0x202:] != b"HdrS" and not start.startswith(b"\x7fELF"):
-        raise InputError(f"{image} is not a Linux kernel for x86. Name a bzImage or a vmlinux.")
+    if not linux_image.is_bzimage(image):
+        raise InputError(f"{image} is not a Linux kernel for x86. Name a bzImage.")
     return image
 
 

@@ -1,8 +1,8 @@
-"""Hooks for `Forged` that add a service and a sandbox to a run of version 2, or shard it."""
+"""Hooks for `Forged` that add a service, a sandbox or a microVM to a run, or shard it."""
 
 import copy
 
-from forge import changed, seen
+from forge import BASE, MANIFEST, OTHER, changed, on_base, seen
 
 SERVICE, ITS_RELAY = "service-judge", "relay-judge"
 _WRITABLE = ("/tmp", "/var/tmp", "/dev/shm", "/home/heldout")
@@ -53,3 +53,32 @@ def as_shard(number, right=3, of=4, plan=(), run=(), **place):
     signed = {"shares": {"accuracy": {"right": right, "of": of}}}
     signed["metrics"] = {"accuracy": round(right / of, 4)}
     return {"plan": {"shard": shard, **dict(plan)}, "run": signed | dict(run)}
+
+
+KERNEL = {"kind": "folder", "digest": OTHER, "size": 10240, "files": 1, "manifest": MANIFEST}
+MACHINE = {"kernel": KERNEL, "memory": 1 << 30, "disk": 1 << 31, "cpus": 1, "boot_seconds": 300}
+GUEST = {
+    "accelerator": "emulation",
+    "qemu": "7.2.0",
+    "tools": BASE,
+    "kernel": MANIFEST,
+    "site_kernel": MANIFEST,
+    "devices": ["virtio-blk-device", "virtserialport"],
+    "restored": False,
+}
+
+
+def in_microvm(machine=(), observe=None, plan=(), **hooks):
+    """The model ran in a microVM. `machine`, `observe` and `plan` are further changes."""
+
+    def look(observed):
+        on_base("model")(observed)
+        observed["microvm"] = dict(GUEST)
+        observed["copies"]["model"] |= {"kernel": OTHER, "manifests": {"kernel": MANIFEST}}
+        mount = {"origin": "node-memory", "type": "tmpfs", "writable": False}
+        for view in observed["processes"]["model"]:
+            view["mounts"].append(mount | {"source": "/model/machine", "target": "/machine"})
+        observed.update(changed(observed, observe or {}))
+
+    asked = {"model.microvm": changed(MACHINE, dict(machine)), **dict(plan)}
+    return {"plan": asked, **seen(look), **hooks}

@@ -75,8 +75,9 @@ def compare(plane: ControlPlane, trust: Trust, first: Listed, second: Listed) ->
         "Where it ran": _lines(a.place, b.place),
         "Data": _lines(a.data, b.data),
     }
-    for layer in a.flat.layers:
-        sections[f"The {layer} layer"] = _lines(a.flat.layers[layer], b.flat.layers[layer])
+    for layer in a.flat.layers | b.flat.layers:
+        first, second = (run.flat.layers.get(layer, {}) for run in (a, b))
+        sections[f"The {layer} layer"] = _lines(first, second)
     scored = comparable and first.status.metrics and second.status.metrics
     alike = ranking.scoring(a.plan) == ranking.scoring(b.plan)
     same = whole_digest(a.plan, a.plan.tested) == whole_digest(b.plan, b.plan.tested)

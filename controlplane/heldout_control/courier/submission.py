@@ -60,7 +60,8 @@ class Submission:
             return
         sifs = any(blob.kind == "sif" for blob in plan.blobs())
         log = context.run_folder.path / JOB_LOG
-        request = JobRequest(plan.nonce, job_seconds(plan), plan.resources, log, sifs)
+        guest = plan.tested.microvm is not None
+        request = JobRequest(plan.nonce, job_seconds(plan), plan.resources, log, sifs, guest)
         try:
             context.shared.watch.submit(request)
         except (Rejected, SiteUnavailable) as error:

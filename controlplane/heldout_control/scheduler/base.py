@@ -22,6 +22,7 @@ class JobRequest:
     resources: Resources
     output: PurePosixPath
     needs_sif: bool
+    needs_microvm: bool = False
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ DEVICES = ("virtio-blk-device", "virtio-blk-device", "virtio-serial-device", "vi
 CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+lahf-lm,-svm,enforce"
 _GUESTS_CODE = ("__init__.py", "agent.py", "link.py")
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_SET_THP_DISABLE = 41
 _RDTSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
 
 
@@ -71,7 +72,10 @@ class Machine:
             *(("-chardev", f"socket,id={name},fd={fd}") for name, fd in sockets.items()),
             ("-serial", "chardev:console"),
             ("-mon", "monitor,mode=control"),
-            ("-drive", f"id=image,{drive},readonly=on,file={self.image},offset={self.offset}{size}"),
+            (
+                "-drive",
+                f"id=image,{drive},readonly=on,file={self.image},offset={self.offset}{size}",
+            ),
             ("-drive", f"id=disk,{drive_of_disk},{disk}"),
             *(("-device", "".join(pair)) for pair in zip(DEVICES, backends, strict=True)),
             ("-kernel", str(self.kernel / KERNEL)),
@@ -130,6 +134,8 @@ class Qemu:
     def __init__(self, machine: Machine, more: list[str], *, fork: bool) -> None:
         pairs = {name: socket.socketpair() for name in ("console", "port", "monitor")}
         theirs = {name: pair[1].fileno() for name, pair in pairs.items()}
+        # Each fork would round what it has touched up to pages of 2 MiB.
+        ctypes.CDLL(None).prctl(_SET_THP_DISABLE, fork and not machine.kvm, 0, 0, 0)
         self.process = subprocess.Popen(
             [*machine.arguments(fork=fork, **theirs), *more],
             env={"QEMU_MODULE_DIR": str(machine.tools / "lib"), "TMPDIR": str(machine.folder)},

@@ -8,6 +8,7 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def machine_of(order: dict[str, Any]) -> qemu.Machine:
     return qemu.Machine(**paths, **sizes)  # type: ignore[arg-type]
 
 
-def thaw(machine: qemu.Machine, extents: dict[str, list[int]]) -> None:
+def thaw(machine: qemu.Machine, extents: Mapping[str, Sequence[int]]) -> None:
     """Unpack the snapshot that the image holds at these places, into the machine's folder."""
     sizes = {qemu.MEMORY: machine.memory, qemu.DISK: machine.disk, qemu.STATE: _STATE_BYTES}
     for name, size in sizes.items():
@@ -114,10 +115,15 @@ def _run(order: dict[str, Any]) -> int:
     return status
 
 
-def main() -> None:
+def obey(work: Callable[[dict[str, Any]], int]) -> None:
+    """Do `work` with the order, and exit with its status."""
     try:
-        status = _run(json.loads((MACHINE / ORDER).read_text()))
+        status = work(json.loads((MACHINE / ORDER).read_text()))
     except Broken as error:
         print(f"heldout: the guest {error}", file=sys.stderr, flush=True)
         status = STOPPED
     os._exit(status)  # the container's end takes QEMU with it
+
+
+def main() -> None:
+    obey(_run)

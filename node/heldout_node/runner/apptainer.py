@@ -21,11 +21,10 @@ from heldout_node.runner import seccomp
 from heldout_node.runner.container import Container
 from heldout_node.runner.process_runtime import ProcessRuntime
 from heldout_node.runner.processes import tree
-from heldout_node.runner.sandbox import Sandbox, User
+from heldout_node.runner.sandbox import RUNSCRIPT, Sandbox, User
 from heldout_node.sandbox_builder import READ_ONLY
 from heldout_node.settings import BASE_IMAGE
 
-RUNSCRIPT = "/.singularity.d/runscript"
 _INSTALL = Path(__file__).parents[3]
 _PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 _HIDDEN_SOCKETS = (
@@ -103,7 +102,7 @@ class Apptainer(ProcessRuntime):
         if sandbox.code_target and self._base:
             image, binds = self._base, [(image, sandbox.code_target, False), *binds]
         # A GPU's device file may be open only to a group, which the runner's account is then in.
-        groups = "--keep-groups" if sandbox.gpus else "--clear-groups"
+        groups = "--keep-groups" if sandbox.gpus or sandbox.kvm else "--clear-groups"
         become = (f"--reuid={user.uid}", f"--regid={user.gid}", groups)
         # Not in the container's own folder, since all of its user's processes could replace it.
         profile = sandbox.folder.with_name(f"{sandbox.folder.name}.seccomp.json")

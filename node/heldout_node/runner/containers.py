@@ -29,6 +29,7 @@ from heldout_node.runner.watchdog import Watch
 
 if TYPE_CHECKING:
     from heldout_node.proxy import Proxy
+    from heldout_node.runner.microvm import Host
     from heldout_node.runner.tools.server import Sandboxes
 
 
@@ -38,9 +39,16 @@ def _relay_of(served: Served) -> str:
 
 class Parts:
     def __init__(
-        self, plan: Plan, memory: Memory, runtime: Runtime, watch: Watch, given: list[gpus.Found]
+        self,
+        plan: Plan,
+        memory: Memory,
+        runtime: Runtime,
+        watch: Watch,
+        given: list[gpus.Found],
+        microvm: "Host | None" = None,
     ) -> None:
-        """`given` are the GPUs of the whole run."""
+        """`given` are the GPUs of the whole run, and `microvm` is for the program under test."""
+        self._microvm = microvm
         self._all_gpus, self._gpus = given, layout.gpu_shares(plan, given)
         self._plan, self._memory, self._runtime, self._watch = plan, memory, runtime, watch
         self._specs = layout.containers(plan)
@@ -122,6 +130,9 @@ class Parts:
             env["HELDOUT_SANDBOX_SOCKET"] = layout.SANDBOX_SOCKET
             env["HELDOUT_SANDBOXES_AT_ONCE"] = str(plan.sandbox.limits.at_once)
         self._start("harness", env)
+        if self._microvm:
+            self._in_place(plan.tested.name)
+            self._microvm.wait_until_up(self.containers[plan.tested.name], self._watch)
         for served in plan.served:
             self._in_place(served.name)
             self.containers[served.name].release()
@@ -250,6 +261,9 @@ class Parts:
         sandbox = launcher.describe(spec, self._plan, self._memory, env, arguments, given)
         network = self.closed[spec.network] if spec.network else self._node_network
         log_bytes, held = log_limit(name, self._plan.limits), not isinstance(spec.part, Relay)
+        if self._microvm and name == self._plan.tested.name:
+            # The guest boots at once, and it is the program in the guest that waits.
+            sandbox, held = self._microvm.around(sandbox, env.get("http_proxy")), False
         shared = 0 < len(given) < len(self._all_gpus)
         with gpus.only(given, self._memory.path / "dev") if shared else nullcontext():
             self.containers[name] = self._runtime.start(sandbox, network, log_bytes, held=held)

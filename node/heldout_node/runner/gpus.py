@@ -40,7 +40,7 @@ def choose(count: int, user: User) -> list[Found]:
         usable = []
         for found in present:
             needed = [*layout.GPU_CONTROL_DEVICES[found.gpu.vendor], found.file]
-            if fault := next(filter(None, (_why_closed(path, user) for path in needed)), None):
+            if fault := next(filter(None, (why_closed(path, user) for path in needed)), None):
                 faults.append(fault)
             else:
                 usable.append(found)
@@ -98,7 +98,7 @@ def _text(path: Path) -> str:
     return ""
 
 
-def _why_closed(path: str, user: User) -> str | None:
+def why_closed(path: str, user: User) -> str | None:
     """Open the file as the container will, since its mode and the job's cgroup both decide."""
     if not (os.path.exists(path) and stat.S_ISCHR(os.stat(path).st_mode)):
         return f"the device file {path} is missing"

@@ -11,7 +11,7 @@ from heldout.crypto import age
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.observed import Copies
-from heldout.formats.offer import IMAGE, INPUTS, START, Start
+from heldout.formats.offer import IMAGE, INPUTS, KERNEL, START, Start
 from heldout.formats.plan import DATA, SANDBOX, Plan
 from heldout.layout import ContainerSpec
 from heldout.verdict.plan_rules import is_reserved
@@ -81,10 +81,11 @@ class Memory:
             self.make_folder(folder, self.user(spec))
             if part.name == SANDBOX:  # the users of all slots read it
                 folder.chmod(0o750)
-        image, *inputs = (
-            _copy(pipe, blob.digest, blob.size, own / path) for path, blob in part.blobs().items()
-        )
-        return Copies(image=image, inputs=dict(zip(part.inputs, inputs, strict=True)))
+        copied = {
+            name: _copy(pipe, b.digest, b.size, own / name) for name, b in part.blobs().items()
+        }
+        inputs = {name: copied[f"{INPUTS}/{name}"] for name in part.inputs}
+        return Copies(image=copied[IMAGE], inputs=inputs, kernel=copied.get(KERNEL))
 
     def describe_host(self, spec: ContainerSpec, sys: sysfs.View) -> None:
         """Write the container's /sys and /etc/hosts, if its plan's version gives it those."""
@@ -110,8 +111,13 @@ class Memory:
                     manifests[name] = manifest.digest(archive.scan(own / name))
             except (EvidenceError, archive.TooLarge) as error:
                 raise ReasonError("image-unusable", f"the {part.name}'s: {error}") from None
-        runtime.load(part.image, own / "image", self.user(spec))
+        self.load_image(runtime, spec)
         return manifests
+
+    def load_image(self, runtime: Runtime, spec: ContainerSpec) -> None:
+        """Make an image ready for the runtime, unless only a guest will open it."""
+        if not spec.part.microvm:
+            runtime.load(spec.part.image, self.path / spec.part.name / IMAGE, self.user(spec))
 
     def open_data(self, key: str, plan: Plan) -> None:
         """Decrypt the sealed data into the harness's /data."""
@@ -141,7 +147,7 @@ class Memory:
                 raise ValueError(f"its image is no {blob.kind}")
             if reserved := [name for name in start.env if is_reserved(name)]:
                 raise ValueError(f"it sets {reserved[0]}")
-            for name in (IMAGE, INPUTS):
+            for name in (IMAGE, INPUTS, *([KERNEL] if spec.part.microvm else [])):
                 (opened / name).rename(own / name)
         except (EvidenceError, ValueError, FileNotFoundError, NotADirectoryError) as error:
             raise ReasonError("model-unreadable", str(error)) from None

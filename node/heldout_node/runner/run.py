@@ -10,7 +10,7 @@ import traceback
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from heldout import archive, layout, shards, statements
 from heldout.crypto.keys import PrivateKey
@@ -47,6 +47,9 @@ from heldout_node.runner.traffic import Ticker
 from heldout_node.runner.watchdog import Watch
 from heldout_node.settings import Accounts, JobFolder, read_policy
 from heldout_node.spool_pipe import NotStored, SpoolPipe
+
+if TYPE_CHECKING:
+    from heldout_node.runner.microvm import Host
 
 # These details come from what the runner saw of the containers, which a key request shows anyway.
 _OBSERVED = ("sandbox-mismatch", "network-not-isolated")
@@ -115,11 +118,19 @@ class _Run:
         self._cgroups: Cgroups | None = None
         self._gpus: list[gpus.Found] = []
         self._execution = Execution()
+        self._microvm: Host | None = None
 
     def attempt(self, policy: Policy, config: Path, job_cgroup: str) -> ReasonError | None:
         try:
             plan = self._read_plan()
-            node_policy.check_plan(node_policy.read(config), plan)
+            node_policy.check_plan(switches := node_policy.read(config), plan)
+            if plan.tested.microvm:
+                from heldout_node.runner import microvm  # few runs need it
+
+                conditions.check_plan(
+                    plan
+                )  # since QEMU loads a snapshot before any broker is asked
+                self._microvm = microvm.Host(plan, switches, self._memory)
             if plan.version > 1:
                 self._hardware = Hardware.of(self._job, config)
             self._cgroups = Cgroups(job=job_cgroup, runner=cgroups.of("self"))
@@ -203,7 +214,8 @@ class _Run:
 
     def _start(self, plan: Plan, policy: Policy) -> Parts:
         seen = self._seen
-        parts = self._parts = Parts(plan, self._memory, self._runtime, self._watch, self._gpus)
+        parts = Parts(plan, self._memory, self._runtime, self._watch, self._gpus, self._microvm)
+        self._parts = parts
         self._inspect_networks(parts)  # before any probe is sent
 
         def inspect_probe() -> None:
@@ -231,11 +243,12 @@ class _Run:
         self._seen |= {"cgroups": self._cgroups, "other_jobs": self._job.other_jobs()}
         spec = layout.containers(plan)[part.name]
         parts.unseal(part.name, self._memory.open_model(self._ask_for(self._model, plan), spec))
-        image = self._memory.path / spec.part.name / "image"
-        self._runtime.load(spec.part.image, image, self._memory.user(spec))
+        self._memory.load_image(self._runtime, spec)
 
     def _observe_containers(self, plan: Plan, parts: Parts) -> None:
         processes = self._runtime.observe(parts.running)
+        if self._microvm:
+            self._seen["microvm"] = self._microvm.observe(parts.containers[plan.tested.name])
         if parts.sandboxes:
             processes[SANDBOX] = parts.sandboxes.observe_first()
         if plan.version > 1:

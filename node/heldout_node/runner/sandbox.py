@@ -13,6 +13,8 @@ from heldout_node.runner.network import Network
 if TYPE_CHECKING:
     from heldout_node.runner.container import Container
 
+RUNSCRIPT = "/.singularity.d/runscript"
+
 
 @dataclass(frozen=True)
 class User:
@@ -32,6 +34,7 @@ class Sandbox:
     arguments: list[str]
     limits: dict[str, int]  # by the names that prlimit(1) uses
     gpus: tuple[observed.Gpu, ...] = ()
+    kvm: bool = False  # whether /dev/kvm is among its binds
     memory_files: bool = False  # whether it may call memfd_create
     fixed_addresses: bool = False
     code_target: str | None = None  # where a folder image goes, on the site's base image

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from heldout.errors import InputError
 from heldout_images import tools
-from heldout_simulate.lab import kernel, login, processes, site, software
+from heldout_simulate.lab import kernel, login, microvm, processes, site, software
 from heldout_simulate.lab.cgroups import Cgroups
 from heldout_simulate.lab.machine import Machine
 from heldout_simulate.lab.tpm import Maker
@@ -68,7 +68,8 @@ def run(
             tpm_maker,
             machine,
         )
-        return _run(lab, command)
+        with microvm.fetching_on_request(scratch / "shared"):
+            return _run(lab, command)
 
 
 def _run(lab: login.Lab, command: Sequence[str]) -> int:

@@ -20,6 +20,7 @@ from heldout_simulate.lab import (
     kernel,
     layout,
     machine,
+    microvm,
     network,
     nodes,
     processes,
@@ -69,7 +70,8 @@ def _boot(lab: Lab) -> None:
     kernel.become_host()
     socket.sethostname(layout.LOGIN)
     for name in ("layers", "shared"):
-        (lab.scratch / name).mkdir()
+        (lab.scratch / name).mkdir(exist_ok=True)
+        (lab.scratch / name).chmod(0o755)
     with kernel.keeping(_callers_folders(lab)):
         # Compiling the node code starts a pool of processes, which may wait for this signal.
         before = signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
@@ -78,6 +80,7 @@ def _boot(lab: Lab) -> None:
         kernel.mount("tmpfs", Path("/run"), "mode=755", linux.NOSUID | linux.NODEV)
     kernel.bind(lab.scratch / "shared", layout.SHARED)
     kernel.bind(lab.programs.node_runtime / "python", layout.PYTHON, read_only=True)
+    microvm.lend_cache()
     etc.configure(lab.bare)
     for folder in (layout.LOG, layout.PIDS, layout.SPOOL):
         folder.mkdir()

@@ -17,7 +17,7 @@ from heldout.statements import certify_node
 from heldout_node import node_policy
 from heldout_node.settings import NODE_TPM
 from heldout_node.setup import tpm_identity
-from heldout_simulate.lab import etc, kernel, layout
+from heldout_simulate.lab import etc, kernel, layout, microvm
 from heldout_simulate.lab.tpm import Maker
 
 _POLICY = layout.CONFIG / "policy.toml"
@@ -69,6 +69,8 @@ def configure_node(node: str, site_key: PrivateKey) -> None:
     """Give this node an /etc/heldout of its own, with a new certified key."""
     kernel.mount("tmpfs", layout.CONFIG, "mode=755")
     write_identity(node, site_key, layout.CONFIG)
+    chosen = {"version": 1, **microvm.node_policy()}
+    etc.write(layout.CONFIG / node_policy.FILE, tomli_w.dumps(chosen))
 
 
 def write_identity(node: str, site_key: PrivateKey, config: Path) -> None:
@@ -88,7 +90,8 @@ def enrol_tpm(
     found = tpm_identity.prepare(tcti).model_dump()
     said = NodeTpm(version=2, certificate=certificate, issuers=[], **found)
     etc.write(config / NODE_TPM, statements.sign(site_key, said))
-    etc.write(config / node_policy.FILE, tomli_w.dumps({"version": 1, "tpm": named or tcti}))
+    chosen = {"version": 1} | node_policy.read(config).model_dump(exclude_unset=True)
+    etc.write(config / node_policy.FILE, tomli_w.dumps(chosen | {"tpm": named or tcti}))
 
 
 def _policy() -> str:

@@ -75,6 +75,12 @@ class OfferFile(Format):
     model: planfile.Model
     terms: Terms
 
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if "microvm" in self.terms.require and self.model.isolation != "microvm":
+            raise ValueError('to require microvm, give [model] isolation = "microvm"')
+        return self
+
 
 def read(path: Path) -> OfferFile:
     return config_files.load(OfferFile, path, "offer")

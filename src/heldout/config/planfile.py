@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -21,6 +21,9 @@ from heldout.formats.plan import (
     Claim,
     Destination,
     Folder,
+    GuestCpus,
+    GuestDisk,
+    GuestMemory,
     HarnessNetwork,
     Limits,
     Metric,
@@ -37,6 +40,7 @@ from heldout.formats.plan import (
     Variable,
     check_evaluation,
 )
+from heldout.verdict import microvm
 from heldout.verdict.plan_rules import is_reserved
 
 _UNITS = {"": 0, "K": 10, "M": 20, "G": 30, "T": 40}
@@ -130,7 +134,34 @@ class Part(Format):
         return env
 
 
-class Model(Part):
+class Guest(Format):
+    """A microVM's kernel and sizes, in a plan or a recipe. What is unset is chosen to fit."""
+
+    kernel: FilePath | None = None
+    memory: Annotated[GuestMemory, BeforeValidator(_size)] | None = None
+    disk: Annotated[GuestDisk, BeforeValidator(_size)] | None = None
+    cpus: GuestCpus | None = None
+    boot_seconds: Seconds = 300
+
+
+class Isolation(Format):
+    isolation: Literal["container", "microvm"] = "container"
+    microvm: Guest = Field(default_factory=Guest)
+
+    @model_validator(mode="after")
+    def _has_a_guest(self) -> Self:
+        if "microvm" in self.model_fields_set and self.isolation != "microvm":
+            raise ValueError(
+                'the table microvm needs isolation = "microvm"; add that, or remove it'
+            )
+        return self
+
+
+class Isolated(Part, Isolation):
+    """What can be the program under test."""
+
+
+class Model(Isolated):
     image: FilePath
     protocol: protocols.Protocol | None = None
     name: Label | None = None  # what the server calls the model
@@ -189,7 +220,7 @@ class Sandbox(Part, SandboxLimits):
         return SandboxLimits(**self.model_dump(include=set(SandboxLimits.model_fields)))
 
 
-class Harness(Part):
+class Harness(Isolated):
     image: FilePath | None = None
     builtin: Builtin | None = None
     network: HarnessNetwork = "none"
@@ -342,6 +373,18 @@ class PlanFile(Format):
             )
         return self
 
+    @model_validator(mode="after")
+    def _microvm_fits(self) -> Self:
+        tested = self.model or self.harness
+        guests = [p for p in self.parts() if isinstance(p, Isolated) and p.isolation == "microvm"]
+        if any(part is not tested for part in guests):
+            raise ValueError(
+                'only the model, or a harness that runs alone, can have isolation = "microvm"'
+            )
+        if guests and self.resources.gpus:
+            raise ValueError(f"{microvm.GPUS}; remove resources.gpus, or use a container")
+        return self
+
     def offers(self) -> list[str]:
         """The path of each offer that the plan names."""
         named = (self.model, *self.services.values())
@@ -392,6 +435,7 @@ class PlanFile(Format):
         places = [(plan["dataset"], kind) for kind in plan.get("dataset", ())]
         places += [(part, key) for part in parts for key in ("image", "offer")]
         places += [(part["inputs"], name) for part in parts for name in part.get("inputs", ())]
+        places += [(part["microvm"], "kernel") for part in parts if "microvm" in part]
         expected = plan.get("validation", {}).get("files", {}).values()
         for table, key in (*places, *((file, "json_schema") for file in expected)):
             if key in table:

@@ -27,7 +27,7 @@ HIGHEST_LEVEL: dict[SiteKind, Level] = {
     "lab": "centre",
     "centre": "centre",
 }
-Property = Literal["tpm", "measured-boot", "cleared-memory"]
+Property = Literal["tpm", "measured-boot", "cleared-memory", "microvm"]
 PROPERTIES: tuple[Property, ...] = get_args(Property)
 Outcome = Literal["succeeded", "failed", "refused"]
 Role = Literal["model", "relay", "harness"]

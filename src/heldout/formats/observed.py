@@ -87,7 +87,20 @@ class Copies(Format):
 
     image: Digest
     inputs: dict[Word, Digest]
-    manifests: dict[Text, Digest] = {}  # of the unpacked folders, as `image` and `inputs/NAME`
+    kernel: Digest | None = None
+    manifests: dict[Text, Digest] = {}  # of the unpacked folders: `image`, `inputs/NAME`, `kernel`
+
+
+class MicroVm(Format):
+    """The QEMU that ran in the container under test, after its guest had answered."""
+
+    accelerator: Literal["kvm", "emulation"]  # by whether it held a virtual machine of KVM's
+    qemu: Text  # its version, as it says
+    tools: Digest  # this and the next two are of manifests. QEMU and all start-up code
+    kernel: Digest
+    site_kernel: Digest  # the default one among the site's tools
+    devices: list[Text]  # this and the next are from its command line
+    restored: bool
 
 
 class Observed(Format):
@@ -105,3 +118,4 @@ class Observed(Format):
     service_probes: dict[Word, list[Probe]] = {}
     processes: dict[Word, list[Process]] = {}
     other_jobs: list[Word] = []
+    microvm: MicroVm | None = None

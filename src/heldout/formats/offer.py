@@ -10,7 +10,7 @@ from heldout.formats.plan import Argument, Folder, Model, Terms, Variable
 
 PROVIDER: Final = "provider"  # the role of an offer's signer, who also holds its key
 # The names within an offer's ciphertext. The last is a `Start`.
-IMAGE, INPUTS, START = "image", "inputs", "start.json"
+IMAGE, INPUTS, KERNEL, START = "image", "inputs", "kernel", "start.json"
 
 
 class Offer(Terms):

@@ -127,6 +127,22 @@ class Blob(Format):
     manifest: Digest | None = None  # of a folder's per-file digests; see `heldout.manifest`
 
 
+GuestMemory = Annotated[int, Field(ge=128 << 20, le=1 << 42)]
+GuestDisk = Annotated[int, Field(ge=16 << 20, le=1 << 43)]
+GuestCpus = Annotated[int, Field(ge=1, le=64)]
+
+
+class MicroVm(Format):
+    """A guest of QEMU's. QEMU, its arguments and the guest's start-up code are the site's."""
+
+    kernel: Blob  # a folder with `vmlinuz` and `modules`. An offer seals it with the model
+    memory: GuestMemory
+    disk: GuestDisk
+    cpus: GuestCpus
+    boot_seconds: Seconds
+    snapshot: bool = False  # whether it is a fork of the machine that is frozen in the image
+
+
 class Part(Format):
     """What one container runs."""
 
@@ -137,6 +153,7 @@ class Part(Format):
     workdir: Folder | None = None  # in place of the image's own
     env: dict[Variable, Argument] = {}
     inputs: dict[Word, Blob] = {}
+    microvm: MicroVm | None = None
 
     @property
     def sealed(self) -> bool:
@@ -144,8 +161,9 @@ class Part(Format):
         return False
 
     def blobs(self) -> dict[str, Blob]:
-        """Its image and inputs, by their paths within its own folder of node memory."""
-        return {"image": self.image} | {f"inputs/{n}": blob for n, blob in self.inputs.items()}
+        """Its image, inputs and kernel, by their paths within its own folder of node memory."""
+        found = {"image": self.image} | {f"inputs/{n}": blob for n, blob in self.inputs.items()}
+        return found | ({"kernel": self.microvm.kernel} if self.microvm and not self.sealed else {})
 
 
 class Relay(Part):
@@ -475,7 +493,8 @@ class Plan(Statement):
     @property
     def seconds(self) -> int:
         """The longest that the models' start and the evaluation may take together."""
-        return self.limits.seconds + max((p.startup_seconds for p in self.served), default=0)
+        boot = self.tested.microvm.boot_seconds if self.tested.microvm else 0
+        return boot + self.limits.seconds + max((p.startup_seconds for p in self.served), default=0)
 
     def parts(self) -> dict[str, Part]:
         """The containers, by name."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from heldout.config import pinned_env
 from heldout.formats.base import printable
+from heldout.formats.observed import MicroVm
 from heldout.formats.plan import Plan
 from heldout.formats.record import Summary
 from heldout.verdict import clocks, gpus
@@ -52,6 +53,8 @@ def of(e: Evidence, summary: Summary, log: Log, stamped: int | None = None) -> l
         found += of_plan(e.plan.body)
         if fault := e.observed and next(gpus.faults(e.plan.body, e.observed), None):
             found.append(Caution("gpus-missing", "ran without its GPUs", f"{fault}."))
+        if e.observed and e.observed.microvm:
+            found += _of_the_guest(e.plan.body, e.observed.microvm)
     if said := clocks.disagreement(e, log, stamped):
         found.append(Caution("times-disagree", "signed times disagree", said))
     elif said := clocks.long_wait(e, log):
@@ -74,6 +77,25 @@ def unconfirmed_metrics(e: Evidence, summary: Summary) -> dict[str, float]:
     if summary.outcome == "succeeded" or e.run is None or e.run.body.reason:
         return {}
     return e.run.body.metrics
+
+
+def _of_the_guest(plan: Plan, seen: MicroVm) -> Iterator[Caution]:
+    name = plan.tested.name
+    if seen.kernel != seen.site_kernel:
+        who = "provider" if plan.tested.sealed else "evaluator"
+        yield Caution(
+            "own-kernel",
+            f"{name}'s kernel is not the site's",
+            f"the {who} chose the {name}'s kernel, which differs from the site's own. A kernel "
+            "can change all that its image does, so check its digest as you would the image's.",
+        )
+    if plan.tested.microvm and plan.tested.microvm.snapshot and not seen.restored:
+        yield Caution(
+            "cold-boot",
+            "snapshot booted cold",
+            "QEMU could not restore the snapshot's memory, so its disk was booted. The daemons "
+            "and kernel modules that the set-up had started were missing.",
+        )
 
 
 def _lost_score(e: Evidence, summary: Summary) -> Iterator[Caution]:

@@ -161,6 +161,9 @@ def check_copies(plan: Plan, ciphertexts: dict[str, str], copies: dict[str, Copi
         found = copies.get(name)
         same = found and (found.image, found.inputs) == (part.image.digest, inputs)
         _unless(same, "image-mismatch", f"the {name}'s")
+        kernel = part.blobs().get("kernel")
+        same = found and found.kernel == (kernel and kernel.digest)
+        _unless(same, "image-mismatch", f"the {name}'s kernel")
 
 
 def check_manifests(plan: Plan, copies: dict[str, Copies]) -> None:

@@ -9,6 +9,7 @@ from heldout.formats.observed import NAMESPACES, Mount, Observed, Process
 from heldout.formats.plan import Plan
 from heldout.formats.sandbox import SandboxRules
 from heldout.layout import Bind, ContainerSpec
+from heldout.verdict import microvm
 
 _LIBRARY_SOURCE = re.compile(r".*/[^/]+\.so[.\d]*")
 
@@ -25,6 +26,8 @@ def faults(name: str, plan: Plan, observed: Observed, level: Level) -> Iterator[
     spec, processes = layout.containers(plan)[name], observed.processes.get(name)
     if not (processes and all(process.uids for process in processes)):
         yield "was not observed"
+    if name == plan.tested.name:
+        yield from microvm.faults(plan, observed)
     for process in processes or ():
         if level == "centre" and (shared_user(observed) or 0 in process.uids):
             yield "does not run as a user of its own"
@@ -92,6 +95,8 @@ def _mount_faults(
             allowed = of_image or _as_bind(mount) in expected
         elif mount.origin == "sandbox-disk":
             allowed = _as_bind(mount) in expected
+        elif spec.part.microvm and (mount.origin, mount.target) == ("host", layout.KVM):
+            allowed = mount.source.removeprefix("/dev") == "/kvm"
         else:
             allowed = _allowed(mount, rules, spec.gpus > 0, simulated)
         if not allowed:

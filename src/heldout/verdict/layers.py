@@ -20,7 +20,7 @@ class Layer:
 
 
 def of(plan: Plan) -> list[Layer]:
-    """Judge the four layers of a plan: environment, input, control and evaluation."""
+    """Judge a plan's environment, input, control and evaluation, and any microVM's kernel."""
     given = [plan.ambient | part.env for part in plan.containers if part.role != "relay"]
     unpinned = [n for n in pinned_env.NAMES if any(env.get(n, "") in _UNSET for env in given)]
     theirs = [p for p in plan.containers if p.role != "relay" and not is_builtin(plan, p)]
@@ -30,7 +30,9 @@ def of(plan: Plan) -> list[Layer]:
     online = plan.harness.network == "node" or plan.harness.allow
     addresses = "random" if plan.address_randomisation else "fixed"
     checked = plan.validation.files or plan.validation.relations or plan.claims
+    kernel = [_layer("kernel", "the guest's kernel and CPU model are pinned", [])]
     return [
+        *(kernel if plan.tested.microvm else ()),
         _layer("environment", "images and ambient variables are pinned", environment),
         _layer(
             "input",

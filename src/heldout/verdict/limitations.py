@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from heldout.formats.plan import Plan
 from heldout.formats.record import Record
-from heldout.verdict import properties
+from heldout.verdict import microvm, properties
 from heldout.verdict.chain import Evidence
 from heldout.verdict.containment import shared_user
 from heldout.verdict.ledger_proof import Log
@@ -61,8 +61,12 @@ def not_established(e: Evidence, record: Record) -> Iterator[str]:
     if e.release and e.plan:
         yield from _programs(e.plan.body)
         yield from _on_public_data() if e.plan.body.public else _ways_out(e)
+        borrowed = "the kernel and the CPU were"
+        if e.observed and e.observed.microvm:
+            borrowed = "the CPU beneath the guest was"
+            yield from microvm.not_established(e.plan.body, e.observed.microvm)
         yield (
-            "That the result is correct, or would repeat elsewhere: the kernel and the CPU were "
+            f"That the result is correct, or would repeat elsewhere: {borrowed} "
             "the host's, and reproduced does not mean correct."
         )
 
@@ -166,8 +170,9 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         "run, the job's duration and "
         "the padded size of the sealed results."
     )
+    ways = "load, memory and timing" if e.observed.microvm else "load, memory and file locks"
     yield (
-        f"That the {tested} sent no signal to somebody on the node: load, memory and file locks "
+        f"That the {tested} sent no signal to somebody on the node: {ways} "
         "can carry data to the submitting account, or to anyone else who is logged in there."
     )
     if e.run and e.run.body.items:
@@ -199,7 +204,8 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         yield f"That the harness kept the data on the node: it could reach {reached}."
     if shared_user(e.observed):
         yield "That the parts ran as separate users: they shared one, having no subordinate uids."
-    if not (node.processes_hidden and node.kernel_log_hidden) or e.level != "centre":
+    hidden = node.processes_hidden and node.kernel_log_hidden and e.level == "centre"
+    if not (hidden or e.observed.microvm):
         yield f"That other users of the host could not read the {tested}'s command line."
     if node.swap:
         yield "That no data reached a disk: the node had active swap."

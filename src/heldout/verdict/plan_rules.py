@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from heldout import shards
 from heldout.config import pinned_env
 from heldout.formats.plan import Plan
+from heldout.verdict import microvm
 
 BUILTIN_SETTINGS = "HELDOUT_BUILTIN"  # the one reserved variable that a plan gives its harness
 
@@ -23,6 +24,7 @@ def faults(plan: Plan) -> Iterator[str]:
     for field in ("command", "workdir", "env", "inputs"):
         if getattr(plan.relay, field):
             yield f"no plan may set the relay's {field}"
+    yield from microvm.plan_faults(plan)
     if plan.shard:
         yield from shards.plan_faults(plan)
     if plan.sandbox and plan.sandbox.command:

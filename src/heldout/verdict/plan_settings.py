@@ -19,6 +19,9 @@ def of(plan: Plan) -> dict[str, str]:
     found |= {
         f"{service.name} GPUs": str(service.gpus) for service in plan.services if service.gpus
     }
+    if machine := plan.tested.microvm:
+        sizes = (f"{name} {value}" for name, value in machine if name != "kernel")
+        found[f"{plan.tested.name} microVM"] = ", ".join(sizes)
     if plan.sandbox:
         found["sandbox limits"] = _listed(plan.sandbox.limits)
     if BUILTIN_SETTINGS in plan.harness.env:

@@ -58,6 +58,8 @@ def digest_of(part: Part, inputs: dict[str, Blob]) -> str:
         "workdir": part.workdir,
         "env": part.env,
         "inputs": {name: _content(blob) for name, blob in inputs.items()},
+        "kernel": part.microvm and _content(part.microvm.kernel),
+        "snapshot": part.microvm and part.microvm.snapshot,
     }
     given = {name: value for name, value in fields.items() if value}
     return sha256(b"heldout program v2\n" + canonical(given))
@@ -69,7 +71,7 @@ def is_builtin(plan: Plan, part: Part) -> bool:
         "relay" if isinstance(part, Relay) else part.name, ()
     )
     settings = {BUILTIN_SETTINGS} if isinstance(part, Harness) else set()
-    changed = part.command or part.workdir or part.env.keys() - settings
+    changed = part.command or part.workdir or part.microvm or part.env.keys() - settings
     readers = OUR_READERS if isinstance(part, Harness) else {}
     inputs = _own_inputs(plan, part).items()
     return ours and not changed and all(b.manifest in readers.get(name, ()) for name, b in inputs)
@@ -77,7 +79,7 @@ def is_builtin(plan: Plan, part: Part) -> bool:
 
 def is_only_an_image(plan: Plan, part: Part) -> bool:
     """Whether the plan adds nothing that could change what the image does."""
-    return not (part.command or part.workdir or part.env or _own_inputs(plan, part))
+    return not (part.command or part.workdir or part.env or part.microvm or _own_inputs(plan, part))
 
 
 def _content(blob: Blob) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from heldout.errors import EvidenceError, ReasonError
 from heldout.formats.base import Property, SiteKind
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY, Exchange
-from heldout.formats.plan import Terms
+from heldout.formats.plan import Plan, Terms
 from heldout.formats.trust import Trust
+from heldout.verdict import microvm
 from heldout.verdict.attested import Attested, Tpm
 from heldout.verdict.chain import Evidence, need, require
 
@@ -56,6 +57,13 @@ def check_possible(terms: Terms, site: str, kind: SiteKind, trust: Trust) -> Non
             raise ReasonError("property-missing", f"{name}: {_no_root(site)}")
         if name == "measured-boot" and not any(boot.site == site for boot in trust.boots):
             raise ReasonError("property-missing", f"{name}: {_no_reference(site)}")
+
+
+def check_planned(terms: Terms, plan: Plan) -> None:
+    """Raises ReasonError if the plan itself rules out a property that the terms require."""
+    if "microvm" in terms.required and not plan.tested.microvm:
+        why = f'give the {plan.tested.name} isolation = "microvm"'
+        raise ReasonError("property-missing", f"microvm: {why}")
 
 
 def is_pinned(e: Evidence) -> bool:
@@ -150,9 +158,20 @@ def _memory_freed(e: Evidence) -> None:
     require(e.receipt and e.receipt.body.wiped, "the wipe failed, so some memory was not freed")
 
 
+def _own_kernel(e: Evidence, exchange: Exchange) -> None:
+    plan = need(e.plan, "the plan").body
+    require(plan.tested.microvm, f'the {plan.tested.name} does not have isolation = "microvm"')
+    # No guest runs before an offered model's key is released. The runner then checks it itself.
+    if exchange is not MODEL_KEY:
+        observed = e.asked(exchange).body.observed
+        for why in microvm.faults(plan, observed):
+            raise EvidenceError(f"the {plan.tested.name} {why}")
+
+
 # For each: what a key request must show, and what the ended run must show too.
 _RULES: dict[Property, tuple[Callable[[Evidence, Exchange], None], Callable[[Evidence], None]]] = {
     "tpm": (_trusted_tpm, _tpm_kept),
     "measured-boot": (_known_boot, _tpm_kept),
     "cleared-memory": (_clearing_kernel, _memory_freed),
+    "microvm": (_own_kernel, lambda _: None),
 }

@@ -162,6 +162,8 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     for part in plan.containers if plan else ():
         blobs[part.name] = part.image
         blobs |= {f"{part.name} input {name}": blob for name, blob in part.inputs.items()}
+    if plan and plan.tested.microvm:
+        blobs["kernel"] = plan.tested.microvm.kernel
     pinned |= {name: blob.digest for name, blob in blobs.items()}
     if summary.runtime and summary.runtime.base_image:
         pinned["base image"] = summary.runtime.base_image
@@ -169,6 +171,9 @@ def _verified(e: Findings, checks: list[Check]) -> Verdict:
     observed = e.observed if e.release else None  # only then has the broker's check passed
     if plan and observed and (seen := gpus.in_words(plan, observed)):
         settings["GPUs observed"] = seen
+    if plan and observed and observed.microvm:
+        settings["microVM observed"] = microvm.in_words(plan, observed.microvm)
+        pinned["microVM tools"] = observed.microvm.tools
     on_word = list(limitations.operators_word(e, record, e.log))
     held = properties.held(e)
     return Verdict(

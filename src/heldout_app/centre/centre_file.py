@@ -75,6 +75,9 @@ class Node(Format):
     overwrite_free_memory: bool = False
     gpu_reset: Command = []
     gpu_groups: list[GpuGroup] = []  # that the runner's account joins, for devices of mode 0660
+    microvm_tools: Place | None = None
+    microvm_kvm: bool | None = None
+    microvm_emulation: bool | None = None
     tpm: bool = False
     tcti: Tcti = DEFAULT_TCTI
     tpm_group: GpuGroup = "tss"  # that owns the TPM's device, and that the runner's account joins

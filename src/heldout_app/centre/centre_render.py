@@ -32,6 +32,8 @@ def texts(centre: Centre, plan_versions: list[int] | None = None) -> dict[str, s
     chosen = switches | ({"gpu_reset": node.gpu_reset} if node.gpu_reset else {})
     chosen |= {"overwrite_free_memory": True} if node.overwrite_free_memory else {}
     chosen |= {"tpm": node.tcti} if node.tpm else {}
+    guests = {"microvm_tools", "microvm_kvm", "microvm_emulation"}
+    chosen |= node.model_dump(include=guests, exclude_none=True)
     own = {"prolog": slurm.prologs, "epilog": slurm.epilogs}
     options = {"diskless": node.diskless, "site_scripts": [*slurm.prologs, *slurm.epilogs]}
     options |= {"gpu_reset": node.gpu_reset[0]} if node.gpu_reset else {}

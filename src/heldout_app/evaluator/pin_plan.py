@@ -22,6 +22,7 @@ from heldout_app.evaluator import (
     lm_eval_routes,
     named_offer,
     outbox,
+    pin_microvm,
     plaintext_guard,
     plan_version,
     sealing,
@@ -54,7 +55,7 @@ def resolve(
     home.require_evaluator()
     keep_secrets_out(home.path, typed, folder)
     dataset_checks.follow(home)
-    pins = _Pins(home, folder, report)
+    pins = _Pins(home, folder, typed.resources, report)
     harness, public = typed.harness, typed.dataset.public if typed.dataset else None
     if public:
         _check_public(folder / public)
@@ -129,6 +130,8 @@ def resolve(
     sealed_model = plan.offer.extent.size if plan.offer else 0
     needed = pages + sealed_model + sum(source.memory for source in pins.sources)
     _check_fit(home, plan.resources, needed, typed.sandbox)
+    if machine := plan.tested.microvm:
+        _check_guest_fits(machine, plan.resources, needed)
     # An embedded home may have made the offer at another of its sites, such as the simulator.
     if offer and (own := dataset_checks.ciphertext_path(home, offer.offer)).exists():
         pins.sources.append(artifacts.kept(own))
@@ -186,7 +189,10 @@ def _sealed_files(home: Home, terms: Signed[formats.Terms], sealed: Path) -> Fil
 
 
 class _Pins:
-    def __init__(self, home: Home, folder: Path, report: Reporter) -> None:
+    def __init__(
+        self, home: Home, folder: Path, resources: formats.Resources, report: Reporter
+    ) -> None:
+        self._resources = resources
         self._home, self._folder, self._report = home, folder, report
         self._simulated = home.site.slurm is None
         self.version = plan_version.choose(home)
@@ -276,7 +282,15 @@ class _Pins:
             "workdir": typed.workdir,
             "env": typed.env,
             "inputs": {name: source.blob() for name, source in inputs.items()},
+            "microvm": self._microvm(typed, path) if isinstance(typed, planfile.Isolated) else None,
         }
+
+    def _microvm(self, typed: planfile.Isolated, image: Path) -> formats.MicroVm | None:
+        if typed.isolation == "microvm":
+            self._need_version_2("a microVM")
+        found = pin_microvm.pin(typed, image, self._folder, self._resources, self._report)
+        self.sources += [found[1]] if found else []
+        return found[0] if found else None
 
     def dataset(self, path: Path) -> tuple[Signed[formats.Terms], int]:
         source = artifacts.file(path, "the sealed dataset", self._report)
@@ -304,6 +318,15 @@ def _label(sources: list[artifacts.Source]) -> str | None:
     """The default label: the names of the image and of its inputs."""
     names = (Path(os.path.abspath(source.path)).name for source in sources)
     return printable(" + ".join(names), 200) or None
+
+
+def _check_guest_fits(machine: formats.MicroVm, resources: formats.Resources, needed: int) -> None:
+    if resources.memory and needed + machine.memory > resources.memory:
+        raise InputError(
+            f"the guest's memory is {size_in_words(machine.memory)}, its files need "
+            f"{size_in_words(needed)}, and resources.memory is {size_in_words(resources.memory)}. "
+            "Lower microvm.memory, or ask for more."
+        )
 
 
 def _check_fit(

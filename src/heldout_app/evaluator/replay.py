@@ -84,6 +84,8 @@ def _files(plan: Plan) -> dict[str, str]:
             continue
         found[f"the {role}'s image"] = part.image.digest
         found |= {f"the {role}'s input '{name}'": blob.digest for name, blob in part.inputs.items()}
+    if kernel := plan.tested.blobs().get("kernel"):
+        found["the kernel"] = kernel.digest
     if plan.public and (data := found.pop(f"the harness's input '{PUBLIC_INPUT}'", None)):
         found["the public data"] = data
     return found

@@ -15,10 +15,16 @@ from heldout.encoding import sha256
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.formats.base import HIGHEST_LEVEL, LEVELS
-from heldout.formats.offer import IMAGE, INPUTS, PROVIDER, START, Offer, Start
+from heldout.formats.offer import IMAGE, INPUTS, KERNEL, PROVIDER, START, Offer, Start
 from heldout.formats.trust import TrustedKey
 from heldout.verdict import programs
-from heldout_app.evaluator import artifacts, dataset_checks, plaintext_guard, plan_version
+from heldout_app.evaluator import (
+    artifacts,
+    dataset_checks,
+    pin_microvm,
+    plaintext_guard,
+    plan_version,
+)
 from heldout_app.evaluator.sealing import admitted_kinds, warn_if_impossible
 from heldout_app.home import creation
 from heldout_app.home.home import Home
@@ -58,6 +64,9 @@ def make(
             "offer. Ask the operator to have them upgraded."
         )
     entries, terms = _entries(home, typed.model, folder), _terms(home, typed.terms, folder, report)
+    image, resources = folder / typed.model.image, formats.Resources()
+    machine, kernel = pin_microvm.pin(typed.model, image, folder, resources, report) or (None, None)
+    entries += _within(KERNEL, artifacts.scanned(kernel.path, "the kernel")) if kernel else []
     draft = home.folder("offers") / f".{secrets.token_hex(8)}"
     try:
         with files.replacing(draft) as file:
@@ -67,7 +76,7 @@ def make(
         ciphertext = draft.rename(draft.with_name(sealed.digest))
     finally:
         draft.unlink(missing_ok=True)
-    fields = terms | _sealed_model(home, typed, folder, sealed)
+    fields = terms | _sealed_model(home, typed, folder, sealed, machine)
     made = config_files.validate(Offer, fields, "the offer's terms")
     envelope = statements.sign(home.key(PROVIDER), made)
     try:
@@ -202,7 +211,11 @@ def _pinned(role: str, typed: offerfile.Admitted, folder: Path, report: Reporter
 
 
 def _sealed_model(
-    home: Home, typed: offerfile.OfferFile, folder: Path, sealed: sealing.Sealed
+    home: Home,
+    typed: offerfile.OfferFile,
+    folder: Path,
+    sealed: sealing.Sealed,
+    machine: formats.MicroVm | None,
 ) -> dict[str, Any]:
     """The fields of an offer that say what was sealed, and how it is called."""
     model, extent = typed.model, sealed.extent
@@ -233,6 +246,7 @@ def _sealed_model(
             port=model.port,
             startup_seconds=model.startup_seconds,
             offered=offered,
+            microvm=machine,
         ),
     }
 

@@ -38,7 +38,8 @@ def lines(found: Comparison) -> Iterator[str]:
     for layer, names in found.differences.items():
         yield f"  {layer}: {printable(', '.join(names)) or 'nothing that the bundles record'}"
     paired = "To test whether one model is better, the evaluator adds --paired."
-    yield paired if two_models else REPLAY_LIMITS
+    limits = "Reproduced does not mean correct." if "kernel" in found.differences else REPLAY_LIMITS
+    yield paired if two_models else limits
 
 
 def _scores(found: Comparison, two_models: bool) -> Iterator[str]:

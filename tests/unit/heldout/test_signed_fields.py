@@ -24,7 +24,7 @@ from forge import (
     with_gpus,
     with_input,
 )
-from further_forge import SERVICE, as_shard, further
+from further_forge import MACHINE, SERVICE, as_shard, further, in_microvm
 from heldout.crypto import age
 from heldout.formats.base import Format
 from heldout.formats.plan import Limits, Plan, Terms
@@ -350,6 +350,31 @@ FURTHER = {
     },
 }
 SEALED = {"terms": OTHER, "ciphertext": OTHER, "extent": {"size": 1, "files": 1}}
+MICROVM = {
+    "": [
+        Shown("QEMU 7.2.0 under emulation, booted", in_microvm()),
+        Refused("containers", in_microvm(observe={"microvm": None})),
+    ],
+    ".kernel.kind": Refused("plan", in_microvm({"kernel.kind": "sif"})),
+    ".kernel.digest": Refused("images", in_microvm({"kernel.digest": BASE})),
+    ".kernel.manifest": Refused("images", in_microvm({"kernel.manifest": BASE})),
+    **{
+        f".kernel.{name}": Harmless(
+            "it only bounds what the node unpacks", in_microvm({f"kernel.{name}": 77777})
+        )
+        for name in ("size", "files")
+    },
+    **{
+        f".{name}": Shown(f"{name} {value}", in_microvm({name: value}))
+        for name, value in {"memory": 7**11, "disk": 7**9, "cpus": 7, "boot_seconds": 77}.items()
+    },
+    ".snapshot": Refused("plan-rules", in_microvm({"snapshot": True})),
+}
+# Only the program under test may have one, so its other fields do not matter elsewhere.
+NO_MICROVM = {
+    role: Refused("plan-rules", further({f"{role}.microvm": MACHINE}))
+    for role in ("harness", "relay", "service", "sandbox")
+}
 # What version 2 adds or changes. It has the fields above too, in its lists.
 VERSION_2 = {
     "plan.sealed.*.name": Refused("plan", plan("sealed", [SEALED | {"name": "weights"}])),
@@ -375,6 +400,8 @@ VERSION_2 = {
         Refused("gpus", plan("resources.gpus", 1)),
     ],
     **{f"plan.{path}": case for path, case in FURTHER.items()},
+    **{f"plan.model.microvm{path}": case for path, case in MICROVM.items()},
+    **{f"plan.{role}.microvm{path}": c for role, c in NO_MICROVM.items() for path in MICROVM},
     "plan.shard": [
         Shown("covers only part of the items", as_shard(1)),
         Refused("metrics", as_shard(1) | {"run": {}}),

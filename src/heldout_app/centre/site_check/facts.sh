@@ -20,7 +20,7 @@ has() { command -v "$1" >/dev/null; }
 from_policy() {
     awk -v key="$1" '{ sub(/(^|[ \t])#.*/, "") } /=/ { on = $0 ~ "^ *" key " *=" }
         on { n = split($0, part, "[\"\047]"); for (i = 2; i < n; i += 2) print part[i] }' \
-        $config/policy.toml
+        "$config/${2:-policy.toml}"
 }
 
 output host uname -n
@@ -128,6 +128,8 @@ done
 [ -e $base ] && say base $base
 contents policy $config/policy.toml
 contents node-policy $config/node-policy.toml
+[ -c /dev/kvm ] && output kvm.mode stat -c '%a %g' /dev/kvm
+[ -x "$(from_policy microvm_tools node-policy.toml)/bin/qemu" ] && say microvm.tools yes
 contents certificate $config/node-cert.json
 runner=$(from_policy runner)
 if [ -n "$runner" ]; then

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from heldout_app.centre.site_check import microvm
 from heldout_app.centre.site_check.findings import CLUSTER, Condition, Facts, Finding
 
 _OLDEST = (1, 3)
@@ -49,6 +50,7 @@ def judge(facts: Facts) -> Iterator[Finding]:
         "Load the fuse module, and give /dev/fuse mode 0666.",
         CLUSTER,
     ).holds(opened == "ok", "opened it" if opened == "ok" else f"{opened}")
+    yield microvm.judge(facts)
     version = _version(facts)
     yield version
     if version.status == "passed":

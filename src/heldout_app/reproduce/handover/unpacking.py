@@ -21,7 +21,7 @@ from heldout_app.progress import Reporter
 from heldout_app.reproduce.handover import manifest
 from heldout_app.reproduce.handover.manifest import Manifest
 
-_ATTACHED = ("recipe.json", "inventory.cdx.json", "network.json")
+_ATTACHED = ("recipe.json", "inventory.cdx.json", "network.json", "machine.json")
 _BROKEN = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, ValueError)
 
 

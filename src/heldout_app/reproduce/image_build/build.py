@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,13 @@ from heldout_app.reproduce.image_build import (
     recipe,
     root,
     sandbox,
+    snapshot,
     source,
 )
 from heldout_app.reproduce.image_build.store import Failure, Store
 from heldout_images import images, tools
+
+_SETUP = ["/bin/sh", f"{mirrors.KIT}/build"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ def build(
     kit = added | {f"{mirrors.KIT}/{name}": content for name, content in access.files.items()}
     inputs = {
         "version": 1,
-        "recipe": typed.model_dump(exclude={"source", "setup"}),
+        "recipe": typed.model_dump(exclude={"source", "setup", *recipe.ISOLATION_KEYS}),
         "script": script,
         "source": state._asdict() | {"files": _digest({n: m[:2] for n, m in members.items()})},
         "base": sif.digest_of(trunk),
@@ -79,6 +83,10 @@ def build(
         "allowed": access.allowed,
         "tools": _digest([env, {n: hashlib.sha256(c).hexdigest() for n, c in kit.items()}]),
     }
+    guest = None
+    if typed.isolation == "microvm":
+        guest = snapshot.Builder(typed.microvm, file.parent, report)
+        inputs["microvm"] = guest.machine.model_dump(exclude={"boot_seconds"})
     key = _digest(inputs)
     creation.make_folder(home)
     store = Store(home)
@@ -89,15 +97,7 @@ def build(
             tree = scratch / "root"
             images.unpack(trunk, tree)
             root.furnish(tree, kit, folder, members)
-            ended = sandbox.run(
-                tree,
-                ["/bin/sh", f"{mirrors.KIT}/build"],
-                seconds=seconds,
-                cwd=root.SOURCE,
-                env=env,
-                allowed=access.allowed,
-                lent=access.lent,
-            )
+            ended = (guest.run if guest else _run)(tree, _SETUP, seconds, env, access)
             if ended.status != 0:
                 said = ended.output.decode(errors="backslashreplace")
                 failure = Failure(
@@ -105,15 +105,27 @@ def build(
                 )
                 return Failed(failure, store.keep(failure))
             report("freezing the image", None)
-            root.settle(tree)
-            notes = {"inventory.cdx.json": inventory.of(tree), "recipe.json": inputs}
+            if not guest:
+                root.settle(tree)
+            installed = inventory.of(guest.records(scratch) if guest else tree)
+            notes = {"inventory.cdx.json": installed, "recipe.json": inputs}
             notes["network.json"] = ended.network
             attached = {name: json.dumps(note).encode() for name, note in notes.items()}
-            image = store.add(key, images.freeze(tree, attached))
+            frozen = guest.freeze(scratch, attached) if guest else images.freeze(tree, attached)
+            image = store.add(key, frozen)
     plaintext_guard.remember_image(home, image, image.stem, (folder / name for name in members))
     with image.open("rb") as stored, files.replacing(output) as copy:
         shutil.copyfileobj(stored, copy)
     return Built(key, image.stem, image, cached=found is not None)
+
+
+def _run(
+    tree: Path, command: list[str], seconds: int, env: Mapping[str, str], access: mirrors.Access
+) -> sandbox.Ended:
+    allowed, lent = access.allowed, access.lent
+    return sandbox.run(
+        tree, command, seconds=seconds, cwd=root.SOURCE, env=env, allowed=allowed, lent=lent
+    )
 
 
 def _digest(value: Any) -> str:

@@ -6,10 +6,11 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from heldout.config import config_files
-from heldout.formats.base import Digest, Format, Version
+from heldout.config import config_files, planfile
+from heldout.formats.base import Digest, Version
 
 MIRRORS = ("@apt", "@pip", "@conda")
+ISOLATION_KEYS = set(planfile.Isolation.model_fields)
 
 
 def _destination(text: str) -> str:
@@ -36,7 +37,7 @@ Line = Annotated[str, Field(pattern=r"^[^\p{Cc}]+$", max_length=4096)]
 Package = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9+.-]+(=[A-Za-z0-9.+:~-]+)?$")]
 
 
-class Recipe(Format):
+class Recipe(planfile.Isolation):
     version: Version = 1
     source: Line
     revision: Annotated[str, Field(pattern=r"^[0-9a-f]{40}([0-9a-f]{24})?$")] | None = None

@@ -76,13 +76,13 @@ def furnish(
     root: Path, added: dict[str, bytes], folder: Path, members: dict[str, source.Member]
 ) -> None:
     for place in (SOURCE, "/root", "/opt"):
-        _folder(root, place)
+        true_folder(root, place)
     for name, content in added.items():
-        path = _folder(root, os.path.dirname(name)) / os.path.basename(name)
+        path = true_folder(root, os.path.dirname(name)) / os.path.basename(name)
         path.write_bytes(content)
         path.chmod(0o755)
     for name, member in members.items():
-        copy = _folder(root, f"{SOURCE}/{os.path.dirname(name)}") / os.path.basename(name)
+        copy = true_folder(root, f"{SOURCE}/{os.path.dirname(name)}") / os.path.basename(name)
         digest = hashlib.sha256()
         if member.mode == source.LINK:
             copy.symlink_to(os.readlink(folder / name))
@@ -103,9 +103,9 @@ def settle(root: Path) -> None:
     odd = ["!", "-type", "d", "!", "-type", "f", "!", "-type", "l"]
     tools.call(["find", root, *odd, "-delete"], "remove sockets and pipes from the image")
     for name in (KIT, *_EMPTY):
-        remove(_folder(root, name))
+        remove(true_folder(root, name))
     for name in (*_EMPTY, "run/heldout", "etc"):
-        _folder(root, name)
+        true_folder(root, name)
     for name in ("tmp", "var/tmp"):
         (root / name).chmod(0o1777)
 
@@ -116,7 +116,7 @@ def remove(folder: Path) -> None:
         tools.call(["rm", "-rf", "--one-file-system", folder], f"remove {folder}")
 
 
-def _folder(root: Path, name: str) -> Path:
+def true_folder(root: Path, name: str) -> Path:
     """A true folder at `name`, in place of any link or file on the way."""
     for step in filter(None, name.split("/")):
         root /= step

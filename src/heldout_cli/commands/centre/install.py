@@ -1,6 +1,7 @@
-"""`heldout site render`, `package`, `install`, `verify` and `uninstall`."""
+"""`heldout site render`, `package`, `microvm`, `install`, `verify` and `uninstall`."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import click
 
 from heldout.errors import InputError
 from heldout_app.centre import centre_file, centre_render, node_package
+from heldout_app.output_paths import check_folder_output
 from heldout_cli.commands import PATH
-from heldout_node.install import PREFIX
+from heldout_node.install import PREFIX, replacing
 from heldout_node.setup import changes, integrity
 
 _root = click.option("--root", type=PATH, default="/", help="A node image's root folder.")
@@ -41,6 +43,19 @@ def package_command(output: Path, base_image: Path | None) -> None:
     """Build the node's code as a deb and an rpm, with an SBOM, and print its release digest."""
     built = node_package.build(output, base_image)
     click.echo("\n".join([*map(str, built.files), f"node release: {built.release}"]))
+
+
+@click.command("microvm")
+@click.option("-o", "--output", type=PATH, required=True, help="A new folder.")
+def microvm_command(output: Path) -> None:
+    """Gather QEMU and a kernel from Debian's packages, for nodes that run microVMs."""
+    from heldout_images import microvm
+
+    check_folder_output(output)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(output.resolve()) as staged:
+        shutil.copytree(microvm.site_tools(), staged)
+    click.echo(f"Made {output}. Copy it to the nodes, and name it as node.microvm_tools.")
 
 
 @click.command("verify")

@@ -8,6 +8,7 @@ _COMMANDS = {
     "check": "centre.check",
     "render": "centre.install",
     "package": "centre.install",
+    "microvm": "centre.install",
     "install": "centre.install",
     "verify": "centre.install",
     "uninstall": "centre.install",

@@ -47,7 +47,9 @@ def import_command(export: Path, output: Path) -> int:
         found = unpacking.unpack(export, output, report)
     click.echo(f"Made {output}: {_counted(found.manifest)}. Each file has its listed digest.")
     click.echo("\n".join([*_notes(found, output), *_steps(found, output)]))
-    click.echo("The kernel is the host's, not the image's. Reproduced does not mean correct.")
+    if not all(plan.harness.isolation == "microvm" for plan in found.plans.values()):
+        click.echo("The kernel is the host's, not the image's. ", nl=False)
+    click.echo("Reproduced does not mean correct.")
     return 0
 
 

@@ -1,0 +1,162 @@
+"""The property `microvm`, on forged evidence, and what plans and sites may say of microVMs."""
+
+import pytest
+
+from forge import OTHER, Forged, frozen_run, seen
+from further_forge import GUEST, in_microvm
+from heldout import comparison
+from heldout.config import config_files, planfile
+from heldout.encoding import sha256
+from heldout.errors import InputError, ReasonError
+from heldout.formats.plan import Plan
+from heldout.formats.record import Member
+from heldout.statements import unverified
+from heldout.verdict import programs, result
+from heldout.verdict.requirements import Demands
+from heldout.verdict.verifier import first_failed
+from heldout_app.centre.site_check import microvm as site_check
+from heldout_app.centre.site_check.findings import Facts
+from heldout_images import microvm as images
+from heldout_node.node_policy import NodePolicy
+from heldout_node.runner.memory import Memory
+from heldout_node.runner.microvm import Host
+from heldout_node.settings import Accounts
+
+REQUIRED = {"terms": {"require": ["microvm"]}, "versions": {"terms": 2}}
+KVM = {"origin": "host", "type": "devtmpfs", "source": "/kvm", "target": "/dev/kvm"}
+
+
+def forged(**hooks):
+    return Forged(frozen_run(2), **hooks)
+
+
+def plan_of(run):
+    return unverified(Plan, run.members[Member.PLAN])
+
+
+def mounting(mount):
+    def add(observed):
+        for view in observed["processes"]["model"]:
+            view["mounts"].append(mount | {"writable": True})
+
+    return add
+
+
+def test_the_property_needs_an_observed_guest():
+    verdict = forged(**in_microvm(**REQUIRED)).verdict(Demands(properties=["microvm"]))
+    assert (verdict.verified, verdict.properties, verdict.cautions) == (True, ["microvm"], [])
+    assert "QEMU emulated it" in str(verdict.not_established)
+    assert first_failed(forged(**REQUIRED).verdict().checks).id == "properties"
+    demanded = forged().verdict(Demands(properties=["microvm"]))
+    assert first_failed(demanded.checks).id == "required-microvm"
+
+
+@pytest.mark.parametrize(
+    ("hooks", "check", "words"),
+    [
+        (in_microvm(observe={"microvm": None}), "containers", "not observed in a microVM"),
+        (in_microvm(observe={"microvm.kernel": OTHER}), "containers", "another kernel"),
+        (in_microvm(observe={"microvm.devices": ["e1000"]}), "containers", "device e1000"),
+        (in_microvm(observe={"microvm.restored": True}), "containers", "from a snapshot"),
+        (in_microvm(observe={"copies.model.kernel": None}), "images", "kernel"),
+        (in_microvm(observe=mounting(KVM | {"source": "/sda"})), "containers", "/dev/kvm"),
+        (in_microvm(plan={"resources.gpus": 1}), "plan-rules", "cannot have GPUs"),
+        (seen({"microvm": GUEST}), "containers", "a microVM that the plan lacks"),
+        (seen(mounting(KVM)), "containers", "/dev/kvm"),
+    ],
+)
+def test_a_guest_that_is_not_the_plans_is_refused(hooks, check, words):
+    failed = first_failed(forged(**hooks).verdict().checks)
+    assert (failed.id, words in failed.detail) == (check, True), failed
+
+
+def test_the_verdict_says_whether_it_was_kvm_and_whose_kernel():
+    def observe(observed):
+        mounting(KVM)(observed)
+        observed["microvm"] |= {"accelerator": "kvm", "site_kernel": OTHER}
+
+    verdict = forged(**in_microvm(observe=observe)).verdict()
+    assert "under KVM" in verdict.settings["microVM observed"]
+    assert "QEMU emulated it" not in str(verdict.not_established)
+    assert [caution.id for caution in verdict.cautions] == ["own-kernel"]
+
+
+def test_the_kernel_is_part_of_the_model_and_a_layer_of_its_own():
+    changes = {"copies.model.manifests.kernel": OTHER, "microvm.kernel": OTHER}
+    runs = [
+        forged(**h) for h in ({}, in_microvm(), in_microvm({"kernel.manifest": OTHER}, changes))
+    ]
+    assert len({programs.of(plan_of(run))["model"].digest for run in runs}) == 3
+
+    def flat(run):
+        digests = {name: sha256(data) for name, data in run.members.items()}
+        return [
+            comparison.flatten(plan_of(run), result.check_run(run.members, digests, run.trust)[1])
+        ]
+
+    plain, first, second = map(flat, runs)
+    assert "kernel" not in comparison.differing_by_layer(plain, plain)
+    assert comparison.differing_by_layer(plain, first)["kernel"] == ["guest's kernel"]
+    differences = comparison.differing_by_layer(first, second)
+    assert {layer for layer, names in differences.items() if names} == {"kernel"}
+
+
+SERVED = {"image": "m", "routes": ["POST /predict"]}
+MICROVM = {"isolation": "microvm"}
+
+
+@pytest.mark.parametrize(
+    ("tables", "words"),
+    [
+        ({"model": SERVED | MICROVM, "resources": {"gpus": 1}}, "cannot have GPUs, since"),
+        ({"harness": {"image": "h"} | MICROVM}, "only the model, or a harness that runs alone"),
+        ({"services": {"judge": SERVED | MICROVM}}, "only the model"),
+        ({"model": SERVED | {"microvm": {"memory": "1G"}}}, 'needs isolation = "microvm"'),
+        ({"model": SERVED | MICROVM | {"microvm": {"memory": 512}}}, "microvm.memory"),
+    ],
+)
+def test_a_plan_file_is_refused_with_the_reason(tables, words):
+    plan = {"name": "x", "dataset": {"sealed": "d"}, "model": SERVED, "harness": {"image": "h"}}
+    plan["metrics"] = {"accuracy": {"min": 0, "max": 1}}
+    with pytest.raises(InputError, match=words):
+        config_files.validate(planfile.PlanFile, plan | tables, "the plan")
+
+
+def test_a_file_that_is_no_kernel_is_refused(tmp_path):
+    (tmp_path / "notes").write_text("6.1")
+    for name, words in {"notes": "not a Linux kernel", "gone": "not exist", "": "boot/"}.items():
+        with pytest.raises(InputError, match=words):
+            images.kernel(tmp_path / name)
+
+
+def test_a_node_needs_tools_and_leave_to_emulate(tmp_path):
+    plan = plan_of(forged(**in_microvm()))
+    memory = Memory(tmp_path, Accounts(tmp_path.stat().st_uid, tmp_path.stat().st_gid, None, None))
+    with pytest.raises(ReasonError, match="site-policy: the node has no microvm_tools"):
+        Host(plan, NodePolicy(microvm_emulation=True), memory)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/qemu").touch()
+    policy = NodePolicy(microvm_tools=str(tmp_path), microvm_kvm=False)
+    with pytest.raises(ReasonError, match="emulation is not true, and microvm_kvm is false"):
+        Host(plan, policy, memory)
+    Host(plan, policy.model_copy(update={"microvm_emulation": True}), memory)
+
+
+TOOLS = 'microvm.tools yes\nnode-policy microvm_tools = "/opt/vm"\n'
+
+
+@pytest.mark.parametrize(
+    ("facts", "status", "words"),
+    [
+        ("", "passed", "there is none"),
+        (f"{TOOLS}kvm.mode 666 36", "passed", "use KVM"),
+        (f"{TOOLS}kvm.mode 660 36\nrunner.groups 900 36", "passed", "use KVM"),
+        (f"{TOOLS}kvm.mode 660 36\nrunner.groups 900", "failed", "closed to runs"),
+        (f"{TOOLS}node-policy microvm_kvm = false\nkvm.mode 666 0", "failed", "is false"),
+        (f"{TOOLS}node-policy microvm_emulation = true", "passed", "are emulated"),
+        ('node-policy microvm_tools = "/opt/vm"', "failed", "holds no QEMU"),
+    ],
+)
+def test_site_check_reports_kvm(facts, status, words):
+    found = site_check.judge(Facts(facts))
+    assert (found.status, words in found.detail, found.blocks) == (status, True, ())
