@@ -356,3 +356,54 @@ def test_bad_usage_leaves_nothing(case):
     with pytest.raises(InputError, match="may hold your edits"):
         case.resolve(out=case.root)
     assert [path.name for path in case.folder.rglob("*")] == ["repo", "main.py"]
+
+
+MAKEFILE = """\
+.PHONY: all
+CFLAGS := -O2
+all: solver
+solver: solver.c
+\t$(CC) -o solver solver.c
+figures:
+\t./plot.sh
+clean:
+\trm solver
+"""
+
+
+def test_a_makefile_that_the_readme_calls_is_noticed(case):
+    readme = "make sure that you have a compiler\n\n    $ make -j 4\n\n"
+    readme += "Then run `make figures`, and last `make clean`.\n"
+    case.write({"Makefile": MAKEFILE, "README.md": readme}).resolve()
+    assert case.found("choice", "build") == ["README.md:3 Makefile:3"]
+    assert "The README calls `make -j 4`" in case.refusal()
+    assert case.recipe.entry == ["make", "figures"]
+    assert (case.recipe.system, case.recipe.network) == (["make"], ["@apt"])
+
+
+def test_a_makefile_that_nobody_is_told_to_use_changes_nothing(case):
+    case.write({"Makefile": MAKEFILE, "README.md": "make sure of it\n", "main.py": ""}).resolve()
+    assert (case.found("choice", "build"), case.recipe.system) == ([], [])
+
+
+def test_an_import_that_no_requirement_provides_is_a_question(case):
+    code = """\
+import os, yaml, helpers.io
+from sklearn import svm
+from . import sibling
+try:
+    import ujson
+except ImportError:
+    pass
+def plot():
+    "import nothing"
+    import seaborn.objects
+import cv2
+"""
+    files = {"main.py": code, "src/helpers/io.py": "import (", "tests/test_a.py": "import pytest"}
+    listed = "PyYAML==6.0\nscikit-learn==1.5.0\nopencv-python-headless==4.10.0.84\n"
+    case.write(files | {"requirements.txt": listed}).resolve()
+    assert case.found("choice", "build") == ["main.py:10"]
+    assert "imports seaborn, which no requirement provides" in case.refusal()
+    case.write({"requirements.txt": f"{listed}seaborn==0.13.2\n"}).resolve()
+    assert case.found("choice", "build") == []

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from heldout.errors import InputError
-from heldout_app.reproduce.repository import checking, conda, pip, project, shell
+from heldout_app.reproduce.repository import checking, conda, imports, makefile, pip, project, shell
 from heldout_app.reproduce.repository.needs import Listing, Need
-from heldout_app.reproduce.repository.survey import FOLDERS, Place, Survey, UnreadableError
+from heldout_app.reproduce.repository.survey import FOLDERS, SIDE, Place, Survey, UnreadableError
 
 Reader = Callable[[Survey, str], Listing]
 
@@ -37,7 +37,6 @@ _READERS: tuple[tuple[str, str, Reader], ...] = (
         shell.read_script,
     ),
 )
-_SIDE = r".*(?<![a-z])(dev|docs?|tests?|testing|lint|ci)(?![a-z]).*"
 _UNKNOWN = (
     r"Pipfile(\.lock)?|(pdm|pixi|renv|flake|Cargo)\.lock|pylock\.toml|(Project|Manifest)\.toml"
 )
@@ -81,7 +80,14 @@ def work_out(survey: Survey, use: Sequence[str]) -> Installation:
     checking.disagreements(survey, installed, wanted)
     checking.alternatives(survey, wanted, [f for f in found if f not in installed], python.likely)
     checking.unpinned(survey, counted, wanted)
+    # Until a list is chosen, any of them may be the one that provides a module.
+    lists = counted if any(each.needs for each in counted) else found
+    named = (name for each in lists for name in (*(need.name for need in each.needs), *each.system))
+    imports.check(survey, (name.partition("=")[0] for name in named))
     result = _commands(survey, used, counted, python)
+    if makefile.notice(survey):
+        result.system = list(dict.fromkeys([*result.system, "make"]))
+        result.network = list(dict.fromkeys(["@apt", *result.network]))
     result.needs = wanted
     return result
 
@@ -109,7 +115,7 @@ def _listings(survey: Survey, use: Sequence[str]) -> Iterator[Listing]:
         try:
             yield reader(survey, name)
         except UnreadableError as error:
-            matters = name in use or not re.fullmatch(_SIDE, name)
+            matters = name in use or not re.fullmatch(SIDE, name)
             survey.flag("unread", f"{error}.", Place(name), stops="build" if matters else None)
     for name in survey.matching(_UNKNOWN, [""]):
         text = f"{name} is a kind of file that is not read. Install what it needs in setup.sh."
@@ -125,7 +131,7 @@ def _choose(survey: Survey, found: list[Listing], use: Sequence[str]) -> list[Li
             for each in offered
             if each.file in use or (each.kind == "project" and each.includes & set(use))
         ]
-        main = [each for each in offered if not re.fullmatch(_SIDE, each.file)]
+        main = [each for each in offered if not re.fullmatch(SIDE, each.file)]
         left = [
             each
             for each in main

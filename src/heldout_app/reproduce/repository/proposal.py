@@ -9,7 +9,7 @@ from typing import Any
 from heldout.config import config_files
 from heldout.errors import InputError
 from heldout_app.reproduce.image_build import source
-from heldout_app.reproduce.image_build.recipe import Recipe
+from heldout_app.reproduce.image_build.recipe import ISOLATION_KEYS, Recipe
 from heldout_app.reproduce.repository import installing, running
 from heldout_app.reproduce.repository.survey import Finding, Place, Survey
 
@@ -30,7 +30,7 @@ class Proposal:
     def to_json(self) -> dict[str, Any]:
         return {
             "version": 1,
-            "recipe": self.recipe.model_dump(),
+            "recipe": self.recipe.model_dump(exclude=ISOLATION_KEYS),
             "facts": [
                 {"topic": fact.topic, "value": fact.value, **fact.place._asdict()}
                 for fact in self.survey.facts

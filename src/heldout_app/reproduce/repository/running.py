@@ -11,14 +11,14 @@ from heldout_app.reproduce.repository.survey import Place, Survey, UnreadableErr
 
 _RUNNER = r"python[\d.]*|bash|sh|torchrun|\./\S+"
 _COMMAND = rf"(?:\$ )?(?:uv run |poetry run )?((?:\w+=\S+ )*(?:{_RUNNER})(?: .*)?)"
-_README = r"README(\.\w+)?"
+README = r"README(\.\w+)?"
 _PROSE = r"(?i)\b(python|(py)?torch|tensorflow|jax|cuda)[ =<>~v]{1,5}\d+\.\d|--extra |install .*=="
 _CHORE = r"setup|install|download|pytest|venv|\bpip\b"
 _GPU_PACKAGE = r"cuda|cudnn|cupy|nvidia|rocm|[-_\[]gpu|\+cu\d|flash.attn|deepspeed"
 _GPU_CODE = r"""\.cuda\(|["']cuda(:\d)?["']|--gres[= ]gpu|--gpus|nproc.per.node"""
 
 
-def _lines(survey: Survey, name: str) -> Iterator[tuple[str, Place]]:
+def readable_lines(survey: Survey, name: str) -> Iterator[tuple[str, Place]]:
     try:
         yield from survey.lines(name)
     except UnreadableError as error:
@@ -27,8 +27,10 @@ def _lines(survey: Survey, name: str) -> Iterator[tuple[str, Place]]:
 
 def prose(survey: Survey) -> None:
     """Older repositories often name their versions nowhere but in the README."""
-    for name in survey.matching(_README, [""]):
-        said = ((text, place) for text, place in _lines(survey, name) if re.search(_PROSE, text))
+    for name in survey.matching(README, [""]):
+        said = (
+            (text, place) for text, place in readable_lines(survey, name) if re.search(_PROSE, text)
+        )
         for text, place in islice(said, 10):
             survey.flag("note", f"The README says, but this is not acted on: {text[:160]}", place)
 
@@ -39,8 +41,8 @@ def entry(survey: Survey) -> list[str] | None:
         if not any(name in fact.value for fact in survey.about("entry")):
             runner = {"py": "python ", "sh": "bash "}.get(name.rpartition(".")[2], "./")
             survey.fact("entry", runner + name, Place(name))
-    for name in survey.matching(_README, [""]):
-        for text, place in _lines(survey, name):
+    for name in survey.matching(README, [""]):
+        for text, place in readable_lines(survey, name):
             match = re.fullmatch(_COMMAND, text.strip("`"))
             script = match and _script(words(match[1]))
             if match and script and not re.search(_CHORE, script):

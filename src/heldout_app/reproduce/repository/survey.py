@@ -15,6 +15,8 @@ _MAX_LINES = 200_000
 _MAX_LINE = 64 << 10  # characters of a requirement or a command, with its continued lines
 # Where repositories keep the files that describe their environment.
 FOLDERS = ("", "binder/", ".binder/", "docker/", "environment/", "env/", "envs/", "requirements/")
+# Files for the repository's own developers.
+SIDE = r".*(?<![a-z])(dev|docs?|tests?|testing|lint|ci)(?![a-z]).*"
 
 Kind = Literal["conflict", "choice", "unpinned", "unread", "note"]
 

@@ -11,6 +11,7 @@ import tomli_w
 
 from heldout.errors import InputError
 from heldout.formats.base import printable
+from heldout_app.reproduce.image_build.recipe import ISOLATION_KEYS
 from heldout_app.reproduce.repository.proposal import Proposal
 from heldout_app.reproduce.repository.survey import Finding
 
@@ -74,7 +75,7 @@ def _recipe(proposal: Proposal) -> Iterator[str]:
     yield "# What goes into the image. Paths are relative to this file. See review.md for sources."
     if proposal.stopping("build"):
         yield "# UNDECIDED: the build fails until the questions at the top of setup.sh are settled."
-    for key, value in proposal.recipe.model_dump(exclude_none=True).items():
+    for key, value in proposal.recipe.model_dump(exclude=ISOLATION_KEYS, exclude_none=True).items():
         if key == "network":
             yield from _comments(f'Named, but not allowed: "{host}"' for host in proposal.hosts)
         yield _line(key, value)
