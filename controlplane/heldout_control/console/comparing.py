@@ -76,8 +76,8 @@ def compare(plane: ControlPlane, trust: Trust, first: Listed, second: Listed) ->
         "Data": _lines(a.data, b.data),
     }
     for layer in a.flat.layers | b.flat.layers:
-        first, second = (run.flat.layers.get(layer, {}) for run in (a, b))
-        sections[f"The {layer} layer"] = _lines(first, second)
+        facts = (run.flat.layers.get(layer, {}) for run in (a, b))
+        sections[f"The {layer} layer"] = _lines(*facts)
     scored = comparable and first.status.metrics and second.status.metrics
     alike = ranking.scoring(a.plan) == ranking.scoring(b.plan)
     same = whole_digest(a.plan, a.plan.tested) == whole_digest(b.plan, b.plan.tested)

@@ -18,6 +18,7 @@ from heldout.verdict import (
     gpus,
     layers,
     limitations,
+    microvm,
     plan_settings,
     programs,
     properties,

@@ -148,13 +148,13 @@ TOOLS = 'microvm.tools yes\nnode-policy microvm_tools = "/opt/vm"\n'
 @pytest.mark.parametrize(
     ("facts", "status", "words"),
     [
-        ("", "passed", "there is none"),
+        ("absent kvm", "passed", "there is none"),
         (f"{TOOLS}kvm.mode 666 36", "passed", "use KVM"),
         (f"{TOOLS}kvm.mode 660 36\nrunner.groups 900 36", "passed", "use KVM"),
         (f"{TOOLS}kvm.mode 660 36\nrunner.groups 900", "failed", "closed to runs"),
         (f"{TOOLS}node-policy microvm_kvm = false\nkvm.mode 666 0", "failed", "is false"),
-        (f"{TOOLS}node-policy microvm_emulation = true", "passed", "are emulated"),
-        ('node-policy microvm_tools = "/opt/vm"', "failed", "holds no QEMU"),
+        (f"{TOOLS}node-policy microvm_emulation = true\nabsent kvm", "passed", "are emulated"),
+        ('node-policy microvm_tools = "/opt/vm"\nabsent kvm', "failed", "holds no QEMU"),
     ],
 )
 def test_site_check_reports_kvm(facts, status, words):

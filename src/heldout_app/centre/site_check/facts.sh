@@ -128,7 +128,7 @@ done
 [ -e $base ] && say base $base
 contents policy $config/policy.toml
 contents node-policy $config/node-policy.toml
-[ -c /dev/kvm ] && output kvm.mode stat -c '%a %g' /dev/kvm
+if [ -c /dev/kvm ]; then output kvm.mode stat -c '%a %g' /dev/kvm; else say absent kvm; fi
 [ -x "$(from_policy microvm_tools node-policy.toml)/bin/qemu" ] && say microvm.tools yes
 contents certificate $config/node-cert.json
 runner=$(from_policy runner)

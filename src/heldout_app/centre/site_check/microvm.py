@@ -22,6 +22,8 @@ def judge(facts: Facts) -> Finding:
     with suppress(HeldoutError, ValueError):  # another condition reports that
         policy = NodePolicy.parse(bounded_toml.loads(facts.get("node-policy") or ""))
     mode = facts.get("kvm.mode")
+    if mode is None and not facts.absent("kvm"):
+        return condition.advice("it could not be examined")
     groups = (facts.get("runner.groups") or "").split()
     bits, _, group = (mode or "0 ").partition(" ")
     usable = bits.endswith(("6", "7")) or (bits[-2:-1] in ("6", "7") and group in groups)

@@ -81,6 +81,7 @@ class Builder:
 
     def _add_modules(self, tree: Path) -> None:
         """Give the set-up the kernel's other modules, and the programs that load them."""
+        modules: Path | None
         if self._given is None:
             modules = machines.kernel(microvm.DEFAULT_KERNEL).modules
         else:
