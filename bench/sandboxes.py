@@ -37,16 +37,16 @@ json.dump({"right": len(seconds)}, open("/out/metrics.json", "w"))
 PLAN = in_lab.PLAN + 'sandbox = { image = "model.sif", at_once = 2 }\nlimits.seconds = 7200\n'
 
 
-def bare(rounds: int) -> list[float]:
+def bare() -> float:
     command = [layout.APPTAINER, "--quiet", "exec", "--userns", "model.sif", "true"]
-    return [measure.seconds([*in_lab.AS_SUBMITTER, *map(str, command)]) for _ in range(rounds)]
+    return measure.seconds([*map(str, command)])
 
 
 def runner_megabytes() -> float | None:
     """The size of the process that serves the sandboxes, once it does."""
     for process in psutil.process_iter(["cmdline"]):
         with suppress(psutil.Error):
-            if "heldout_node" in process.info["cmdline"] and process.num_threads() > 2:
+            if "runner" in (process.info["cmdline"] or ()) and process.num_threads() > 2:
                 return float(process.memory_info().rss / 1e6)
     return None
 
@@ -54,15 +54,16 @@ def runner_megabytes() -> float | None:
 def compare(count: int) -> bool:
     client = (CONTAINERS / "heldout_sandbox.py").read_text()
     in_lab.prepare(0, f"#!/usr/bin/env python3\n{client}{USES}", str(count), PLAN)
-    theirs, sizes = bare(15), []
+    theirs, sizes = [], []
     command = [measure.HELDOUT, "run", "plan.toml", "--bundle=run.zip"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
         while run.poll() is None:
-            sizes += filter(None, [runner_megabytes()])
-            time.sleep(2)
+            if size := runner_megabytes():  # meanwhile, so that any other load hits both sides
+                sizes.append(size)
+                theirs.append(bare())
+            time.sleep(3)
     if run.returncode:
         sys.exit("the run went wrong")
-    theirs += bare(15)
     measure.seconds([measure.HELDOUT, "open", "run.zip", "-o", "opened"])
     ours = json.loads(Path("opened/out/seconds.json").read_text())[1:]  # the first was there before
     samples = [1000 * each for each in ours], [1000 * each for each in theirs]
