@@ -84,8 +84,8 @@ def scores(logs: Path, env: Mapping[str, str]) -> Scored:
     scored, marks = Scored(), {}
     for name, task in listed["tasks"].items():
         samples = path.with_name(f"samples_{name}_{path.stem.removeprefix('results_')}.jsonl")
-        kind = report.get("configs", {}).get(name, {}).get("output_type")
-        marks[name] = _read_samples(samples, name, task["first"], kind, scored)
+        config = report.get("configs", {}).get(name, {})
+        marks[name] = _read_samples(samples, name, task["first"], config, scored)
         due = {task["first"] + place + 1 for place in share(task["first"], task["size"], env)}
         fewest = min(map(set, marks[name].values()), key=len, default=set())
         if fewest != due:
@@ -118,7 +118,9 @@ def _report(logs: Path) -> tuple[Path, dict[str, Any]]:
     return found[0], report
 
 
-def _read_samples(path: Path, task: str, first: int, kind: str | None, scored: Scored) -> Marks:
+def _read_samples(
+    path: Path, task: str, first: int, config: dict[str, Any], scored: Scored
+) -> Marks:
     """Add a task's items to `scored`, and return their marks. An item has a line per filter."""
     marks: Marks = defaultdict(dict)
     if not path.is_file():
@@ -126,7 +128,11 @@ def _read_samples(path: Path, task: str, first: int, kind: str | None, scored: S
     with open(path, "rb") as lines:
         for sample in map(json.loads, lines):
             number = first + sample["doc_id"] + 1
-            scored.items[number] = {"task": task, "id": sample["doc_id"], **_item(sample, kind)}
+            item = _item(sample, config.get("output_type"))
+            # A disclosure shows `input`, and the examples in a prompt may be other held-out items.
+            if config.get("num_fewshot"):
+                item |= {"input": sample["doc"], "prompt": item["input"]}
+            scored.items[number] = {"task": task, "id": sample["doc_id"], **item}
             for metric in sample["metrics"]:
                 marks[f"{metric},{sample['filter']}"][number] = sample[metric]
     return marks

@@ -96,7 +96,7 @@ def test_several_tasks_give_the_scores_that_lm_eval_gives_alone(data, url, whole
     assert json.loads((whole / "metrics.json").read_bytes()) == alone
     assert 0 < alone["arc_easy/acc"] < 1
     for item in stock_tools.items(whole)[:10]:
-        assert item["input"].count("Question: train") == 2
+        assert item["prompt"].count("Question: train") == 2
         assert item["metrics"]["arc_easy/acc"] == (item["answer"] == item["label"])
 
 

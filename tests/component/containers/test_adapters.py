@@ -12,6 +12,7 @@ import pytest
 
 import stock_tools
 from checkout import CHECKOUT
+from heldout import item_tree
 
 SAMPLES = CHECKOUT / "tests" / "samples" / "tools"
 lm_eval, inspect = (stock_tools.modules(name, "adapter").adapter for name in ("lm-eval", "inspect"))
@@ -101,6 +102,20 @@ def test_lm_eval_must_score_every_sample(tmp_path, pattern, path, value, cause):
     change(logs, pattern, path, value)
     with pytest.raises(lm_eval.Failed, match=cause):
         lm_eval.scores(logs, {})
+
+
+def test_few_shot_examples_are_no_part_of_what_a_disclosure_shows(tmp_path):
+    logs = copy("lm-eval", tmp_path)
+    change(logs, "results_*.json", "configs.quiz.num_fewshot", 1)
+    [samples] = logs.rglob("samples_*.jsonl")
+    first, *rest = map(json.loads, samples.read_text().splitlines())
+    first["arguments"]["gen_args_0"]["arg_0"] = prompt = "Another item? Its label.\n\nFrance?"
+    samples.write_text("".join(json.dumps(sample) + "\n" for sample in (first, *rest)))
+    written(lm_eval, logs, tmp_path, "exact_match")
+    assert stock_tools.items(tmp_path)[0]["prompt"] == prompt
+    lines = (tmp_path / "items.jsonl").read_bytes().splitlines()
+    shown = str(next(item_tree.results(lines, ["exact_match"], ["exact_match"])))
+    assert "What is the capital of France?" in shown and "Another item" not in shown
 
 
 def test_lm_eval_must_score_every_sample_on_every_metric(tmp_path):
