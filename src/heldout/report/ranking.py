@@ -2,9 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from heldout import scores
 from heldout.audit import AuditedRun, DatasetHistory
@@ -28,6 +29,7 @@ class Scored:
     plan: Plan
     verdict: Verdict
     evaluator: str  # the key that signed the plan
+    has_namesake: bool = False  # another model in its ranking has the same label
 
     @property
     def model(self) -> programs.Program:
@@ -35,7 +37,10 @@ class Scored:
 
     @property
     def name(self) -> str:
-        return self.model.label or f"unnamed model {self.model.digest[:12]}"
+        label, digest = self.model.label, self.model.digest[:12]
+        if label is None:
+            return f"unnamed model {digest}"
+        return f"{label} ({digest})" if self.has_namesake else label
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,9 @@ def _scored(dataset: DatasetHistory, bundles: Mapping[int, Checked]) -> Iterator
 
 def conditions(plan: Plan) -> str:
     """All that shapes a score, apart from the model and the resources that it needs."""
-    return f"{plan.dataset} {scoring(plan)}"
+    # A program that runs alone scores itself, so it is its own harness.
+    alone = "" if plan.model else programs.whole_digest(plan, plan.harness)
+    return f"{plan.dataset} {alone} {scoring(plan)}"
 
 
 def scoring(plan: Plan) -> str:
@@ -115,10 +122,12 @@ def scoring(plan: Plan) -> str:
 
 def _without_model_name(env: dict[str, str]) -> dict[str, str]:
     """The built-in harness puts what the server calls its model into each request."""
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         settings = json.loads(env[BUILTIN_SETTINGS])
-        del settings["request"]["model"]
-        return env | {BUILTIN_SETTINGS: json.dumps(settings)}
+        name = settings["request"].pop("model")
+        # A placeholder there would show this model a column that the others do not get.
+        if isinstance(name, str) and "{" not in name:
+            return env | {BUILTIN_SETTINGS: json.dumps(settings)}
     return env
 
 
@@ -143,6 +152,9 @@ def _board(group: list[Scored], metric: str | None, better: str | None) -> Board
     by_model: dict[str, list[Scored]] = {}
     for scored in group:
         by_model.setdefault(scored.model.digest, []).append(scored)
+    labels = Counter(runs[0].model.label for runs in by_model.values())
+    for runs in by_model.values():
+        runs[0] = replace(runs[0], has_namesake=labels[runs[0].model.label] > 1)
 
     def its_span(scored: Scored) -> tuple[float, float, float]:
         return span(scored.verdict.metrics, metric, lower)

@@ -2,6 +2,7 @@
 
 import copy
 import html
+import json
 import re
 import shlex
 import shutil
@@ -12,6 +13,8 @@ import pytest
 import contest
 from browser import Tab, chromium
 from heldout.report import ranking
+from heldout.verdict.plan_rules import BUILTIN_SETTINGS
+from heldout.verdict.programs import Program
 from heldout_app.auditor import bundle_checks, leaderboard
 from office import changed
 from rig import ANY_HOST, Desk
@@ -46,6 +49,7 @@ def test_the_page_opens_with_the_winner_and_keeps_every_attempt_in_view(publishe
     assert all("SIMULATED" in row and "(95%: " in row for row in rows) and "run 3 of 5" in rows[0]
     assert f"with {contest.MARKUP}: failed, because the model exited" in said
     assert "refused, because the dataset has used all" in said
+    assert "Caution" not in said and "relay" not in said
 
 
 def test_the_datasets_page_and_the_reports_name_the_winner_too(published):
@@ -116,6 +120,31 @@ def test_a_missing_bundle_or_a_failed_audit_is_refused(published):
     assert "would lack" in refusal("export", *bundles[:3], output="site")
 
 
+def test_unanswered_calls_and_a_foreign_relay_are_shown_beside_the_score(published, monkeypatch):
+    desk, bundles = published
+    checked_alone = bundle_checks.checked_alone
+
+    def hindered(path, trust):
+        found = checked_alone(path, trust)
+        calls = (found.verdict.calls or {}) | {"failed": 2, "refused": 3, "too_large": 4}
+        programs = found.verdict.programs | {"relay": Program(None, "0" * 64, builtin=False)}
+        return replace(found, verdict=replace(found.verdict, calls=calls, programs=programs))
+
+    monkeypatch.setattr(bundle_checks, "checked_alone", hindered)
+    trust = bundle_checks.read_trust(desk.trust)
+    page = leaderboard.build(desk.folder / "export", bundles, trust, None, None).index.decode()
+    for words in ("2 of the harness's calls failed", "3 of the", "4 of the"):
+        assert page.count(words) == 3
+    assert "Scored by heldout's built-in harness, through a relay that" in html.unescape(page)
+
+
+def naming(plan, model):
+    settings = json.loads(plan.harness.env[BUILTIN_SETTINGS]) | {"request": {"model": model}}
+    return changed(
+        plan, harness=changed(plan.harness, env={BUILTIN_SETTINGS: json.dumps(settings)})
+    )
+
+
 def test_only_runs_that_were_scored_alike_are_ranked_together(published):
     desk, bundles = published
     trust = bundle_checks.read_trust(desk.trust)
@@ -140,6 +169,20 @@ def test_only_runs_that_were_scored_alike_are_ranked_together(published):
         {"ciphertext": "0" * 64},
     ):
         assert boards(plan=changed(plan, **differs)) == [["middling", "weak"], ["winner"]]
+    # The server's name for its model may differ, unless it would bring in a column.
+    assert ranking.conditions(naming(plan, "a")) == ranking.conditions(naming(plan, "b"))
+    assert ranking.conditions(naming(plan, "a")) != ranking.conditions(naming(plan, "{hint}"))
+    # Programs that score themselves share no harness.
+    alone = [
+        plan.model_copy(update={"containers": [plan.relay, changed(plan.harness, command=[name])]})
+        for name in ("honest", "boastful")
+    ]
+    assert ranking.conditions(alone[0]) != ranking.conditions(alone[1])
+    namesake = replace(winner.verdict.programs["model"], label="weak")
+    weak = checked[4].verdict.programs["model"]
+    assert boards(verdict=replace(winner.verdict, programs={"model": namesake})) == [
+        [f"weak ({namesake.digest[:12]})", "middling", f"weak ({weak.digest[:12]})"]
+    ]
     # The same model under a new name is ranked by its first score.
     again = replace(checked[2].verdict.programs["model"], label="renamed")
     assert boards(verdict=replace(winner.verdict, programs={"model": again})) == [
