@@ -3,8 +3,8 @@
     python3 verify_bundle.py BUNDLE.zip TRUST.toml
 
 It needs `cryptography` and `rfc8785`, and nothing of heldout. It is not a whole verifier: it leaves
-out the links between statements, the terms, the node's state and the outcome. It refuses a trust
-file that revokes keys or requires witnesses.
+out the links between statements, the terms, the node's state, the outcome and any time stamps. It
+refuses a trust file that revokes keys or nodes, or that requires witnesses or a stamp.
 """
 
 import hashlib
@@ -19,6 +19,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 UNLISTED = {"record.json", "checkpoint", "proof.json"}
+STAMPS = {"stamped-checkpoint", "stamped-proof.json", *(f"stamp-{n}.tsr" for n in range(1, 5))}
 
 
 def require(holds, fault):
@@ -64,7 +65,7 @@ def signed_record(members, trust):
         return [entry["key"] for entry in trust["keys"] if entry["role"] == name]
 
     record = statement(members, "record.json", "record", role("operator"))
-    digests = {name: sha256(data).hex() for name, data in members.items() if name not in UNLISTED}
+    digests = {name: sha256(members[name]).hex() for name in members.keys() - UNLISTED - STAMPS}
     require(record["members"] == digests, "the members are not those that the record names")
     statement(members, "terms.json", "terms", role("evaluator"))
     if not record["admitted"]:
@@ -130,7 +131,8 @@ def check_logged(members, record, size, root):
 def main(bundle, trust_file):
     with open(trust_file, "rb") as file:
         trust = tomllib.load(file)
-    require(not (trust.get("revoked") or trust.get("witnesses")), "use `heldout verify` for this")
+    beyond = ("revoked", "revoked_nodes", "witnesses", "require_time_stamp")
+    require(not any(map(trust.get, beyond)), "use `heldout verify` for this")
     with zipfile.ZipFile(bundle) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
         require(len(members) == len(archive.namelist()), "a member is repeated")

@@ -69,10 +69,10 @@ def script(real, tmp_path):
     alone = "import runpy, sys; sys.modules['heldout'] = None; del sys.argv[0]; "
     alone += "runpy.run_path(sys.argv[0], run_name='__main__')"
 
-    def run(members, trust=None):
+    def run(members, trust=None, first_line=""):
         (tmp_path / "run.zip").write_bytes(zipped(members.items()))
         text = tomli_w.dumps(trust.model_dump()) if trust else real.desk.trust.read_text()
-        (tmp_path / "trust.toml").write_text(text)
+        (tmp_path / "trust.toml").write_text(f"{first_line}\n{text}")
         arguments = [ROOT / "examples/verify_bundle.py", "run.zip", "trust.toml"]
         command = [sys.executable, "-c", alone, *arguments]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -83,6 +83,17 @@ def script(real, tmp_path):
 
 def test_the_script_accepts_a_real_bundle(real, script):
     assert script(real.members) == (0, "The signatures and inclusion proofs of run 1 are good.\n")
+
+
+def test_the_script_passes_over_stamps_and_no_other_member(real, script):
+    assert script(real.members | dict.fromkeys(Member.OF_STAMPS, b"unread"))[0] == 0
+    assert script(real.members | {"stamp-5.tsr": b"unread"})[0] == 1
+
+
+@pytest.mark.parametrize("asked", ["require_time_stamp = true", "revoked_nodes = [{}]"])
+def test_the_script_refuses_a_trust_file_that_asks_for_more(real, script, asked):
+    refusal = "REJECTED: use `heldout verify` for this\n"
+    assert script(real.members, first_line=asked) == (1, refusal)
 
 
 def in_last_entry(**new):
