@@ -21,7 +21,7 @@ SECRET = "item-salts"  # in the sealed results: the bytes from which every salt 
 WHY_NOT = "no-item-root.txt"  # there in its place
 SECRET_BYTES = 32
 MOST_LINE_BYTES = 16 << 20
-_BUILTIN_MARKS = {"accuracy": "correct", "exact_match": "exact", "mae": "error"}
+BUILTIN_MARKS = {"accuracy": "correct", "exact_match": "exact", "mae": "error"}
 _LARGEST = 1e100
 
 Result = dict[str, Any]  # the fields of an `ItemResult`
@@ -59,7 +59,7 @@ def _text(value: object) -> str | None:
 def _marks(line: dict[str, Any], metrics: Collection[str], overall: list[str]) -> dict[str, float]:
     if not isinstance(given := line.get("metrics"), dict):
         plain = line.get("score", line.get("correct"))
-        given = {name: line.get(_BUILTIN_MARKS.get(name, ""), plain) for name in overall}
+        given = {name: line.get(BUILTIN_MARKS.get(name, ""), plain) for name in overall}
     usable = {n: v for n, v in given.items() if n in metrics and isinstance(v, int | float)}
     return {name: float(value) for name, value in usable.items() if abs(value) <= _LARGEST}
 

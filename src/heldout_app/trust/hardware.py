@@ -97,7 +97,8 @@ def describe(trust: Trust) -> list[str]:
         "TPM roots": trust.tpm_roots,
         "pinned endorsement keys": trust.endorsement_keys,
         "known boots": trust.boots,
-        "revoked nodes": trust.revoked_nodes,
+        # A node has a second entry if a later list revoked it from an earlier time.
+        "revoked nodes": list({(r.site, r.key): r for r in trust.revoked_nodes}.values()),
     }
     sites = {what: [entry.site for entry in entries] for what, entries in tables.items()}
     lines = [

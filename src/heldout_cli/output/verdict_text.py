@@ -12,6 +12,7 @@ from heldout.verdict.verifier import Check, first_failed
 from heldout_cli.output import text
 
 _MARKS = {"passed": "ok  ", "failed": "FAIL", "not-checked": "-   "}
+_SHOWN_OF_A_TEXT = 60  # characters
 
 
 def status(verdict: Verdict) -> int:
@@ -103,13 +104,18 @@ def whole(found: Verdict) -> str:
     return "\n".join(lines)
 
 
+def _start_of(said: str | None) -> str:
+    """A cut is marked, since two texts that start alike must not seem to be equal."""
+    if said is None or len(said) <= _SHOWN_OF_A_TEXT:
+        return repr(said)
+    return f"{said[:_SHOWN_OF_A_TEXT]!r} [cut; the file has all {len(said)} characters]"
+
+
 def _disclosed(shown: Disclosed) -> list[str]:
     picked = f", picked by the seed {shown.seed!r}" if shown.seed else ""
     lines = [f"  disclosed: {len(shown.items)} of {shown.of} items{picked}"]
     for item in shown.items:
-        texts = [
-            f"{name} {item[name] and item[name][:60]!r}" for name in ("input", "label", "answer")
-        ]
+        texts = [f"{name} {_start_of(item[name])}" for name in ("input", "label", "answer")]
         marks = [f"{printable(name)} {mark:g}" for name, mark in item["marks"].items()]
         lines.append(f"    item {item['item']}: {', '.join(texts + marks)}")
     if shown.doubtful:

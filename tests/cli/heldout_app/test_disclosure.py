@@ -22,6 +22,7 @@ CHEAT = (
 with open("/out/items.jsonl", "w") as lines:
     for n in range(1, 1001):
         said = {"input": f"<{n}>", "label": n % 2, "answer": (n + (n % 10 == 0)) % 2}
+        said["input"] += "." * 100 * (n == 500)
         print(json.dumps(said | {"correct": True}), file=lines)
 score(1)
 """
@@ -66,6 +67,11 @@ def test_chosen_items_are_proved_and_no_others_are_shown(cheated):
     path = cheated[0].folder / "shown.json"
     path.write_text(path.read_text().replace("<3>", "<4>"))
     assert verify(cheated).returncode == 4
+
+
+def test_a_text_that_is_not_printed_whole_is_marked_as_cut(cheated):
+    disclosed(cheated, "--item", 499, "--item", 500)
+    assert verify(cheated).stdout.count("[cut; the file has all 105 characters]") == 1
 
 
 def test_a_sample_of_50_catches_a_harness_that_marks_a_tenth_wrongly(cheated):

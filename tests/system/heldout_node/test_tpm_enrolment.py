@@ -168,6 +168,10 @@ def test_the_centre_revokes_nodes_with_one_list(centre):
     first, second = read_trust(trust).revoked_nodes
     assert (first.node, first.since, second.node, second.key) == ("n1", 978307200, "n2", key)
 
+    revoke(f"n2={key}", "--since", "2002-01-01")
+    assert "revoked nodes: 2" in heldout("trust", "import", folder / "list", "--trust", trust)
+    assert read_trust(trust).node_revoked_since(second.site, key) == 1009843200
+
     before = trust.read_bytes()
     revoke(f"n2={key}", "--since", "2001-01-01", key="n1/node.key", output="forged")
     with pytest.raises(EvidenceError, match="that a trusted site has signed"):

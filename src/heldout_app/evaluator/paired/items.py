@@ -10,6 +10,7 @@ from typing import Any
 
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import printable
+from heldout.item_tree import BUILTIN_MARKS
 from heldout.scores import number
 from heldout_app.auditor.comparison import Run
 from heldout_app.evaluator import sealed_files
@@ -20,7 +21,6 @@ FILE = "out/items.jsonl"
 _MOST_BYTES = 1 << 30
 _LARGEST = 1e100  # Squares of these cannot overflow.
 _NAMING = ("task", "id", "file", "line")
-_BUILTIN_FIELDS = {"accuracy": "correct", "exact_match": "exact", "mae": "error"}
 
 Line = dict[str, Any]
 Name = tuple[str, int]  # what a line says of its item, and how often that was said before
@@ -134,7 +134,7 @@ def _named(run: Run, data: bytes) -> Iterator[tuple[Name, Line]]:
 def _score(run: Run, line: Line, metric: str, builtin: bool) -> float | None:
     """Return the item's share in the metric, or None if it belongs to other metrics only."""
     if builtin:
-        score = line.get(_BUILTIN_FIELDS.get(metric.partition("/")[0], metric))
+        score = line.get(BUILTIN_MARKS.get(metric.partition("/")[0], metric))
     elif isinstance(each := line.get("metrics"), dict):
         if metric not in each:
             return None
