@@ -8,8 +8,11 @@ import subprocess
 import pytest
 
 from checkout import CHECKOUT
+from heldout.encoding import sha256
+from heldout.formats.record import Member
 from heldout_images import tools
-from rig import CLIENT, SERVE, Desk, Lab, until
+from offer_rig import Offered
+from rig import CLIENT, SERVE, Desk, Lab, predicate, until
 from tpm_rig import tools_environment
 
 # Python that lists each sign of a TPM that a container can see.
@@ -46,6 +49,17 @@ def test_a_run_that_requires_a_tpm_verifies_and_tpm2_checkquote_agrees(lab, tmp_
     for text, accepted in ((script, True), (script.replace("prolog.json", "plan.json"), False)):
         done = subprocess.run(["sh", "-ec", text], cwd=tmp_path, env=env, capture_output=True)
         assert (done.returncode == 0) == accepted, done.stderr
+
+
+def test_an_offer_and_a_dataset_that_require_a_tpm_both_wrap_their_keys_for_it(lab, tmp_path):
+    desk = Desk(tmp_path, lab)
+    ran = desk.run(Offered(desk, seal=("--require", "tpm"), require=["tpm"]).plan())
+    assert (ran.ending, ran.result["metrics"]["accuracy"]) == ((0, "succeeded", None), 0.5)
+    releases = (predicate(ran.bundle, name) for name in (Member.MODEL_RELEASE, Member.RELEASE))
+    challenges = {release["tpm_challenge"] for release in releases}
+    answers = predicate(ran.bundle, Member.RUN)["tpm_answers"]
+    assert len(challenges) == 2 and challenges == {sha256(bytes.fromhex(a)) for a in answers}
+    assert "tpm" in desk.verify(ran.bundle)[1]["properties"]
 
 
 def test_only_root_and_the_runner_reach_the_tpm(lab):
