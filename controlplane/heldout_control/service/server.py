@@ -123,8 +123,8 @@ def serve(service: Service, home: Path, listening: Listening) -> None:
 
 def _keep_stamping(service: Service) -> None:
     while True:
-        time.sleep(_STAMP_SECONDS)
         try:
             service.plane.recorder.stamps.catch_up()
         except Exception as error:  # a busy disk, or a trust file that is being edited
             logs.event("time-stamp-delayed", **logs.fault(error))
+        time.sleep(_STAMP_SECONDS)

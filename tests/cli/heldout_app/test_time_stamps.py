@@ -14,7 +14,8 @@ from heldout.formats.record import Member
 from heldout.verdict import result
 from heldout_app.auditor.bundle_checks import read_trust
 from heldout_app.home.home import Home
-from rig import Desk
+from rig import Desk, until
+from service_rig import Served
 from time_authority import Authority
 
 STAMP = Member.STAMPS[0]
@@ -108,6 +109,17 @@ def test_no_changed_stamp_gives_another_time(stamped):
         changed = reply[:place] + bytes([reply[place] ^ 1]) + reply[place + 1 :]
         found = verdict(stamped, "first", stamped.later.bundle, **{STAMP: changed})
         assert not found.verified or (found.stamps == honest and place not in (year, 0))
+
+
+def test_a_service_asks_for_stamps_though_nobody_fetches_a_bundle(stamped):
+    desk = stamped.desk
+    home = shutil.copytree(desk.home, desk.folder / "served")
+    with Authority(desk.folder, "third") as third:
+        add = ("trust", "add-time-authority", "third", "--root", third.root, "--url", third.url)
+        assert desk.heldout(*add, "--trust", home / "trust.toml").returncode == 0
+        with Served(home):
+            kept = "SELECT 1 FROM stamps WHERE authority = 'third'"
+            until(lambda: Home(home).plane.ledger.db.one(kept))
 
 
 def test_an_audit_does_not_claim_the_stamps_that_only_bundles_hold(stamped):
