@@ -123,7 +123,7 @@ def compare(folder: Path, name: str, rounds: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=25)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory(prefix="heldout-bench-", dir="/dev/shm") as name:
         os.environ["HELDOUT_HOME"] = f"{name}/home"

@@ -22,6 +22,7 @@ DEVICES = ("virtio-blk-device", "virtio-blk-device", "virtio-serial-device", "vi
 CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+cx16,+lahf-lm,-svm,enforce"
 _GUESTS_CODE = ("__init__.py", "agent.py", "link.py")
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_HEADER = "header"
 _SET_THP_DISABLE = 41
 _RDTSC = bytes.fromhex("0f31 48c1e220 4809d0 c3")  # rdtsc; shl rdx, 32; or rax, rdx; ret
 
@@ -78,10 +79,15 @@ class Machine:
             ),
             ("-drive", f"id=disk,{drive_of_disk},{disk}"),
             *(("-device", "".join(pair)) for pair in zip(DEVICES, backends, strict=True)),
-            ("-kernel", str(self.kernel / KERNEL)),
+            ("-kernel", str(self.folder / _HEADER if fork else self.kernel / KERNEL)),
         ]
         flags = ["-nodefaults", "-no-user-config", "-no-reboot"]
         return [*self.program(PROGRAM), *flags, *(word for pair in options for word in pair)]
+
+    def write_header(self) -> None:
+        """A fork needs the ROM that comes with -kernel, but not QEMU's copy of a whole kernel."""
+        with (self.kernel / KERNEL).open("rb") as file:
+            (self.folder / _HEADER).write_bytes(file.read(1 << 18))
 
     def format_disk(self) -> None:
         with (self.folder / DISK).open("wb") as disk:

@@ -48,6 +48,7 @@ def thaw(machine: qemu.Machine, extents: Mapping[str, Sequence[int]]) -> None:
             raise Broken(f"has a snapshot whose {name} is damaged: {error}") from None
         if name != qemu.STATE:
             os.truncate(machine.folder / name, size)
+    machine.write_header()
 
 
 def fork(machine: qemu.Machine, log: int = 1) -> Guest:
