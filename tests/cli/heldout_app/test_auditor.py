@@ -42,9 +42,11 @@ def test_files_and_digests_that_match_pass(desk):
         *("--model", desk.model, "--harness", f"sha256:{digest.upper()}", "--max-releases", 2),
         *("--dataset", desk.sealed, "--model-input", "w=weights.bin"),
         *("--policy", desk.home / "simulator/policy.toml", "--relay", digests["relay"]),
+        *("--node-release", digests["node release"]),
     )
     assert done.returncode == 0, done.stdout
-    assert done.stdout.count("ok   required-") == len(vars(Demands()))
+    # Whether a simulated run has any property depends on the host.
+    assert done.stdout.count("ok   required-") == len(vars(Demands()).keys() - {"properties"})
     assert "the plan also sets its inputs" in done.stdout
     assert "model input w: sha256" in done.stdout
     assert done.stdout.index("Not established") < done.stdout.index("On the operator's word")

@@ -88,7 +88,7 @@ DEFECTS = {
             lacking(Member.MODEL_RELEASE, Member.RELEASE, *FROM_THE_END),
         ),
         ("changed the model", offered("recipient", age.recipient_of(age.generate_identity()))),
-        ("changed the model", offered("results", "metrics")),
+        ("changed the model", offered("results", "metrics") | {"run": {"items": None}}),
         ("changed the model", offered("log", True)),
         ("changed the model", plan(f"{MODEL}.routes", ["GET /weights"])),
         ("does not list this harness", plan(f"{HARNESS}.command", ["sh"])),
@@ -249,3 +249,8 @@ def test_a_held_checkpoint_shows_that_the_last_run_was_taken_out(books):
     books.drop(2)
     assert failures(books.audit()) == {}
     assert "held-checkpoints" in failures(books.audit(checkpoints=held))
+
+
+def test_no_root_over_items_verifies_where_only_metrics_may_leave(real):
+    checks = Reforged(real, **offered("results", "metrics")).verdict().checks
+    assert "signs a root over items" in next(c.detail for c in checks if c.id == "metrics")
