@@ -270,12 +270,12 @@ def test_the_pauses_grow_while_the_scheduler_or_the_plane_is_down(trip):
     assert len(asked) == 5  # after 0, 2, 4, 8 and 16 s
 
 
-def test_a_report_goes_when_it_changes_and_every_fifteen_seconds(trip):
+def test_a_report_goes_when_it_changes_and_at_each_heartbeat(trip):
     trip.observe = raising(OSError("down"))
     posted = calls(trip.plane, "report")
     for _ in range(31):
         trip.step(1)
-    assert len(posted) == 3
+    assert len(posted) == 16  # every other second
     trip.observe = raising(OSError("still down"))
     trip.step(1)
     assert report(trip).doing == "waiting for the site: still down"
