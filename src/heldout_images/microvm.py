@@ -22,7 +22,8 @@ from heldout_images import images, machines, tools
 DEFAULT_KERNEL = "linux-image-cloud-amd64"  # which boots several times faster than the stock one
 # In a lab, which has no network, a line written to the first makes its host fetch the tools.
 FETCH_PIPES = Path("/run/lab/fetch-microvm"), Path("/run/lab/fetched-microvm")
-_DRIVERS = ("virtio_mmio", "virtio_blk", "virtio_console", "squashfs", "overlay", "ext4")
+_DRIVERS = ["virtio_mmio", "virtio_blk", "virtio_console", "squashfs", "overlay", "ext4"]
+_DRIVERS += ["crc32c_generic"]  # which ext4 needs, although no index says so
 _ROMS = ("bios-microvm.bin", "linuxboot_dma.bin", "pvh.bin", "kvmvapic.bin")
 _LAYOUT = "1"  # raise it when the folder's contents change
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import tomli_w
 
-from heldout_images import microvm
+from heldout_images import machines, microvm
 from microvm_rig import check_digits
 from rig import CLIENT, ECHO_MODEL, SERVE, until
 
@@ -146,3 +146,14 @@ def test_a_guest_that_never_boots_gets_no_key(simulated):
     ran = failed(simulated, alone(simulated, "true", {"kernel": str(kernel), "boot_seconds": 5}))
     assert ran.result["reason"] == "microvm-failed"
     assert "release.json" not in ran.members, json.dumps(ran.result)
+
+
+def test_a_plan_chooses_another_kernel(simulated):
+    stock = machines.kernel()
+    script = """uname -r >/out/kernel; echo '{"accuracy": 1}' >/out/metrics.json"""
+    ran = simulated.run(alone(simulated, script, {"kernel": str(stock.image.parents[1])}))
+    assert ran.ending == (0, "succeeded", None), ran.result
+    assert (simulated.open(ran.bundle) / "out/kernel").read_text() == f"{stock.modules.name}\n"
+    assert "own-kernel" in [
+        caution["id"] for caution in simulated.verify(ran.bundle)[1]["cautions"]
+    ]
