@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sysconfig
 
 from checkout import CHECKOUT
 from heldout_images import tools
@@ -23,6 +24,7 @@ def test_the_copy_loads_its_own_libpython_and_not_the_systems(tmp_path):
     subprocess.run([debian / "usr/bin/tcc", *options], input=MAIN, text=True, check=True)
     copy.mkdir()
     ours = os.pathsep.join(str(CHECKOUT / name) for name in ("src", "node"))
+    ours += os.pathsep + sysconfig.get_path("purelib")
     env = {"PYTHONPATH": ours, "LD_LIBRARY_PATH": str(libraries)}
     subprocess.run([original, "-SBc", COPY, copy], env=env, check=True)
     show = [copy / "bin/python3", "-ISc", "import ctypes; print(open('/proc/self/maps').read())"]
