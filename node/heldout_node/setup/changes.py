@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -210,7 +210,7 @@ def install(rendered: Path, root: Path) -> list[Step]:
     members = memberships.wanted(rendered, target.text, old.members)
     folders = sorted({f for path in writes for f in path.parents[:-1] if not target.at(f).exists()})
     made = [*map(str, folders), *(table for table in lines if not target.at(table).exists())]
-    new = Record(list(map(str, writes)), lines, sorted({*old.made, *made}), members)
+    new = Record(sorted(map(str, writes)), lines, sorted({*old.made, *made}), members)
     both = Record(
         sorted({*old.paths, *new.paths}),
         {t: [*old.lines.get(t, []), *lines.get(t, [])] for t in {**old.lines, **lines}},
@@ -218,7 +218,7 @@ def install(rendered: Path, root: Path) -> list[Step]:
         sorted({*old.members, *members}),
     )
     steps: list[Step] = [(f"make {f}", partial(target.at(f).mkdir, 0o755)) for f in folders]
-    if new != old:
+    if new != replace(old, paths=sorted(old.paths)):
         steps.append((f"write {RECORD}", partial(target.save, both)))
     steps += target.removals([path for path in old.paths if path not in new.paths])
     steps += target.set_lines(lines)

@@ -41,6 +41,7 @@ def test_bundles_verify_and_their_results_open(user):
     then = json.loads((user.folder / "verdict.json").read_text())
     now = user.json("verify", "succeeded.zip", "--trust", user.trust)
     assert then.keys() <= now.keys()
+    assert then.pop("digests").items() <= now["digests"].items()
     for field in then.keys() - {"checks", "layers", "not_established", "operators_word"}:
         assert now[field] == then[field], field
     refused = user.json("verify", "refused.zip", "--trust", user.trust, status=3)
