@@ -51,10 +51,11 @@ class Kernel:
     def load_order(self, names: Sequence[str]) -> list[Path]:
         """The files of these modules, each after those that it needs. Built-in ones have none."""
         needs = {}
-        for line in (self.modules / "modules.dep").read_text().splitlines():
-            file, *needed = line.replace(":", "").split()
+        index = (self.modules / "modules.dep").read_text(errors="replace").replace(":", "")
+        for file, *needed in filter(None, map(str.split, index.splitlines())):
             needs[_module_name(file)] = [*reversed(needed), file]
-        built_in = set(map(_module_name, (self.modules / "modules.builtin").read_text().split()))
+        listed = (self.modules / "modules.builtin").read_text(errors="replace")
+        built_in = set(map(_module_name, listed.split()))
         if absent := set(names) - built_in - needs.keys():
             raise InputError(f"the kernel {self.image.name} has no module {min(absent)}.")
         files = dict.fromkeys(file for name in names for file in needs.get(name, []))

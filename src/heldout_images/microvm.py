@@ -70,7 +70,15 @@ def unpacked(root: Path) -> machines.Kernel:
     modules = root / "lib/modules" / version
     if not all((modules / name).is_file() for name in ("modules.dep", "modules.builtin")):
         raise InputError(f"{modules} has no index. Run `depmod -b {root} {version}`.")
-    return machines.Kernel(_checked(found[0]), modules)
+    whole = machines.Kernel(_checked(found[0]), modules)
+    # The folder may be somebody else's, and what it names goes to the site.
+    for path in (whole.image, modules, *whole.load_order(_DRIVERS)):
+        if not (Path(os.path.realpath(path)).is_relative_to(root.resolve()) and path.exists()):
+            raise InputError(
+                f"the kernel's folder {root} names {path}, which is not within it. Unpack the "
+                f"package again, and run `depmod -b {root} {version}`."
+            )
+    return whole
 
 
 def _checked(image: Path) -> Path:

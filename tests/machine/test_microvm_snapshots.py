@@ -59,6 +59,8 @@ def test_three_experiments_fork_the_machine_and_a_fresh_home_repeats_them(built,
     verdict = built.verify(bundles[0])[1]
     assert verdict["settings"]["microVM observed"].endswith("forked from the snapshot")
     assert verdict["layers"][0]["name"] == "kernel"
+    assert "microvm" not in verdict["properties"]
+    assert "own-kernel" in [caution["id"] for caution in verdict["cautions"]]
 
     plans = [f"square-{number}.toml" for number in NUMBERS]
     assert built.heldout("export", *plans, "-o", tmp_path / "all.zip").returncode == 0

@@ -60,7 +60,10 @@ def unpack(file: IO[bytes], folder: Path, most_bytes: int, most_files: int) -> N
         with tarfile.open(fileobj=source, mode="r|", bufsize=512 * 8) as archive:  # type: ignore[call-overload]
             while most_bytes >= 0 and most_files >= 0 and (entry := archive.next()):
                 path = _within(folder, entry.name)
-                path.parent.mkdir(parents=True, exist_ok=True)
+                for parent in [parent for parent in path.parents[::-1] if not parent.exists()]:
+                    parent.mkdir()
+                    if (most_files := most_files - 1) < 0:
+                        return
                 most_files -= path != folder or entry.offset > 0
                 if entry.isdir():
                     path.mkdir(exist_ok=True)

@@ -21,7 +21,7 @@ from heldout.formats.base import printable
 from heldout.formats.plan import MicroVm, Plan, Served
 from heldout_node.microvm import qemu, supervisor
 from heldout_node.node_policy import NodePolicy
-from heldout_node.runner import gpus, launcher
+from heldout_node.runner import gpus
 from heldout_node.runner.container import Container
 from heldout_node.runner.memory import Memory
 from heldout_node.runner.processes import descendants
@@ -138,7 +138,7 @@ class Host:
         seconds = self._machine.boot_seconds
         late = f"it did not answer within microvm.boot_seconds, which is {seconds}"
         if not (said := watch.until(container.message, seconds, "microvm-failed", late)):
-            raise launcher.broken(container, "microvm-failed")
+            raise _failed(container)
         self._version = printable(said.decode(errors="replace"), 40)
 
     def observe(self, container: Container) -> observed.MicroVm:
@@ -148,7 +148,7 @@ class Host:
                 words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")
                 if words[3:4] == [str(TOOLS / qemu.PROGRAM)]:
                     return self._seen(words, Path(f"/proc/{pid}/fd"))
-        raise launcher.broken(container, "microvm-failed")
+        raise _failed(container)
 
     def _seen(self, words: list[str], descriptors: Path) -> observed.MicroVm:
         def values(*options: str) -> list[str]:
@@ -169,6 +169,13 @@ class Host:
             devices=[name for name in devices if name != "none"],
             restored="-incoming" in words,
         )
+
+
+def _failed(container: Container) -> ReasonError:
+    """The end of the log, without the kernel's own lines, which would hide the cause."""
+    lines = container.log.whole().decode(errors="replace").splitlines()
+    kept = [line for line in lines if not line.startswith("[") or "Kernel panic" in line]
+    return ReasonError("microvm-failed", "\n".join(kept)[-500:])
 
 
 def _digest(folder: Path) -> str:

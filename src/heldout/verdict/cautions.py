@@ -11,7 +11,7 @@ from heldout.formats.base import printable
 from heldout.formats.observed import MicroVm
 from heldout.formats.plan import Plan
 from heldout.formats.record import Summary
-from heldout.verdict import clocks, gpus
+from heldout.verdict import clocks, gpus, microvm
 from heldout.verdict.chain import Evidence
 from heldout.verdict.ledger_proof import Log
 from heldout.verdict.plan_rules import BUILTIN_SETTINGS
@@ -81,7 +81,14 @@ def unconfirmed_metrics(e: Evidence, summary: Summary) -> dict[str, float]:
 
 def _of_the_guest(plan: Plan, seen: MicroVm) -> Iterator[Caution]:
     name = plan.tested.name
-    if seen.kernel != seen.site_kernel:
+    if seen.restored:
+        yield Caution(
+            "own-kernel",
+            f"{name}'s kernel is the snapshot's",
+            "the guest went on with the kernel in its snapshot's memory. Only the image's digest "
+            "pins that kernel, which may differ from the one that the plan names.",
+        )
+    elif seen.kernel != seen.site_kernel:
         who = "provider" if plan.tested.sealed else "evaluator"
         yield Caution(
             "own-kernel",
@@ -89,7 +96,7 @@ def _of_the_guest(plan: Plan, seen: MicroVm) -> Iterator[Caution]:
             f"the {who} chose the {name}'s kernel, which differs from the site's own. A kernel "
             "can change all that its image does, so check its digest as you would the image's.",
         )
-    if plan.tested.microvm and plan.tested.microvm.snapshot and not seen.restored:
+    if microvm.is_fork(plan) and not seen.restored:
         yield Caution(
             "cold-boot",
             "snapshot booted cold",

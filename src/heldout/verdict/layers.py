@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from heldout.config import pinned_env
 from heldout.formats.plan import Plan
+from heldout.verdict import microvm
 from heldout.verdict.programs import is_builtin
 
 _UNSET = ("", "random")  # as Python reads PYTHONHASHSEED
@@ -24,13 +25,16 @@ def of(plan: Plan) -> list[Layer]:
     given = [plan.ambient | part.env for part in plan.containers if part.role != "relay"]
     unpinned = [n for n in pinned_env.NAMES if any(env.get(n, "") in _UNSET for env in given)]
     theirs = [p for p in plan.containers if p.role != "relay" and not is_builtin(plan, p)]
-    folders = [part.name for part in theirs if part.image.kind == "folder"]
+    folders = [part.name for part in theirs if part.image.kind == "folder" and not part.microvm]
     environment = [f"{name} is not pinned" for name in unpinned if name not in _SEEDS]
     environment += [f"the {role} is a folder on the host's system files" for role in folders]
+    if plan.tested.microvm and plan.tested.image.kind == "folder":
+        environment.append(f"the {plan.tested.name} is a folder on the site's base image")
     online = plan.harness.network == "node" or plan.harness.allow
     addresses = "random" if plan.address_randomisation else "fixed"
     checked = plan.validation.files or plan.validation.relations or plan.claims
-    kernel = [_layer("kernel", "the guest's kernel and CPU model are pinned", [])]
+    by = " by its snapshot" if microvm.is_fork(plan) else ""
+    kernel = [_layer("kernel", f"the guest's kernel and CPU model are pinned{by}", [])]
     return [
         *(kernel if plan.tested.microvm else ()),
         _layer("environment", "images and ambient variables are pinned", environment),

@@ -170,7 +170,9 @@ def _ways_out(e: Evidence) -> Iterator[str]:
         "run, the job's duration and "
         "the padded size of the sealed results."
     )
-    ways = "load, memory and timing" if e.observed.microvm else "load, memory and file locks"
+    # A forged snapshot could take over QEMU, and would then have a container's channels.
+    confined = e.observed.microvm and not microvm.is_fork(plan)
+    ways = "load, memory and timing" if confined else "load, memory and file locks"
     yield (
         f"That the {tested} sent no signal to somebody on the node: {ways} "
         "can carry data to the submitting account, or to anyone else who is logged in there."
@@ -205,7 +207,7 @@ def _ways_out(e: Evidence) -> Iterator[str]:
     if shared_user(e.observed):
         yield "That the parts ran as separate users: they shared one, having no subordinate uids."
     hidden = node.processes_hidden and node.kernel_log_hidden and e.level == "centre"
-    if not (hidden or e.observed.microvm):
+    if not (hidden or confined):
         yield f"That other users of the host could not read the {tested}'s command line."
     if node.swap:
         yield "That no data reached a disk: the node had active swap."

@@ -8,6 +8,11 @@ from heldout.formats.plan import Plan
 # Two disks and a serial port: nothing that is a network device, or a folder of the host's.
 _DEVICES = {"virtio-blk-device", "virtio-serial-device", "virtserialport"}
 GPUS = "a microVM cannot have GPUs, since no device of the node is passed to a guest"
+FORK = "the guest is a fork of a snapshot, whose memory could hold any kernel"
+
+
+def is_fork(plan: Plan) -> bool:
+    return bool(plan.tested.microvm and plan.tested.microvm.snapshot)
 
 
 def plan_faults(plan: Plan) -> Iterator[str]:
@@ -45,7 +50,7 @@ def faults(plan: Plan, observed: Observed) -> Iterator[str]:
 def in_words(plan: Plan, seen: MicroVm) -> str:
     how = "KVM" if seen.accelerator == "kvm" else "emulation"
     start = "booted"
-    if plan.tested.microvm and plan.tested.microvm.snapshot:
+    if is_fork(plan):
         start = "forked from the snapshot" if seen.restored else "booted cold from its disk"
     return f"QEMU {seen.qemu} under {how}, {start}"
 

@@ -64,6 +64,8 @@ def check_planned(terms: Terms, plan: Plan) -> None:
     if "microvm" in terms.required and not plan.tested.microvm:
         why = f'give the {plan.tested.name} isolation = "microvm"'
         raise ReasonError("property-missing", f"microvm: {why}")
+    if "microvm" in terms.required and microvm.is_fork(plan):
+        raise ReasonError("property-missing", f"microvm: {microvm.FORK}. Use an image that boots")
 
 
 def is_pinned(e: Evidence) -> bool:
@@ -161,6 +163,7 @@ def _memory_freed(e: Evidence) -> None:
 def _own_kernel(e: Evidence, exchange: Exchange) -> None:
     plan = need(e.plan, "the plan").body
     require(plan.tested.microvm, f'the {plan.tested.name} does not have isolation = "microvm"')
+    require(not microvm.is_fork(plan), microvm.FORK)
     # No guest runs before an offered model's key is released. The runner then checks it itself.
     if exchange is not MODEL_KEY:
         observed = e.asked(exchange).body.observed

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from heldout import sif
 from heldout.config import planfile
-from heldout.encoding import read_json, sha256
+from heldout.encoding import read_json, sha256, size_in_words
 from heldout.errors import EvidenceError, InputError
 from heldout.formats.base import Format, Version
 from heldout.formats.plan import MicroVm, Resources
@@ -27,10 +27,28 @@ class Frozen(Format):
 
 
 def pin(
-    typed: planfile.Isolated, image: Path, folder: Path, resources: Resources, report: Reporter
+    typed: planfile.Isolated,
+    image: Path,
+    folder: Path,
+    resources: Resources,
+    report: Reporter,
+    data: int = 0,
 ) -> tuple[MicroVm, artifacts.Source] | None:
-    """Return the part's microVM and the source of its kernel, or None for a container."""
+    """Return the part's microVM and the source of its kernel, or None for a container.
+
+    `data` is the size of the sealed data, if this part reads it.
+    """
     frozen, given = _frozen(image), typed.microvm
+    if not frozen and typed.isolation != "microvm":
+        return None
+    places = [folder / name for name in typed.inputs.values()] + ([image] if image.is_dir() else [])
+    copied = data + sum(map(artifacts.size, places))
+    disk = frozen.machine.disk if frozen else given.disk or _SPARE_DISK + 2 * copied
+    if disk < copied * 9 // 8:  # with room for the file system's own tables
+        raise InputError(
+            f"the guest's disk is {size_in_words(disk)}, too small for {size_in_words(copied)} of "
+            f"inputs and data. Raise microvm.disk{' in the recipe' if frozen else ''}."
+        )
     if frozen:
         if typed.isolation != "microvm" or isinstance(typed, planfile.Model):
             raise InputError(
@@ -44,15 +62,12 @@ def pin(
             )
         changes = {"boot_seconds": given.boot_seconds, "snapshot": True}
         return frozen.machine.model_copy(update=changes), _kernel_in(image, frozen.machine)
-    if typed.isolation != "microvm":
-        return None
     kernel = kernel_source(folder / given.kernel if given.kernel else None, report)
-    copied = sum(artifacts.size(folder / name) for name in typed.inputs.values())
     half = resources.memory and resources.memory // 2
     machine = MicroVm(
         kernel=kernel.blob(),
         memory=whole_mebibytes(given.memory or max(half or 1 << 30, 128 << 20)),
-        disk=whole_mebibytes(given.disk or _SPARE_DISK + 2 * copied),
+        disk=whole_mebibytes(disk),
         cpus=given.cpus or min(resources.cpus or 1, 64),
         boot_seconds=given.boot_seconds,
     )

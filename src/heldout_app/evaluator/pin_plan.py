@@ -55,7 +55,7 @@ def resolve(
     home.require_evaluator()
     keep_secrets_out(home.path, typed, folder)
     dataset_checks.follow(home)
-    pins = _Pins(home, folder, typed.resources, report)
+    pins = _Pins(home, folder, typed, report)
     harness, public = typed.harness, typed.dataset.public if typed.dataset else None
     if public:
         _check_public(folder / public)
@@ -131,7 +131,7 @@ def resolve(
     needed = pages + sealed_model + sum(source.memory for source in pins.sources)
     _check_fit(home, plan.resources, needed, typed.sandbox)
     if machine := plan.tested.microvm:
-        _check_guest_fits(machine, plan.resources, needed)
+        _check_guest_fits(machine, plan.resources.memory or _node_memory(home), needed)
     # An embedded home may have made the offer at another of its sites, such as the simulator.
     if offer and (own := dataset_checks.ciphertext_path(home, offer.offer)).exists():
         pins.sources.append(artifacts.kept(own))
@@ -189,10 +189,8 @@ def _sealed_files(home: Home, terms: Signed[formats.Terms], sealed: Path) -> Fil
 
 
 class _Pins:
-    def __init__(
-        self, home: Home, folder: Path, resources: formats.Resources, report: Reporter
-    ) -> None:
-        self._resources = resources
+    def __init__(self, home: Home, folder: Path, plan: planfile.PlanFile, report: Reporter) -> None:
+        self._resources, self._sealed = plan.resources, plan.sealed
         self._home, self._folder, self._report = home, folder, report
         self._simulated = home.site.slurm is None
         self.version = plan_version.choose(home)
@@ -288,7 +286,9 @@ class _Pins:
     def _microvm(self, typed: planfile.Isolated, image: Path) -> formats.MicroVm | None:
         if typed.isolation == "microvm":
             self._need_version_2("a microVM")
-        found = pin_microvm.pin(typed, image, self._folder, self._resources, self._report)
+        sealed = self._sealed if isinstance(typed, planfile.Harness) else None
+        data = artifacts.size(self._folder / sealed) if sealed else 0
+        found = pin_microvm.pin(typed, image, self._folder, self._resources, self._report, data)
         self.sources += [found[1]] if found else []
         return found[0] if found else None
 
@@ -320,21 +320,26 @@ def _label(sources: list[artifacts.Source]) -> str | None:
     return printable(" + ".join(names), 200) or None
 
 
-def _check_guest_fits(machine: formats.MicroVm, resources: formats.Resources, needed: int) -> None:
-    if resources.memory and needed + machine.memory > resources.memory:
+def _node_memory(home: Home) -> int | None:
+    if home.joined and not home.site.node_memory:
+        return None  # this machine's memory says nothing of a node's
+    return home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def _check_guest_fits(machine: formats.MicroVm, job: int | None, needed: int) -> None:
+    if job and needed + machine.memory > job:
         raise InputError(
             f"the guest's memory is {size_in_words(machine.memory)}, its files need "
-            f"{size_in_words(needed)}, and resources.memory is {size_in_words(resources.memory)}. "
-            "Lower microvm.memory, or ask for more."
+            f"{size_in_words(needed)}, and the job has {size_in_words(job)}. "
+            "Lower microvm.memory, or ask for more with resources.memory."
         )
 
 
 def _check_fit(
     home: Home, resources: formats.Resources, needed: int, sandbox: planfile.Sandbox | None
 ) -> None:
-    if home.joined and not home.site.node_memory:
-        return  # this machine's memory says nothing of a node's
-    node = home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if not (node := _node_memory(home)):
+        return
     asked = resources.memory
     if asked and asked > node:
         raise InputError(

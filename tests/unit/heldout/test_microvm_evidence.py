@@ -1,5 +1,7 @@
 """The property `microvm`, on forged evidence, and what plans and sites may say of microVMs."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from forge import OTHER, Forged, frozen_run, seen
@@ -7,15 +9,19 @@ from further_forge import GUEST, in_microvm
 from heldout import comparison
 from heldout.config import config_files, planfile
 from heldout.encoding import sha256
-from heldout.errors import InputError, ReasonError
-from heldout.formats.plan import Plan
+from heldout.errors import EvidenceError, InputError, ReasonError
+from heldout.formats import observed as formats
+from heldout.formats.exchange import DATA_KEY
+from heldout.formats.plan import Plan, Resources, Terms
 from heldout.formats.record import Member
 from heldout.statements import unverified
-from heldout.verdict import programs, result
+from heldout.verdict import cautions, programs, properties, result
 from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import first_failed
 from heldout_app.centre.site_check import microvm as site_check
 from heldout_app.centre.site_check.findings import Facts
+from heldout_app.evaluator import pin_microvm, pin_plan
+from heldout_app.progress import silent
 from heldout_images import microvm as images
 from heldout_node.node_policy import NodePolicy
 from heldout_node.runner.memory import Memory
@@ -129,6 +135,64 @@ def test_a_file_that_is_no_kernel_is_refused(tmp_path):
             images.kernel(tmp_path / name)
 
 
+@pytest.fixture
+def package(tmp_path):
+    """An unpacked kernel package whose only module is ext4. Returns the folder of its modules."""
+    (tmp_path / "kernel/boot").mkdir(parents=True)
+    (tmp_path / "kernel/boot/vmlinuz-1").write_bytes(bytes(0x202) + b"HdrS")
+    (modules := tmp_path / "kernel/lib/modules/1").mkdir(parents=True)
+    (modules / "modules.builtin").write_text(" ".join(set(images._DRIVERS) - {"ext4"}))
+    (modules / "modules.dep").write_text("\next4.ko:\n\n")
+    (modules / "ext4.ko").touch()
+    return modules
+
+
+@pytest.mark.parametrize("named", ["{}/secret", "../../../../secret", "link", "gone"])
+def test_a_kernels_index_names_nothing_outside_its_folder(tmp_path, package, named):
+    assert images.unpacked(tmp_path / "kernel").load_order(["ext4"]) == [package / "ext4.ko"]
+    (tmp_path / "secret").write_text("an item")
+    (package / "link").symlink_to(tmp_path / "secret")
+    (package / "modules.dep").write_text(f"ext4.ko: {named.format(tmp_path)}")
+    with pytest.raises(InputError, match="not within it"):
+        images.kernel(tmp_path / "kernel")
+
+
+def test_a_kernels_modules_are_no_link_to_another_folder(tmp_path, package):
+    package.symlink_to(package.rename(tmp_path / "elsewhere"))
+    with pytest.raises(InputError, match="not within it"):
+        images.unpacked(tmp_path / "kernel")
+
+
+def test_a_guests_disk_must_hold_the_data(tmp_path, package):
+    def pin(**sizes):
+        given = {"image": "h", "microvm": {"kernel": "kernel/boot/vmlinuz-1", **sizes}} | MICROVM
+        typed = planfile.Harness.model_validate(given)
+        return pin_microvm.pin(typed, tmp_path / "h", tmp_path, Resources(), silent, 3 << 30)[0]
+
+    assert pin().disk == 8 << 30
+    with pytest.raises(InputError, match=r"Raise microvm\.disk"):
+        pin(disk="3G")
+
+
+def test_a_guests_memory_must_fit_the_job():
+    machine = plan_of(forged(**in_microvm())).tested.microvm
+    pin_plan._check_guest_fits(machine, machine.memory + 5, 5)
+    with pytest.raises(InputError, match=r"Lower microvm\.memory"):
+        pin_plan._check_guest_fits(machine, machine.memory + 5, 6)
+
+
+def test_a_fork_lacks_the_property_and_names_no_kernel_as_the_sites():
+    """Its builder may have frozen another kernel than the plan names."""
+    run = forged(**in_microvm({"snapshot": True}, {"microvm.restored": True}, **REQUIRED))
+    plan, terms = plan_of(run), unverified(Terms, run.members[Member.TERMS])
+    with pytest.raises(ReasonError, match="could hold any kernel"):
+        properties.check_planned(terms, plan)
+    seen_guest = formats.MicroVm.parse(GUEST | {"restored": True})
+    assert [caution.id for caution in cautions._of_the_guest(plan, seen_guest)] == ["own-kernel"]
+    with pytest.raises(EvidenceError, match="could hold any kernel"):
+        properties._own_kernel(SimpleNamespace(plan=SimpleNamespace(body=plan)), DATA_KEY)
+
+
 def test_a_node_needs_tools_and_leave_to_emulate(tmp_path):
     plan = plan_of(forged(**in_microvm()))
     memory = Memory(tmp_path, Accounts(tmp_path.stat().st_uid, tmp_path.stat().st_gid, None, None))
@@ -140,6 +204,21 @@ def test_a_node_needs_tools_and_leave_to_emulate(tmp_path):
     with pytest.raises(ReasonError, match="emulation is not true, and microvm_kvm is false"):
         Host(plan, policy, memory)
     Host(plan, policy.model_copy(update={"microvm_emulation": True}), memory)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [(b"\x7fELF", "no bzImage"), (bytes(0x202) + b"HdrS", "no squashfs root")]
+)
+def test_qemu_is_given_no_other_format_to_parse(tmp_path, kernel, words):
+    for name in ("tools/bin/qemu", "model/image", "model/kernel/vmlinuz", "model/machine/order"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(kernel)
+    memory = Memory(tmp_path, Accounts(tmp_path.stat().st_uid, tmp_path.stat().st_gid, None, None))
+    tools = str(tmp_path / "tools")
+    policy = NodePolicy(microvm_tools=tools, microvm_kvm=False, microvm_emulation=True)
+    host = Host(plan_of(forged(**in_microvm())), policy, memory)
+    with pytest.raises(ReasonError, match=words):
+        host.around(SimpleNamespace(kind="sif"), None)
 
 
 TOOLS = 'microvm.tools yes\nnode-policy microvm_tools = "/opt/vm"\n'

@@ -9,7 +9,7 @@ import pytest
 
 from heldout.errors import ReasonError
 from heldout.formats.plan import Limits
-from heldout_node.microvm import folders, sparse
+from heldout_node.microvm import folders, sparse, supervisor
 from heldout_node.microvm.link import PIECE, Broken, Link
 from heldout_node.runner import outputs
 
@@ -109,14 +109,15 @@ def test_files_and_hard_links_come_out(tmp_path):
         ([("link", (tarfile.SYMTYPE, "/etc"))], "output-invalid"),
         ([("big", bytes(1 << 20))], "output-too-large"),
         ([(str(number), b"1") for number in range(50)], "output-too-large"),
+        ([("a/" * 100 + "b", b"1")], "output-too-large"),
     ],
 )
 def test_what_a_container_may_not_leave_a_guest_may_not_either(tmp_path, entries, code):
     with pytest.raises(ReasonError, match=code):
         collected(tmp_path, tar(*entries))
-    left = list(tmp_path.iterdir())
+    left = list(tmp_path.rglob("*"))
     assert len(left) <= 6
-    assert sum(path.lstat().st_size for path in left) <= 1001
+    assert sum(path.lstat().st_size for path in left if not path.is_dir()) <= 1001
 
 
 @pytest.mark.parametrize(
@@ -150,3 +151,10 @@ def test_a_sparse_file_returns_and_a_damaged_one_is_refused(tmp_path):
     packed.write_bytes(packed.read_bytes()[:-3])
     with pytest.raises(ValueError, match="cut short"):
         sparse.unpack(packed, 0, size, again, whole)
+
+
+def test_no_guest_is_emulated_where_the_site_allows_only_kvm(tmp_path):
+    order = dict.fromkeys(("tools", "kernel", "folder", "image"), str(tmp_path))
+    order |= dict.fromkeys(("offset", "size", "memory", "disk", "cpus"), 1)
+    with pytest.raises(Broken, match="allows no emulation"):
+        supervisor._start(order | {"kvm": False, "emulation": False, "snapshot": None})

@@ -85,6 +85,8 @@ def build(
     }
     guest = None
     if typed.isolation == "microvm":
+        if typed.microvm.kernel:
+            plaintext_guard.keep_out(home, file.parent / typed.microvm.kernel)
         guest = snapshot.Builder(typed.microvm, file.parent, report)
         inputs["microvm"] = guest.machine.model_dump(exclude={"boot_seconds"})
     key = _digest(inputs)
