@@ -57,7 +57,7 @@ def test_the_api_raises_for_bad_input_and_returns_a_failed_run(simulated):
 def test_new_never_overwrites_and_its_commented_keys_are_real(simulated):
     assert simulated.heldout("new").returncode == 0
     plan = simulated.folder / "plan.toml"
-    plan.write_text(re.sub(r"^# (\w+ = |\[claims)", r"\1", plan.read_text(), flags=re.M))
+    plan.write_text(re.sub(r"^# (\w+ = |\[claims|\[services)", r"\1", plan.read_text(), flags=re.M))
     assert simulated.heldout("new").returncode == 2
     assert planfile.read(plan).resources.memory == 32 << 30
 
