@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import beside
@@ -104,13 +103,12 @@ def weights_step(folder: str, memory: str, note: str, key: str = "") -> None:
     spec = ContainerSpec(
         part=part, user=0, network=None, binds=binds, code=None, gpus=0, fixed_addresses=False
     )
-    runtime: Any = SimpleNamespace(load=lambda *_: None)  # Apptainer takes a SIF as it is
 
     def work(node: Memory, pipe: spool_pipe.SpoolPipe) -> bool:
         copies, pinned = node.copy_part(pipe, spec), part.inputs.items()
         if key:
             node.open_model(key, spec)
-        elif node.load_part(runtime, spec) != {f"inputs/{n}": b.manifest for n, b in pinned}:
+        elif copies.manifests != {f"inputs/{n}": b.manifest for n, b in pinned}:
             return False
         return (copies.image, copies.inputs) == (
             part.image.digest,

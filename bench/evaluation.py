@@ -81,7 +81,7 @@ def compare(calls: int, rounds: int) -> bool:
     samples = beside.in_turn(lambda: attested(calls, peaks), lambda: bare(calls), rounds)
     work = f"A {calls / 10:g} s evaluation"
     return beside.report(
-        work, "sbatch and apptainer", samples, "s", 1.05, memory=(max(peaks), None)
+        work, "sbatch and apptainer", samples, "s", 1.03, memory=(max(peaks), None)
     )
 
 

@@ -60,7 +60,11 @@ def _give(path: Path, limit: int, replies: IO[bytes]) -> None:
     with file:
         size = min(os.fstat(file.fileno()).st_size, limit)
         _send(replies, size=size)
-        for piece in _pieces(file, size):
+        sent = 0
+        with suppress(OSError):  # not every file system can hand its pages to a pipe
+            while moved := os.splice(file.fileno(), replies.fileno(), min(size - sent, _PIECE)):
+                sent += moved
+        for piece in _pieces(file, size - sent):
             replies.write(piece)
         replies.flush()
 
@@ -86,20 +90,28 @@ class SpoolPipe:
 
     def message(self, name: str) -> bytes | None:
         """Read a message from the run's folder, or return None if it is not there."""
-        pieces = self._get(name, blob=False, limit=_MAX_MESSAGE)
-        return None if pieces is None else b"".join(pieces)
+        size = self._get(name, blob=False, limit=_MAX_MESSAGE)
+        return None if size is None else b"".join(_pieces(self._replies, size))
 
-    def blob(self, digest: str, size: int, write: Callable[[bytes], object]) -> None:
-        """Pass a blob's bytes to `write`, unchecked. Raises `ReasonError` if it is missing."""
+    @contextmanager
+    def blob(self, digest: str, size: int) -> Iterator[Callable[[int], bytes]]:
+        """A `read` of a blob's bytes, unchecked. Raises `ReasonError` if it is missing."""
         # One byte more than expected, so that a longer file has another digest.
-        pieces = self._get(digest, blob=True, limit=size + 1)
-        if pieces is None:
+        found = self._get(digest, blob=True, limit=size + 1)
+        if found is None:
             raise ReasonError("spool-error", f"blob {digest} is missing")
+        left = found
+
+        def read(most: int) -> bytes:
+            nonlocal left
+            piece = next(_pieces(self._replies, min(left, most)), b"")
+            left -= len(piece)
+            return piece
+
         try:
-            for piece in pieces:
-                write(piece)
+            yield read
         finally:
-            for _ in pieces:  # keeps the pipe in step, so that the run statement can still leave
+            while read(_PIECE):  # keeps the pipe in step, so that the run statement can still leave
                 pass
 
     def put(self, name: str, data: bytes) -> None:
@@ -119,14 +131,15 @@ class SpoolPipe:
         if stored != "yes":
             raise ReasonError("spool-error")
 
-    def _get(self, name: str, blob: bool, limit: int) -> Iterator[bytes] | None:
+    def _get(self, name: str, blob: bool, limit: int) -> int | None:
+        """Ask for a file, and return how many of its bytes follow."""
         _send(self._requests, get=name, blob=blob, limit=limit)
         size = self._reply("size")
         if size is None:
             return None
         if not (isinstance(size, int) and 0 <= size <= limit):
             raise ReasonError("spool-error")
-        return _pieces(self._replies, size)
+        return size
 
     def _reply(self, field: str) -> Any:
         try:

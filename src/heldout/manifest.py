@@ -7,7 +7,7 @@ file) or `folder`, whose DIGEST is `-`.
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from heldout import archive
@@ -17,23 +17,28 @@ _MOST_THREADS = 32
 
 def digest(entries: Sequence[archive.Entry]) -> str:
     """The digest of the manifest of a folder that `archive.scan` listed, hashed on every core."""
-    ordered = sorted(entries, key=lambda entry: archive.raw_name(entry.name))
-    listing = hashlib.sha256(b"heldout folder v2\n")
+    files = [entry for entry in entries if not entry.is_dir]
     threads = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
     try:
-        for line in threads.map(_line, ordered):
-            listing.update(line)
+        return digest_from(entries, dict(threads.map(_hashed, files)))
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+def digest_from(entries: Sequence[archive.Entry], digests: Mapping[str, str]) -> str:
+    """The same, from each file's SHA-256 as `archive.pack` or `archive.unpack` found it."""
+    listing = hashlib.sha256(b"heldout folder v2\n")
+    for entry in sorted(entries, key=lambda entry: archive.raw_name(entry.name)):
+        if entry.is_dir:
+            start = "folder -"
+        else:
+            start = f"{'program' if entry.executable else 'file'} {digests[entry.name]}"
+        listing.update(b"%b %b\0" % (start.encode(), archive.raw_name(entry.name)))
     return listing.hexdigest()
 
 
-def _line(entry: archive.Entry) -> bytes:
-    if entry.is_dir:
-        start = "folder -"
-    else:
-        content = hashlib.sha256()
-        for piece in archive.contents(entry):
-            content.update(piece)
-        start = f"{'program' if entry.executable else 'file'} {content.hexdigest()}"
-    return b"%b %b\0" % (start.encode(), archive.raw_name(entry.name))
+def _hashed(entry: archive.Entry) -> tuple[str, str]:
+    content = hashlib.sha256()
+    for piece in archive.contents(entry):
+        content.update(piece)
+    return entry.name, content.hexdigest()

@@ -53,14 +53,15 @@ def seal_entries(entries: list[archive.Entry], output: IO[bytes], progress: Prog
 
     def store(batch: bytes) -> None:
         nonlocal done, flushed
-        digest.update(batch)
+        hash_later(batch)
         done += output.write(batch)
         if done - flushed >= _FLUSH_EVERY:
             _start_flush(output)
             flushed = done
         progress(done, size)
 
-    with streams.behind(store) as write:
+    # Without SHA instructions hashing is the slowest step, so its thread does nothing else.
+    with streams.behind(digest.update) as hash_later, streams.behind(store) as write:
         encryptor = age.Encryptor(age.recipient_of(key), write)
         archive.pack(entries, encryptor.write)
         encryptor.close()

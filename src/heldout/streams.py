@@ -1,39 +1,54 @@
 """Lets one step of a large stream, such as its hash, run on another core."""
 
+import hashlib
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 BATCH = 1 << 20
+MOST_WAITING = 4  # batches, so that the other core has work while the writer is held up
 
 
 @contextmanager
 def behind(consume: Callable[[bytes], object]) -> Iterator[Callable[[bytes], None]]:
-    """A `write` whose bytes reach `consume` in order, at most two batches late.
+    """A `write` whose bytes reach `consume` in order, at most a few batches late.
 
     Leaving without an error means that all have been consumed. An error in `consume` is raised by
     a later write, or on leaving, and nothing is consumed after it. No thread outlives the block.
     """
     pieces: list[bytes] = []
     size = 0
-    previous: Future[object] | None = None
+    waiting: deque[Future[None]] = deque()
 
-    def batch() -> bytes:
-        nonlocal size
-        joined, size = b"".join(pieces), 0
-        pieces.clear()
+    def after(previous: Future[None] | None, batch: bytes) -> None:
         if previous:
             previous.result()
-        return joined
+        consume(batch)
 
     def write(piece: bytes) -> None:
-        nonlocal size, previous
+        nonlocal size
         pieces.append(piece)
         size += len(piece)
         if size >= BATCH:
-            previous = thread.submit(consume, batch())
+            if len(waiting) == MOST_WAITING:
+                waiting.popleft().result()
+            waiting.append(thread.submit(after, waiting[-1] if waiting else None, b"".join(pieces)))
+            pieces.clear()
+            size = 0
 
     with ThreadPoolExecutor(1) as thread:
         yield write
-        if rest := batch():
-            consume(rest)
+        for batch in waiting:
+            batch.result()
+        if size:
+            consume(b"".join(pieces))
+
+
+@contextmanager
+def hashing(found: Callable[[str], object]) -> Iterator[Callable[[bytes], None]]:
+    """A `write` that hashes on another core. Leaving without an error gives `found` the SHA-256."""
+    digest = hashlib.sha256()
+    with behind(digest.update) as write:
+        yield write
+    found(digest.hexdigest())

@@ -1,12 +1,11 @@
 """Fills node memory: containers' folders, checked copies of images and inputs, and the data."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from heldout import archive, layout, manifest, streams
+from heldout import archive, layout
 from heldout.crypto import age
 from heldout.encoding import read_json
 from heldout.errors import EvidenceError, ReasonError
@@ -16,7 +15,7 @@ from heldout.formats.plan import DATA, SANDBOX, Plan
 from heldout.layout import ContainerSpec
 from heldout.verdict.plan_rules import is_reserved
 from heldout_node import linux
-from heldout_node.runner import sysfs
+from heldout_node.runner import copying, sysfs
 from heldout_node.runner.sandbox import Runtime, User
 from heldout_node.settings import Accounts
 from heldout_node.spool_pipe import SpoolPipe
@@ -66,13 +65,13 @@ class Memory:
     def copy_ciphertexts(self, pipe: SpoolPipe, plan: Plan) -> dict[str, str]:
         """Copy the sealed inputs from the spool, and return the digest of each copy."""
         return {
-            s.name: _copy(pipe, s.ciphertext, s.extent.size, self._sealed(s.name))
+            s.name: copying.file(pipe, s.ciphertext, s.extent.size, self._sealed(s.name))
             for s in plan.sealed
             if s.name == DATA  # an offered model is copied as its container's image
         }
 
     def copy_part(self, pipe: SpoolPipe, spec: ContainerSpec) -> Copies:
-        """Make a container's folders, and copy its image and inputs from the spool."""
+        """Make a container's folders, and fill them with its image and inputs from the spool."""
         part, own = spec.part, self.path / spec.part.name
         kept = [b for b in spec.binds if b.origin == "node-memory"]
         bound = [self.at(b.source) for b in kept if b.target != layout.HOSTS.target]
@@ -81,11 +80,21 @@ class Memory:
             self.make_folder(folder, self.user(spec))
             if part.name == SANDBOX:  # the users of all slots read it
                 folder.chmod(0o750)
-        copied = {
-            name: _copy(pipe, b.digest, b.size, own / name) for name, b in part.blobs().items()
-        }
+        copied, manifests = {}, {}
+        for name, blob in part.blobs().items():
+            if blob.kind != "folder" or part.sealed:
+                copied[name] = copying.file(pipe, blob.digest, blob.size, own / name)
+                continue
+            try:
+                copied[name], found = copying.folder(pipe, blob, own / name)
+            except (EvidenceError, archive.TooLarge) as error:
+                raise ReasonError("image-unusable", f"the {part.name}'s: {error}") from None
+            if found:
+                manifests[name] = found
         inputs = {name: copied[f"{INPUTS}/{name}"] for name in part.inputs}
-        return Copies(image=copied[IMAGE], inputs=inputs, kernel=copied.get(KERNEL))
+        return Copies(
+            image=copied[IMAGE], inputs=inputs, kernel=copied.get(KERNEL), manifests=manifests
+        )
 
     def describe_host(self, spec: ContainerSpec, sys: sysfs.View) -> None:
         """Write the container's /sys and /etc/hosts, if its plan's version gives it those."""
@@ -94,25 +103,6 @@ class Memory:
                 sys.write(self.at(bind.source))
             elif bind.target == layout.HOSTS.target:
                 self.at(bind.source).write_text(hosts(spec.part.name))
-
-    def load_part(self, runtime: Runtime, spec: ContainerSpec) -> dict[str, str]:
-        """Unpack the copies, which must have been checked by now.
-
-        Returns the digest of each unpacked folder's manifest, where the plan pins one.
-        """
-        part, own, manifests = spec.part, self.path / spec.part.name, {}
-        for name, blob in part.blobs().items():
-            try:
-                if blob.kind == "folder":
-                    with _consumed(own / name) as read:
-                        (own / name).mkdir()
-                        archive.unpack(read, own / name, archive.Limits(blob.size, blob.files))
-                if blob.manifest:
-                    manifests[name] = manifest.digest(archive.scan(own / name))
-            except (EvidenceError, archive.TooLarge) as error:
-                raise ReasonError("image-unusable", f"the {part.name}'s: {error}") from None
-        self.load_image(runtime, spec)
-        return manifests
 
     def load_image(self, runtime: Runtime, spec: ContainerSpec) -> None:
         """Make an image ready for the runtime, unless only a guest will open it."""
@@ -165,19 +155,6 @@ class Memory:
 def hosts(name: str) -> str:
     """The /etc/hosts of a container with this host name."""
     return f"127.0.0.1 localhost {name}\n"
-
-
-def _copy(pipe: SpoolPipe, digest: str, size: int, path: Path) -> str:
-    """Returns the digest of what was written, whatever was asked for."""
-    seen = hashlib.sha256()
-    with path.open("xb") as file, streams.behind(seen.update) as hash_later:
-
-        def write(piece: bytes) -> None:
-            hash_later(piece)
-            file.write(piece)
-
-        pipe.blob(digest, size, write)
-    return seen.hexdigest()
 
 
 @contextmanager

@@ -127,9 +127,8 @@ class _Run:
             if plan.tested.microvm:
                 from heldout_node.runner import microvm  # few runs need it
 
-                conditions.check_plan(
-                    plan
-                )  # since QEMU loads a snapshot before any broker is asked
+                # QEMU loads a snapshot before any broker is asked.
+                conditions.check_plan(plan)
                 self._microvm = microvm.Host(plan, switches, self._memory)
             if plan.version > 1:
                 self._hardware = Hardware.of(self._job, config)
@@ -200,6 +199,7 @@ class _Run:
         if plan.offered_part:
             seen["ciphertexts"][MODEL] = copies[plan.offered_part.name].image
         conditions.check_copies(plan, seen["ciphertexts"], copies)
+        conditions.check_manifests(plan, copies)
         plain, shares = sysfs.View(), layout.gpu_shares(plan, self._gpus)
         for name, spec in specs.items():
             memory.describe_host(spec, sysfs.View(shares[name]) if spec.gpus else plain)
@@ -207,10 +207,8 @@ class _Run:
                 continue
             if spec.part.image.kind == "sif":
                 self._execution.note_image(name, memory.path / name / "image")
-            manifests = memory.load_part(self._runtime, spec)
-            copies[name] = copies[name].model_copy(update={"manifests": manifests})
+            memory.load_image(self._runtime, spec)
             self._watch.check()
-        conditions.check_manifests(plan, copies)
 
     def _start(self, plan: Plan, policy: Policy) -> Parts:
         seen = self._seen

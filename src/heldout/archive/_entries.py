@@ -3,9 +3,13 @@
 import hashlib
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
+
+from heldout import streams
 
 Read = Callable[[int], bytes]
 Write = Callable[[bytes], object]
@@ -13,7 +17,7 @@ Write = Callable[[bytes], object]
 MAX_NAME = 2048
 MAX_DEPTH = 80
 BLOCK = 512
-PIECE = 256 * 1024
+PIECE = streams.BATCH  # so that a piece reaches a hashing thread without being copied
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,13 @@ class Entry:
     def __post_init__(self) -> None:
         if self.data is not None:
             object.__setattr__(self, "size", len(self.data))
+
+
+def hashing(name: str, digests: dict[str, str] | None) -> AbstractContextManager[Write]:
+    """A `write` for one file's contents, which puts their SHA-256 into `digests`, if given."""
+    if digests is None:
+        return nullcontext(lambda _: None)
+    return streams.hashing(partial(digests.__setitem__, name))
 
 
 def excess_over(limits: Limits, files: int, size: int) -> str | None:

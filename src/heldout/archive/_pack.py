@@ -5,7 +5,17 @@ import stat
 import tarfile
 from collections.abc import Iterable, Iterator
 
-from heldout.archive._entries import BLOCK, PIECE, Entry, Names, Write, inode_of, raw_name, show
+from heldout.archive._entries import (
+    BLOCK,
+    PIECE,
+    Entry,
+    Names,
+    Write,
+    hashing,
+    inode_of,
+    raw_name,
+    show,
+)
 from heldout.errors import InputError
 
 _END = bytes(2 * BLOCK)
@@ -22,16 +32,21 @@ def packed_size(entries: Iterable[Entry]) -> int:
     return total
 
 
-def pack(entries: Iterable[Entry], write: Write) -> None:
-    """Write the entries in the order given. `write` must take all that it is given."""
+def pack(entries: Iterable[Entry], write: Write, digests: dict[str, str] | None = None) -> None:
+    """Write the entries in the order given. `write` must take all that it is given.
+
+    `digests` gets each file's SHA-256, by its name.
+    """
     names = Names()
     for entry in entries:
         if fault := names.add(entry.name, entry.is_dir):
             raise InputError(f"cannot pack {show(entry.name)}: its name {fault}")
         write(_header(entry))
         if not entry.is_dir:
-            for piece in contents(entry):
-                write(piece)
+            with hashing(entry.name, digests) as hash_later:
+                for piece in contents(entry):
+                    hash_later(piece)
+                    write(piece)
             write(bytes(-entry.size % BLOCK))
     write(_END)
 

@@ -9,6 +9,8 @@ from heldout.archive._entries import (
     PIECE,
     Limits,
     Read,
+    Write,
+    hashing,
     raw_name,
     show,
 )
@@ -25,9 +27,11 @@ def unpack(
     *,
     owner: tuple[int, int] | None = None,
     private: bool = False,
+    digests: dict[str, str] | None = None,
 ) -> None:
     """Fill the empty folder `destination`, which keeps its mode and at the end gets `owner` too.
 
+    `digests` gets the SHA-256 of what was written to each file, by its name.
     After an error, what was written stays: the caller knows whether to delete it or to wipe it.
     """
     if not destination.is_dir() or any(destination.iterdir()):
@@ -39,7 +43,9 @@ def unpack(
             if info.isdir():
                 tree.enter(raw_name(info.name))
             else:
-                tree.add_file(raw_name(info.name), body, executable=bool(info.mode & stat.S_IXUSR))
+                executable = bool(info.mode & stat.S_IXUSR)
+                with hashing(info.name, digests) as hash_later:
+                    tree.add_file(raw_name(info.name), body, hash_later, executable=executable)
         if owner is not None:
             os.fchown(root, *owner)
     finally:
@@ -66,13 +72,15 @@ class _Tree:
             fd = self._open[depth][1]
         return fd
 
-    def add_file(self, name: bytes, body: Member, *, executable: bool) -> None:
+    def add_file(self, name: bytes, body: Member, also: Write, *, executable: bool) -> None:
         folder, _, base = name.rpartition(b"/")
         fd = os.open(base, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=self.enter(folder))
         try:
-            while piece := memoryview(body.read(PIECE)):
-                while piece:
-                    piece = piece[os.write(fd, piece) :]
+            while piece := body.read(PIECE):
+                also(piece)
+                rest = memoryview(piece)
+                while rest:
+                    rest = rest[os.write(fd, rest) :]
             self._hand_over(fd, self._mode if executable else self._mode & 0o666)
         finally:
             os.close(fd)

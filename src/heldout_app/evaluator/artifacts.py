@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -11,6 +11,8 @@ from typing import Literal
 from heldout import archive, manifest, sif, streams
 from heldout.errors import InputError
 from heldout.formats.plan import Blob, Plan
+from heldout_app.evaluator import known_digests
+from heldout_app.evaluator.known_digests import Digests
 from heldout_app.home.home import Home
 from heldout_app.progress import Reporter
 from heldout_control.interface import Receiver
@@ -32,6 +34,7 @@ class Source:
     produce: Callable[[Write], None]
     manifest: str | None = None
     label: str = ""  # for progress, in place of the file's name
+    note: Path | None = None  # where its digests may be remembered
 
     @property
     def memory(self) -> int:
@@ -52,10 +55,18 @@ def size(path: Path) -> int:
     return path.stat().st_size if path.is_file() else 0
 
 
-def file(path: Path, what: str, report: Reporter) -> Source:
+def file(path: Path, what: str, report: Reporter, notes: Path | None = None) -> Source:
+    """Pin a file. `notes` is a folder in which the digests of large files are remembered."""
     if not path.is_file():
         raise InputError(f"{what} {path} is not a file, or does not exist. Check the path.")
-    return _read(path, path.stat().st_size, 0, partial(_stream, path), report)
+    size, produce = path.stat().st_size, partial(_stream, path)
+
+    def find() -> Digests:
+        return Digests(digest=_hash(produce, size, f"hashing {path.name}", report), manifest=None)
+
+    note = notes and known_digests.note_for(notes, path, "file")
+    found = known_digests.recall_or_find(note, [archive.Entry("", path, size)], find)
+    return Source(path, found.digest, size, 0, produce, note=note)
 
 
 def kept(path: Path) -> Source:
@@ -73,22 +84,40 @@ def scanned(path: Path, what: str) -> list[archive.Entry]:
     return entries
 
 
-def packed(path: Path, what: str, report: Reporter, version: int) -> Source:
+def packed(
+    path: Path, what: str, report: Reporter, version: int, notes: Path | None = None
+) -> Source:
     """Pin a folder, or a file as the only one in its folder, for a plan of this version."""
     entries = scanned(path, what)
     size = archive.packed_size(entries)
-    source = _read(path, size, len(entries), partial(archive.pack, entries), report)
-    if version == 1:
-        return source
-    report(f"hashing the files of {path.name}", None)
-    return replace(source, manifest=manifest.digest(entries))
+
+    def find() -> Digests:
+        each: dict[str, str] | None = {} if version > 1 else None
+        produce = partial(archive.pack, entries, digests=each)
+        digest = _hash(produce, size, f"hashing {path.name}", report)
+        listed = None if each is None else manifest.digest_from(entries, each)
+        return Digests(digest=digest, manifest=listed)
+
+    note = notes and known_digests.note_for(notes, path, f"packed-{version}")
+    found = known_digests.recall_or_find(note, entries, find)
+    produce = partial(archive.pack, entries)
+    return Source(path, found.digest, size, len(entries), produce, found.manifest, note=note)
 
 
 def image(
-    path: Path, what: str, report: Reporter, version: int, *, folders: bool, needs_run: bool
+    path: Path,
+    what: str,
+    report: Reporter,
+    version: int,
+    notes: Path | None = None,
+    *,
+    folders: bool,
+    needs_run: bool,
 ) -> Source:
     check_image(path, what, folders=folders, needs_run=needs_run)
-    return packed(path, what, report, version) if path.is_dir() else file(path, what, report)
+    if path.is_dir():
+        return packed(path, what, report, version, notes)
+    return file(path, what, report, notes)
 
 
 def check_image(path: Path, what: str, *, folders: bool, needs_run: bool) -> None:
@@ -143,18 +172,17 @@ def _send(source: Source, report: Reporter, write: Write) -> None:
     doing = f"copying {source.label or source.path.name}"
     sent = _hash(source.produce, source.size, doing, report, write)
     if sent != source.digest:
+        if source.note:
+            source.note.unlink(missing_ok=True)
         raise InputError(f"{source.path} changed while it was being read. Try again.")
 
 
-def _read(
-    path: Path, size: int, files: int, produce: Callable[[Write], None], report: Reporter
-) -> Source:
-    digest = _hash(produce, size, f"hashing {path.name}", report, lambda _: None)
-    return Source(path, digest, size, files, produce)
-
-
 def _hash(
-    produce: Callable[[Write], None], size: int, doing: str, report: Reporter, also: Write
+    produce: Callable[[Write], None],
+    size: int,
+    doing: str,
+    report: Reporter,
+    also: Write = lambda _: None,
 ) -> str:
     digest, done = hashlib.sha256(), 0
 

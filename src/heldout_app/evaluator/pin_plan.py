@@ -193,6 +193,7 @@ class _Pins:
         self._resources, self._sealed = plan.resources, plan.sealed
         self._home, self._folder, self._report = home, folder, report
         self._simulated = home.site.slurm is None
+        self._notes = home.path / "digests"
         self.version = plan_version.choose(home)
         self.sources: list[artifacts.Source] = []
 
@@ -262,10 +263,12 @@ class _Pins:
         else:
             path = _OUR_CODE / role if as_folder else images.cached_build(_OUR_CODE / role)
         needs_run = not typed.command and role != formats.SANDBOX
-        image = artifacts.image(path, what, report, version, folders=as_folder, needs_run=needs_run)
+        image = artifacts.image(
+            path, what, report, version, self._notes, folders=as_folder, needs_run=needs_run
+        )
         inputs = {
             name: artifacts.packed(
-                self._folder / given, f"the {role}'s input '{name}'", report, version
+                self._folder / given, f"the {role}'s input '{name}'", report, version, self._notes
             )
             for name, given in typed.inputs.items()
         }
@@ -293,7 +296,7 @@ class _Pins:
         return found[0] if found else None
 
     def dataset(self, path: Path) -> tuple[Signed[formats.Terms], int]:
-        source = artifacts.file(path, "the sealed dataset", self._report)
+        source = artifacts.file(path, "the sealed dataset", self._report, self._notes)
         try:
             found = dataset_checks.checked(self._home, source.digest)
         except NotFound:

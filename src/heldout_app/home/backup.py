@@ -18,7 +18,7 @@ _VERSION = archive.Entry("backup-version", data=b"1\n")
 _PURPOSE = b"heldout backup v1"
 # Only the folders themselves are kept: what they hold is sent again, or belongs to running jobs.
 # An offer's key is kept, and its ciphertext, which is as large as the model, is at the site.
-_EMPTIED = ("blobs", "offers", "spool", "simulator/jobs")
+_EMPTIED = ("blobs", "digests", "offers", "spool", "simulator/jobs")
 _LEFT_OUT = ("keys/storage.key", "board.sqlite", "credentials.sqlite", "sessions.sqlite")
 _ANY_SIZE = archive.Limits(2**53, 2**53)
 

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from heldout.streams import BATCH, behind
+from heldout.streams import BATCH, MOST_WAITING, behind
 
 
-@pytest.mark.parametrize("sizes", [[], [0], [1], [BATCH], [BATCH - 1, 1, 1], [BATCH // 3] * 13])
+@pytest.mark.parametrize("sizes", [[], [0], [1], [BATCH], [BATCH - 1, 1, 1], [BATCH // 3] * 60])
 def test_every_byte_arrives_in_order(sizes):
     pieces, got = [os.urandom(size) for size in sizes], []
 
@@ -20,11 +20,11 @@ def test_every_byte_arrives_in_order(sizes):
     with behind(slowly) as write:
         for count, piece in enumerate(pieces, 1):
             write(piece)
-            assert sum(sizes[:count]) - sum(map(len, got)) < 3 * BATCH
+            assert sum(sizes[:count]) - sum(map(len, got)) < (MOST_WAITING + 1) * 2 * BATCH
     assert b"".join(got) == b"".join(pieces)
 
 
-@pytest.mark.parametrize("sizes", [[1], [BATCH], [BATCH, 1], [BATCH] * 4])
+@pytest.mark.parametrize("sizes", [[1], [BATCH], [BATCH, 1], [BATCH] * 9])
 def test_an_error_reaches_the_writer_and_ends_the_work(sizes):
     calls = []
 
