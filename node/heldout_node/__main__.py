@@ -3,6 +3,7 @@
 Each imports only what it needs, so that root loads as little as it can.
 """
 
+import gc
 import os
 import re
 import sys
@@ -91,6 +92,7 @@ def _runner(job_id: str) -> int:
 def main() -> None:
     """Run the entry point that the arguments name, and exit with its status."""
     os.umask(0o022)
+    gc.set_threshold(50_000)  # collections are a tenth of the time that the imports take
     try:
         match sys.argv[1:]:
             case ["prolog"]:
