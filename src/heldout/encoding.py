@@ -66,5 +66,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=_no_consta
 
 
 def size_in_words(count: int) -> str:
-    """A number of bytes as a message gives it."""
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    """A number of bytes in the largest binary unit that it fills, such as "1.5 GiB"."""
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{round(count / 2**shift, 1):g} {unit}"
+    return f"{count} bytes"

@@ -37,7 +37,7 @@ class Shared:
     site: Site
     transport: Transport
     spool: PurePosixPath
-    watch: SchedulerPoll
+    poll: SchedulerPoll
     staging: Staging
     downloads: Worker
     awake: TimeAwake

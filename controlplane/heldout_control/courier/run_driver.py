@@ -29,7 +29,7 @@ class RunDriver:
 
     def __init__(self, context: RunContext, backoff: Backoff) -> None:
         self.context, self._backoff = context, backoff
-        self._plane, self._poll = context.shared.plane, context.shared.watch
+        self._plane, self._poll = context.shared.plane, context.shared.poll
         self._submission = Submission(context)
         # In the order in which the job asks.
         self._keys = [KeyExchange(context, EXCHANGES[s.name]) for s in context.plan.sealed[::-1]]

@@ -21,7 +21,7 @@ class Submission:
         self.error: Rejected | SiteUnavailable | None = None  # the job may exist all the same
 
     def step(self, its_turn: bool) -> None:
-        context, watch = self._context, self._context.shared.watch
+        context, poll = self._context, self._context.shared.poll
         if context.run.stop:
             if "submitting" not in context.run or self._claim():
                 context.shared.plane.close(context.run.number, {}, None)
@@ -29,15 +29,15 @@ class Submission:
                 self.over = True
         elif context.past_queue_deadline:
             context.stop("queue-timeout", context.report.doing)
-        elif watch.trouble:
-            raise SiteUnavailable(watch.trouble)
+        elif poll.trouble:
+            raise SiteUnavailable(poll.trouble)
         elif not its_turn:
             context.say(waiting_its_turn(context.shared.site))
-        elif watch.may_submit or not self._staged:
+        elif poll.may_submit or not self._staged:
             copying = context.shared.staging.under_way(context.plan)
             self._staged = not copying
             context.say(f"copying {copying} to the spool" if copying else "submitting")
-            if self._staged and watch.may_submit:
+            if self._staged and poll.may_submit:
                 self._submit()
 
     def _claim(self) -> bool:
@@ -63,6 +63,6 @@ class Submission:
         guest = plan.tested.microvm is not None
         request = JobRequest(plan.nonce, job_seconds(plan), plan.resources, log, sifs, guest)
         try:
-            context.shared.watch.submit(request)
+            context.shared.poll.submit(request)
         except (Rejected, SiteUnavailable) as error:
             self.error = error

@@ -11,11 +11,11 @@ from pathlib import Path
 from heldout import statements
 from heldout.bundle import MAX_RESULTS_BYTES
 from heldout.crypto import age
+from heldout.encoding import size_in_words
 from heldout.formats.plan import Limits, Plan
 from heldout.formats.record import Member
 from heldout_control.ledger.log import Ledger
 from heldout_control.ledger.runs import Runs
-from heldout_control.storage.file_store import size_in_words
 
 _LEDGER_BYTES = 32 << 20
 _BYTES_PER_FILE = 10 << 10  # its headers and its line in the execution record, at the longest name

@@ -32,14 +32,6 @@ def is_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def size_in_words(size: int) -> str:
-    """Format a size in the largest binary unit that it fills, such as "1.5 GiB"."""
-    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
-        if size >> shift:
-            return f"{size / 2**shift:.1f} {unit}"
-    return f"{size} bytes"
-
-
 def sender_tag(sender: str) -> str:
     """Return the tag that stands for a sender in the names of their files."""
     return sha256(sender.encode())[:16]

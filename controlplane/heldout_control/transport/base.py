@@ -17,10 +17,10 @@ from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from heldout import files, spool
-from heldout.encoding import sha256
+from heldout.encoding import sha256, size_in_words
 from heldout.errors import InputError
 from heldout_control.interface import Held
-from heldout_control.storage.file_store import is_full, size_in_words
+from heldout_control.storage.file_store import is_full
 
 SECONDS = 60
 # Commands get no other variables: SBATCH_* and SQUEUE_* would change what they do and print.

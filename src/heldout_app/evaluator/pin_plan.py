@@ -10,7 +10,6 @@ import heldout_node
 from heldout import archive, validation
 from heldout.config import config_files, pinned_env, planfile
 from heldout.crypto import age
-from heldout.encoding import size_in_words
 from heldout.errors import InputError
 from heldout.formats import plan as formats
 from heldout.formats.base import printable
@@ -20,6 +19,7 @@ from heldout_app.evaluator import (
     artifacts,
     dataset_checks,
     lm_eval_routes,
+    memory_fit,
     named_offer,
     outbox,
     pin_microvm,
@@ -63,7 +63,7 @@ def resolve(
     # Before anything is hashed, which for real weights takes minutes.
     given = [name for part in typed.parts() for name in (part.image, *part.inputs.values())]
     least = sum(artifacts.size(folder / name) for name in (*given, public, typed.sealed) if name)
-    _check_fit(home, typed.resources, least, typed.sandbox)
+    memory_fit.check(home, typed.resources, least, typed.sandbox)
     offer = next((named_offer.read(home, folder / path) for path in typed.offers()), None)
     model = [pins.model(typed.model, offer)] if typed.model else []
     limits = offer.limits(typed.limits) if offer else typed.limits
@@ -129,9 +129,11 @@ def resolve(
     pages = plan.data.files * os.sysconf("SC_PAGE_SIZE")
     sealed_model = plan.offer.extent.size if plan.offer else 0
     needed = pages + sealed_model + sum(source.memory for source in pins.sources)
-    _check_fit(home, plan.resources, needed, typed.sandbox)
+    memory_fit.check(home, plan.resources, needed, typed.sandbox)
     if machine := plan.tested.microvm:
-        _check_guest_fits(machine, plan.resources.memory or _node_memory(home), needed)
+        memory_fit.check_guest(
+            machine, plan.resources.memory or memory_fit.node_memory(home), needed
+        )
     # An embedded home may have made the offer at another of its sites, such as the simulator.
     if offer and (own := dataset_checks.ciphertext_path(home, offer.offer)).exists():
         pins.sources.append(artifacts.kept(own))
@@ -321,46 +323,3 @@ def _label(sources: list[artifacts.Source]) -> str | None:
     """The default label: the names of the image and of its inputs."""
     names = (Path(os.path.abspath(source.path)).name for source in sources)
     return printable(" + ".join(names), 200) or None
-
-
-def _node_memory(home: Home) -> int | None:
-    if home.joined and not home.site.node_memory:
-        return None  # this machine's memory says nothing of a node's
-    return home.site.node_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _check_guest_fits(machine: formats.MicroVm, job: int | None, needed: int) -> None:
-    if job and needed + machine.memory > job:
-        raise InputError(
-            f"the guest's memory is {size_in_words(machine.memory)}, its files need "
-            f"{size_in_words(needed)}, and the job has {size_in_words(job)}. "
-            "Lower microvm.memory, or ask for more with resources.memory."
-        )
-
-
-def _check_fit(
-    home: Home, resources: formats.Resources, needed: int, sandbox: planfile.Sandbox | None
-) -> None:
-    if not (node := _node_memory(home)):
-        return
-    asked = resources.memory
-    if asked and asked > node:
-        raise InputError(
-            f"resources.memory is {size_in_words(asked)}, and a node has {size_in_words(node)}. "
-            "Ask for less."
-        )
-    room = node * home.policy.memory_percent // 100
-    limit, what = (
-        (asked, "resources.memory is") if asked and asked < room else (room, "node memory holds")
-    )
-    if needed > limit:
-        raise InputError(
-            f"the images, inputs and data need {size_in_words(needed)} of node memory, and {what} "
-            f"{size_in_words(limit)}. Make them smaller, or ask for more."
-        )
-    if sandbox and needed + sandbox.most_memory > (asked or node):
-        raise InputError(
-            f"{sandbox.at_once} sandboxes may take {size_in_words(sandbox.most_memory)} beside the "
-            f"images, inputs and data, and the job has {size_in_words(asked or node)}. Lower "
-            "sandbox.at_once, sandbox.memory or sandbox.disk, or ask for more."
-        )

@@ -13,6 +13,7 @@ from typing import Annotated
 from pydantic import Field
 
 from heldout.config import config_files
+from heldout.encoding import size_in_words
 from heldout.errors import InputError
 from heldout.formats.base import Format
 from heldout.formats.trust import Trust
@@ -24,7 +25,6 @@ from heldout_control.storage.file_store import (
     OverQuota,
     left_by_uploads,
     sender_tag,
-    size_in_words,
 )
 from heldout_control.transport.base import SpoolBlobs, Transport
 

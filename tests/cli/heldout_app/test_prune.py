@@ -100,7 +100,7 @@ def test_a_replay_still_works_and_revoking_frees_the_datasets_files_and_quota(se
     service.age()
     service.put("quotas.toml", b"evaluator_gib.alicia = 1")
     said = service.operator.says(0, "prune")
-    assert "alice uses 0 bytes of a quota of 200.0 GiB" in said
+    assert "alice uses 0 bytes of a quota of 200 GiB" in said
     assert "names 'alicia', who has not joined" in said
     assert os.listdir(service.blobs) == os.listdir(service.spool / "blobs") == []
     alice.says(0, "fetch", number)

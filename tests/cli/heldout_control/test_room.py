@@ -76,7 +76,7 @@ def test_uploads_leave_each_started_run_its_room_and_results_may_use_it(office, 
     numbers = [office.admit(office.fresh(changed(office.plan, limits=SMALL))) for _ in range(5)]
     for number in numbers[:4]:
         assert office.plane.claim(number, "a courier's")
-    with pytest.raises(OSError, match=rf"run {numbers[4]} needs 64.0 MiB for its results"):
+    with pytest.raises(OSError, match=rf"run {numbers[4]} needs 64 MiB for its results"):
         office.plane.claim(numbers[4], "a courier's")
     with pytest.raises(OSError, match="nearly full"):
         send(office.plane.blobs, 28 * MIB)  # it would leave the usual 256 MiB
@@ -126,7 +126,7 @@ def test_an_upload_to_a_spool_on_the_homes_disk_leaves_the_reserved_room(office,
     home.site = changed(home.site, spool=str(disk))
     (tmp_path / "weights").write_bytes(bytes(8 * MIB))
     fill(disk, leaving=170 * MIB)
-    with pytest.raises(OSError, match=r"too full for a file of 8\.0 MiB"):
+    with pytest.raises(OSError, match=r"too full for a file of 8 MiB"):
         artifacts.stage(home, [artifacts.file(tmp_path / "weights", "it", silent)], silent)
 
 

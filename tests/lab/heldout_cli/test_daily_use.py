@@ -110,7 +110,7 @@ def test_weights_that_cannot_fit_are_not_hashed(simulated):
     with (simulated.folder / "weights").open("wb") as file:
         file.truncate(1 << 40)  # with no content, but hashing it would take hours
     done = simulated.heldout("check", simulated.plan(model={"inputs": {"w": "weights"}}))
-    assert (done.returncode, "need 1024.0 GiB of node memory" in done.stderr) == (2, True)
+    assert (done.returncode, "need 1 TiB of node memory" in done.stderr) == (2, True)
 
 
 def test_a_rehearsal_shows_the_logs_and_spends_nothing(simulated):

@@ -273,7 +273,7 @@ def test_memory_past_the_plans_limit_ends_the_run(desk, how):
     assert ran.record["summary"]["counts"]["sent"] == 1
     assert ran.record["summary"]["wipe"]["clean"]
     assert "inputs and data lie in memory, and count" in ran.stderr
-    figures = r"it used \d+ MiB, of which \d+ MiB is images, inputs.* from 300 MiB"
+    figures = r"it used [\d.]+ MiB, of which [\d.]+ [KM]iB is images, inputs.* from 300 MiB"
     assert re.search(figures, (desk.open(ran.bundle) / "logs/runner.log").read_text())
 
 

@@ -20,7 +20,7 @@ from heldout.verdict.requirements import Demands
 from heldout.verdict.verifier import first_failed
 from heldout_app.centre.site_check import microvm as site_check
 from heldout_app.centre.site_check.findings import Facts
-from heldout_app.evaluator import pin_microvm, pin_plan
+from heldout_app.evaluator import memory_fit, pin_microvm
 from heldout_app.progress import silent
 from heldout_images import microvm as images
 from heldout_node.node_policy import NodePolicy
@@ -176,9 +176,9 @@ def test_a_guests_disk_must_hold_the_data(tmp_path, package):
 
 def test_a_guests_memory_must_fit_the_job():
     machine = plan_of(forged(**in_microvm())).tested.microvm
-    pin_plan._check_guest_fits(machine, machine.memory + 5, 5)
+    memory_fit.check_guest(machine, machine.memory + 5, 5)
     with pytest.raises(InputError, match=r"Lower microvm\.memory"):
-        pin_plan._check_guest_fits(machine, machine.memory + 5, 6)
+        memory_fit.check_guest(machine, machine.memory + 5, 6)
 
 
 def test_a_fork_lacks_the_property_and_names_no_kernel_as_the_sites():

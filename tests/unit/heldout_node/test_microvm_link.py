@@ -4,12 +4,13 @@ import io
 import os
 import socket
 import tarfile
+from types import SimpleNamespace
 
 import pytest
 
 from heldout.errors import ReasonError
 from heldout.formats.plan import Limits
-from heldout_node.microvm import folders, sparse, supervisor
+from heldout_node.microvm import folders, guest, sparse, supervisor
 from heldout_node.microvm.link import PIECE, Broken, Link
 from heldout_node.runner import outputs
 
@@ -158,3 +159,25 @@ def test_no_guest_is_emulated_where_the_site_allows_only_kvm(tmp_path):
     order |= dict.fromkeys(("offset", "size", "memory", "disk", "cpus"), 1)
     with pytest.raises(Broken, match="allows no emulation"):
         supervisor._start(order | {"kvm": False, "emulation": False, "snapshot": None})
+
+
+def host_side(channels, proxy_port=1):
+    """What `Guest._hear` uses of a guest that has been asked one thing, under the number 3."""
+    link = SimpleNamespace(channels=channels, refuse=(refused := []).append, refused=refused)
+    return SimpleNamespace(_link=link, _proxy_port=proxy_port, _statuses={3: None})
+
+
+@pytest.mark.parametrize(
+    ("number", "word", "proxy_port"),
+    [(4, b"0", 1), (3, b"1000", 1), (3, b"done", 1), (5, b"called", 1), (6, b"called", None)],
+)
+def test_a_guest_may_say_only_what_it_was_asked(number, word, proxy_port):
+    with pytest.raises(Broken, match="not asked for"):
+        guest.Guest._hear(host_side({5: None}, proxy_port), number, [word])
+
+
+def test_a_guest_cannot_open_channels_without_end():
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        full = host_side(dict.fromkeys(range(guest._MOST_CHANNELS)), proxy.getsockname()[1])
+        guest.Guest._hear(full, 9999, [b"called"])
+    assert full._link.refused == [9999]

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from heldout.config import config_files
+from heldout.encoding import size_in_words
 from heldout.errors import InputError
 from heldout.formats.base import printable
 from heldout_app.home import creation
@@ -16,7 +17,6 @@ from heldout_app.operator.prune import Item, Pruner
 from heldout_app.progress import warn
 from heldout_cli.commands import json_option
 from heldout_cli.output import text
-from heldout_control.storage.file_store import size_in_words
 
 
 @click.command("prune")
