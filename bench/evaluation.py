@@ -52,6 +52,7 @@ def prepare(calls: int) -> None:
 def attested(calls: int, peaks: list[float]) -> float:
     with tempfile.NamedTemporaryFile("r") as peak:
         command = [*beside.timer(peak.name), measure.HELDOUT, "run", "plan.toml", "--json"]
+        measure.wait_a_random_moment()
         started = time.perf_counter()
         said = subprocess.check_output([*command, "--bundle=run.zip"], stderr=subprocess.DEVNULL)
         seconds = time.perf_counter() - started
@@ -65,6 +66,7 @@ def bare(calls: int) -> float:
     """Not `sbatch --wait`, which looks only every few seconds."""
     Path("out/metrics.json").unlink(missing_ok=True)
     options = ["--parsable", "--exclusive", "--partition=heldout", "--output=out/log"]
+    measure.wait_a_random_moment()
     started = time.perf_counter()
     job = subprocess.check_output([*in_lab.AS_SUBMITTER, "sbatch", *options, "bare.sh"], text=True)
     while subprocess.check_output(["squeue", "--noheader", f"--job={job.strip()}"]):

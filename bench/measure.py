@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import re
 import subprocess
 import sys
@@ -23,6 +24,11 @@ def seconds(command: Sequence[str]) -> float:
     started = time.perf_counter()
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - started
+
+
+def wait_a_random_moment() -> None:
+    """The lab's Slurm starts jobs once a second, and runs in a row would fall into step with it."""
+    time.sleep(random.random())
 
 
 def peak_megabytes(command: Sequence[str], name: Namer, top: int) -> dict[str, float]:

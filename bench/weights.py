@@ -4,7 +4,7 @@
 
 It needs root, and twice the weights' size both on disk and in memory. The weights are four files.
 The extra time is that of a whole `heldout run`, less that of the same run without them. Everything
-is done again at a tenth of the size.
+is done again at a tenth of the size, in twice as many rounds.
 """
 
 import argparse
@@ -45,6 +45,11 @@ def run(plan: str) -> list[str]:
     return [measure.HELDOUT, "run", plan, "--bundle=run.zip"]
 
 
+def seconds(plan: str) -> float:
+    measure.wait_a_random_moment()
+    return measure.seconds(run(plan))
+
+
 def new_weights(mib: int) -> None:
     """Weights that neither the home nor the spool has seen, in the page cache and on disk."""
     for blob in (layout.SPOOL / "blobs").iterdir():
@@ -70,13 +75,12 @@ def name(lineage: list[str]) -> str | None:
 
 
 def sample(mib: int, rounds: int) -> Samples:
-    found = Samples()
+    found, without = Samples(), median(seconds("plan.toml") for _ in range(5))
     for _ in range(rounds):
         new_weights(mib)
-        without = measure.seconds(run("plan.toml"))
-        found.first.append(measure.seconds(run("weights.toml")) - without)
+        found.first.append(seconds("weights.toml") - without)
         found.copied.append(copy_and_hash())
-        found.repeat.append(measure.seconds(run("weights.toml")) - without)
+        found.repeat.append(seconds("weights.toml") - without)
     new_weights(mib)
     found.peaks = measure.peak_megabytes(run("weights.toml"), name, top=1)
     return found
@@ -87,7 +91,7 @@ def compare(mib: int, rounds: int) -> bool:
     Path("weights.toml").write_text(WITH_WEIGHTS)
     Path("weights").mkdir()
     measure.seconds(run("plan.toml"))  # sends the images
-    whole, tenth = sample(mib, rounds), sample(mib // 10, rounds)
+    whole, tenth = sample(mib, rounds), sample(mib // 10, 2 * rounds)
     shutil.rmtree("weights")
     peer, size, met = "cp, then SHA-256", data.gib(mib), []
     for kind, large, small, target in (

@@ -3,11 +3,12 @@
 import os
 import secrets
 import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
 _UNIX = os.name == "posix"  # an auditor writes reports and trust files on Windows too
 
@@ -33,6 +34,16 @@ def replacing(path: Path, mode: int = 0o644) -> Iterator[BinaryIO]:
         raise
     if _UNIX:
         sync_folder(path.parent)
+
+
+def start_writing_out(file: IO[bytes], offset: int = 0, size: int = 0) -> None:
+    """Set the disk to work on a range, by default all, so that a later sync has less to wait for.
+
+    Linux does that on this advice, and also frees those pages of the range that are written by now.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # not a file on a disk
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_DONTNEED)
 
 
 def sync_folder(path: Path) -> None:

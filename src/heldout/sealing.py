@@ -1,18 +1,15 @@
 """Seals a file or folder, and opens sealed results: age around a tar stream."""
 
 import hashlib
-import os
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from heldout import archive, streams
+from heldout import archive, files, streams
 from heldout.bundle import MAX_RESULTS_BYTES
 from heldout.crypto import age
 from heldout.errors import EvidenceError, InputError
@@ -56,7 +53,7 @@ def seal_entries(entries: list[archive.Entry], output: IO[bytes], progress: Prog
         hash_later(batch)
         done += output.write(batch)
         if done - flushed >= _FLUSH_EVERY:
-            _start_flush(output)
+            files.start_writing_out(output)
             flushed = done
         progress(done, size)
 
@@ -66,13 +63,6 @@ def seal_entries(entries: list[archive.Entry], output: IO[bytes], progress: Prog
         archive.pack(entries, encryptor.write)
         encryptor.close()
     return Sealed(key, digest.hexdigest(), Extent(size=done, files=len(entries)))
-
-
-def _start_flush(file: IO[bytes]) -> None:
-    """On Linux this advice sets the disk to work now, and frees the pages that it has written."""
-    if sys.platform == "linux":
-        with suppress(OSError):  # not a file on a disk
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def open_results(identity: str, sealed: IO[bytes], digest: str, folder: Path) -> None:

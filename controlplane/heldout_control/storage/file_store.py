@@ -92,6 +92,7 @@ class FileStore:
                 with open(os.open(partial, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                     file.seek(offset)
                     file.write(piece)
+                    files.start_writing_out(file, offset, len(piece))
         except (OSError, OverQuota) as error:
             if isinstance(error, OverQuota) or is_full(error):
                 partial.unlink(missing_ok=True)
@@ -145,7 +146,7 @@ def upload(receiver: Receiver, digest: str, produce: Callable[[Write], object]) 
         waiting.extend(data[skip:])
         skip = max(0, skip - len(data))
         while len(waiting) >= PIECE:
-            receiver.append(digest, offset, bytes(waiting[:PIECE]))
+            receiver.append(digest, offset, bytes(memoryview(waiting)[:PIECE]))
             del waiting[:PIECE]
             offset += PIECE
 

@@ -298,6 +298,7 @@ class Local:
                     os.fchmod(descriptor, mode)
                 file.seek(offset)
                 file.write(piece)
+                files.start_writing_out(file, offset, len(piece))
         return True
 
     def rename(self, path: PurePosixPath, target: PurePosixPath) -> None:
