@@ -41,7 +41,11 @@ def _for_lab(text):
 
 
 def step(number):
-    section = GUIDE.split(f"\n## {number}. ")[1].split("\n## ")[0]
+    return commands(f"{number}. ")
+
+
+def commands(heading):
+    section = GUIDE.split(f"\n## {heading}")[1].split("\n## ")[0]
     return _for_lab(re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1])
 
 
