@@ -1,6 +1,5 @@
 """Reads the TOML files that people type, and words their mistakes."""
 
-import difflib
 import json
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -65,6 +64,8 @@ def _describe(kind: type[BaseModel], problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         return f"{where} is missing; add it"
     if problem["type"] == "extra_forbidden":
+        import difflib  # only a mistake needs it
+
         known = _keys_at(kind, steps[:-1])
         nearest = difflib.get_close_matches(steps[-1].lower(), known, n=1, cutoff=0.5)
         hint = f"did you mean '{nearest[0]}'?" if nearest else f"use {', '.join(known)}"
