@@ -130,8 +130,9 @@ def check_offer(
 
 def check_containers(plan: Plan, observed: Observed, level: Level, names: Iterable[str]) -> None:
     """Raises ReasonError unless each of these containers was seen as the plan has it."""
+    specs = layout.containers(plan)
     for name in names:
-        fault = next(containment.faults(name, plan, observed, level), None)
+        fault = next(containment.faults_of(specs[name], plan, observed, level), None)
         _unless(fault is None, "sandbox-mismatch", f"the {name} {fault}")
 
 

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from operator import attrgetter
 
 from heldout import layout
 from heldout.formats.base import Level
 from heldout.formats.observed import NAMESPACES, Mount, Observed, Process
 from heldout.formats.plan import Plan
 from heldout.formats.sandbox import SandboxRules
-from heldout.layout import Bind, ContainerSpec
+from heldout.layout import ContainerSpec
 from heldout.verdict import microvm
 
 _LIBRARY_SOURCE = re.compile(r".*/[^/]+\.so[.\d]*")
+_as_bind = attrgetter("source", "target", "writable", "origin")  # of a `Mount` or a `Bind`
 
 
 def shared_user(observed: Observed) -> bool:
@@ -23,7 +25,13 @@ def shared_user(observed: Observed) -> bool:
 
 def faults(name: str, plan: Plan, observed: Observed, level: Level) -> Iterator[str]:
     """Each way in which the container of that name differs from the plan, in words."""
-    spec, processes = layout.containers(plan)[name], observed.processes.get(name)
+    return faults_of(layout.containers(plan)[name], plan, observed, level)
+
+
+def faults_of(spec: ContainerSpec, plan: Plan, observed: Observed, level: Level) -> Iterator[str]:
+    """The same, for a caller that has laid the plan's containers out."""
+    name = spec.part.name
+    processes = observed.processes.get(name)
     if not (processes and all(process.uids for process in processes)):
         yield "was not observed"
     if name == plan.tested.name:
@@ -79,9 +87,9 @@ def _mount_faults(
         expected.append(spec.code)
         if seen.runtime.base_image is None:
             yield "runs on a base image that was not observed"
-    given = set(map(_as_bind, mounts))
+    given, planned = set(map(_as_bind, mounts)), set(map(_as_bind, expected))
     for bind in expected:
-        if bind not in given:
+        if _as_bind(bind) not in given:
             yield f"lacks its {bind.target} from {bind.origin.replace('-', ' ')}"
     if not any(mount.target == "/" for mount in mounts):
         yield "has a root that was not observed"
@@ -92,19 +100,15 @@ def _mount_faults(
             # The simulator mounts an unpacked SIF piece by piece.
             piece = simulated and mount.source.startswith(f"{image}/")
             of_image = (piece or mount.source == image) and not mount.writable
-            allowed = of_image or _as_bind(mount) in expected
+            allowed = of_image or _as_bind(mount) in planned
         elif mount.origin == "sandbox-disk":
-            allowed = _as_bind(mount) in expected
+            allowed = _as_bind(mount) in planned
         elif spec.part.microvm and (mount.origin, mount.target) == ("host", layout.KVM):
             allowed = mount.source.removeprefix("/dev") == "/kvm"
         else:
             allowed = _allowed(mount, rules, spec.gpus > 0, simulated)
         if not allowed:
             yield f"has a mount that the plan lacks: {mount.origin} {mount.type} at {mount.target}"
-
-
-def _as_bind(mount: Mount) -> Bind:
-    return Bind(mount.source, mount.target, mount.writable, mount.origin)
 
 
 def _allowed(mount: Mount, rules: SandboxRules, gpus: bool, simulated: bool) -> bool:

@@ -52,6 +52,7 @@ class Findings(Evidence):
     log: ledger_proof.Log | None = None  # an audit gives it; a bundle proves its own
     audited: Exchange = DATA_KEY  # whose events that audit shows
     stamps: list[stamped.Stamp] = field(default_factory=list)
+    case: Case | None = None  # of the data's key, made once for all the conditions
     failed: list[str] = field(default_factory=list)  # the checks that have, so far
     missing_keys: list[str] = field(default_factory=list)  # those of them that lacked a key
 
@@ -235,7 +236,8 @@ def _condition(condition: Callable[[Case], str], e: Findings, record: Record) ->
     if Member.RELEASE not in e.digests:
         return None
     release = need(e.release, "the key release").body
-    return condition(Case.of(e, record.job, release.number, release.time))
+    e.case = e.case or Case.of(e, record.job, release.number, release.time)
+    return condition(e.case)
 
 
 def _gpus(e: Findings, record: Record) -> str | None:
