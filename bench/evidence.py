@@ -161,7 +161,7 @@ def compare_audits(folder: Path, home: Home, runs: int, rounds: int) -> bool:
 
     ours = partial(timed, [*command, folder / "whole"], f"runs: {runs} succeeded".encode())
     samples = beside.in_turn(ours, alone, rounds)
-    met = beside.report(f"Auditing {runs:,} runs", f"{len(checks):,} signatures", samples, "s", 4)
+    met = beside.report(f"Auditing {runs:,} runs", f"{len(checks):,} signatures", samples, "s", 2.5)
     many, few = ([beside.megabytes([*command, folder / name])] for name in ("whole", "tenth"))
     return met & beside.report(
         "Its peak memory", f"at {runs // 10:,} runs", (many, few), "MB", FLAT

@@ -2,11 +2,15 @@
 
 import base64
 import json
+import pickle
 import shutil
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from heldout import statements
+from heldout.audit import auditor
 from heldout.audit.auditor import Asked, examine
+from heldout.audit.backlog import Backlog
 from heldout.crypto import merkle, signed_note
 from heldout.crypto.keys import PrivateKey
 from heldout.encoding import sha256
@@ -143,7 +147,38 @@ class Books:
 
     def audit(self, lines=None, trust=None, **asked):
         lines = self.lines() if lines is None else lines
-        return examine(lines, trust or self.home.trust, Asked(**asked))
+        return audit_both_ways(lines, trust or self.home.trust, Asked(**asked))
+
+
+class Late:
+    """Workers that get only copies, and whose results come after the whole export is read."""
+
+    count = 10**6
+
+    def __init__(self):
+        self._jobs = []
+
+    def send(self, job):
+        self._jobs.append(pickle.dumps(job))
+
+    def receive(self):
+        return pickle.loads(pickle.dumps(pickle.loads(self._jobs.pop(0))()))
+
+
+class Prompt(Backlog):
+    """Uses each step's result before the next event is read."""
+
+    def add(self, *step):
+        super().add(*step)
+        self.finish()
+
+
+def audit_both_ways(lines, trust, asked):
+    """The audit's result, which must be the same however early or late its steps are taken."""
+    with patch.object(auditor, "Backlog", Prompt):
+        found = examine(lines, trust, asked)
+    assert examine(lines, trust, asked, Late()) == found
+    return found
 
 
 ALL = Event.model_fields["kind"].annotation.__args__

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from heldout.audit import forks
+from heldout.audit.backlog import Alone, Backlog, Workers
 from heldout.audit.checks import PASSED, Tally
+from heldout.audit.examiner import Examiner
 from heldout.audit.history import DatasetHistory, History, Place
 from heldout.audit.reading import Reader
 from heldout.audit.walk import Walk
@@ -48,12 +50,14 @@ def conflicts(checkpoints: Mapping[str, bytes], trust: Trust) -> list[Check]:
     return _failures(tally, _OF_THE_TREE)
 
 
-def examine(lines: Iterable[bytes], trust: Trust, asked: Asked) -> History:
+def examine(
+    lines: Iterable[bytes], trust: Trust, asked: Asked, workers: Workers | None = None
+) -> History:
     tally, reader = Tally(), Reader(lines)
     held = forks.opened(asked.checkpoints, trust, tally)
     forks.compare_pairs(held, tally)
     try:
-        found = _walk(reader, trust, asked.dataset, held, tally)
+        found = _walk(reader, trust, asked.dataset, held, tally, workers or Alone())
     except EvidenceError as error:
         tally.fail("export", f"line {reader.line}: {error}")
         found = None
@@ -78,7 +82,12 @@ def examine(lines: Iterable[bytes], trust: Trust, asked: Asked) -> History:
 
 
 def _walk(
-    reader: Reader, trust: Trust, only: str | None, held: Mapping[str, Checkpoint], tally: Tally
+    reader: Reader,
+    trust: Trust,
+    only: str | None,
+    held: Mapping[str, Checkpoint],
+    tally: Tally,
+    workers: Workers,
 ) -> tuple[ledger_proof.Log, list[DatasetHistory]] | None:
     """None unless the events lie under a trusted checkpoint."""
     header = reader.header()
@@ -87,9 +96,15 @@ def _walk(
     forks.compare_with_checkpoint(held, log.tree, tally)
     tree = forks.Tree(checkpoint.size for checkpoint in (log.tree, *held.values()))
     # Each record's verdict would only repeat that witnesses are lacking.
-    walk = Walk(header.datasets, only, trust.for_one_record(), log, tally)
-    for leaf in reader.leaves(header, log.tree.size):
-        tree.append(walk.add(leaf))
+    backlog = Backlog(Examiner(trust.for_one_record(), log), workers)
+    walk = Walk(header.datasets, only, backlog, tally)
+    try:
+        for leaf in reader.leaves(header, log.tree.size):
+            tree.append(walk.add(leaf))
+    except EvidenceError:
+        backlog.finish()  # whether a step is taken must not depend on the number of workers
+        raise
+    backlog.finish()
     fault = "the leaves do not give the checkpoint's root: an event was changed, moved or replaced"
     if not tally.require("root", tree.roots[log.tree.size] == log.tree.root, fault):
         return None

@@ -1,49 +1,57 @@
-"""Follows the events of one dataset or offer, in the ledger's order."""
+"""Follows the events of one dataset or offer, in the ledger's order.
 
-from collections.abc import Mapping
+The order of events is checked as they are read. What a run's statements say arrives later, through
+the backlog. A note or a fault that both could add goes through the backlog too, to keep its place.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from heldout import statements
+from heldout.audit.backlog import Backlog
 from heldout.audit.checks import Tally
+from heldout.audit.examiner import Examiner, Names, Planned, Recorded
 from heldout.audit.history import AuditedRun, DatasetHistory, Standing
 from heldout.audit.numbering import Releases, Sequences
 from heldout.audit.run import FIRST, Run
 from heldout.audit.shard_sets import ShardSets
-from heldout.crypto.keys import PublicKey
 from heldout.errors import EvidenceError
 from heldout.formats.exchange import DATA_KEY, MODEL_KEY, exchange_of, plain_kind
 from heldout.formats.ledger import RESUMPTION, Entry
 from heldout.formats.node import Release
 from heldout.formats.offer import Offer
-from heldout.formats.plan import Plan, Resumption
+from heldout.formats.plan import Resumption
 from heldout.formats.record import Member
-from heldout.formats.trust import Trust
-from heldout.statements import S, Signed, Verifier
-from heldout.verdict import programs
 from heldout.verdict.cautions import LATE_RELEASE
 from heldout.verdict.chain import require
 from heldout.verdict.clocks import SKEW_SECONDS
-from heldout.verdict.ledger_proof import Log
-from heldout.verdict.missing_keys import signed_by
+
+T = TypeVar("T")
 
 _OF_NO_RUN = ("registered", "revoked", "restored", "resumed")
-_Names = tuple[str, str | None, str, str, str | None]
+# By an event's kind, the check that its statement can fail. A refused plan fails none, since the
+# gate may have refused it for its very signature.
+_CHECKS = {
+    "admitted": "plans",
+    "released": "release-signatures",
+    "lapsed": "release-signatures",
+    "recorded": "records",
+}
 
 
 class Dataset:
-    def __init__(
-        self, first: Entry, terms: bytes, trust: Trust, log: Log, tally: Tally, verified: Verifier
-    ) -> None:
+    def __init__(self, first: Entry, terms: bytes, backlog: Backlog, tally: Tally) -> None:
         """Raises EvidenceError unless `first` registers trusted terms."""
-        self._trust, self._log, self._tally, self._verified = trust, log, tally, verified
+        self._backlog, self._examiner, self._tally = backlog, backlog.examiner, tally
         require((first.event.kind, first.event.run) == ("registered", None), "it is not registered")
         kind = statements.kind_of_terms(terms)
         self._exchange = MODEL_KEY if kind is Offer else DATA_KEY
-        signed = self._signed(kind, terms, trust.keys_of(statements.owners_role(kind)), first)
+        owners = self._examiner.trust.keys_of(statements.owners_role(kind))
+        signed = self._examiner.signed(self._exchange.owner, kind, terms, owners, first.index)
         require(signed.digest == first.event.terms, "it is registered with other terms")
         self._terms, self._digest, self._owner = signed.body, signed.digest, signed.signer
-        self._signers = [k for k in trust.keys_of("evaluator") if k.id in signed.body.signers]
-        self._brokers = trust.brokers(signed.body.broker)
         self._releases = Releases(signed.body.name, tally)
         self._sequences = Sequences(signed.body.name, tally)
         self._standing: Standing = "open"
@@ -52,25 +60,16 @@ class Dataset:
         self._runs: dict[int, Run] = {}
         self._shard_sets = ShardSets()
         self._notes: list[str] = []
-        self._names: dict[_Names, _Names] = {}  # one copy for all the runs that share them
-
-    def _signed(self, kind: type[S], data: bytes, keys: list[PublicKey], at: Entry) -> Signed[S]:
-        role = (
-            "broker" if kind is Release else "evaluator" if kind is Plan else self._exchange.owner
-        )
-        among = self._terms.signers if kind is Plan else None
-        signed = signed_by(role, kind, data, keys, self._trust, self._verified, among)
-        unrevoked = self._trust.counts(signed.signer.id, self._log.tree.origin, at.index)
-        require(unrevoked, f"it is signed by {signed.signer.id}, which had been revoked")
-        return signed
+        self._names: dict[Names, Names] = {}  # one copy for all the runs that share them
 
     def add(self, entry: Entry, documents: Mapping[str, bytes]) -> None:
         kind, number = plain_kind(entry.event), entry.event.run
         what = f"event {entry.index} ({kind}, of {f'run {number}' if number else self._terms.name})"
         if kind in ("admitted", "released", "lapsed", "resumed"):
             awaited = kind in ("released", "lapsed") and number in self._in_flight
-            allowed = self._standing != "revoked" or awaited
-            self._tally.require("revoked-datasets", allowed, f"{what} follows the revocation")
+            if self._standing == "revoked" and not awaited:
+                fault = f"{what} follows the revocation"
+                self._backlog.in_turn(partial(self._tally.fail, "revoked-datasets", fault))
         if kind == "admitted":
             frozen = self._standing == "frozen"
             self._tally.require("restores", not frozen, f"{what} follows a restore, unresumed")
@@ -101,11 +100,12 @@ class Dataset:
         else:
             count = self._resume(entry, documents.get(RESUMPTION, b""))
             note = f"the dataset was resumed by its owner, who declared {count} releases spent"
-        self._notes.append(f"At event {entry.index} {note}.")
+        self._backlog.in_turn(partial(self._notes.append, f"At event {entry.index} {note}."))
 
     def _resume(self, entry: Entry, data: bytes) -> int:
+        role = self._exchange.owner
         try:
-            said = self._signed(Resumption, data, [self._owner], entry).body
+            said = self._examiner.signed(role, Resumption, data, [self._owner], entry.index).body
         except EvidenceError as error:
             raise EvidenceError(f"is not its owner's word: {error}") from None
         ours = (said.terms, said.releases) == (self._digest, entry.event.count)
@@ -119,51 +119,53 @@ class Dataset:
         if number not in self._runs:
             require(plain_kind(entry.event) in FIRST, "comes before the gate's decision")
             shown = AuditedRun(run=number, position=len(self._runs) + 1, time=entry.event.time)
-            self._runs[number] = Run(
-                shown, entry.event.documents.get(Member.PLAN), exchange=self._exchange
-            )
+            self._runs[number] = Run(shown, entry.event.documents.get(Member.PLAN))
         self._runs[number].add(entry)
         return self._runs[number]
 
     def _step(self, run: Run, entry: Entry, documents: Mapping[str, bytes]) -> None:
         kind, named, exchange = plain_kind(entry.event), entry.event.documents, self._exchange
-        try:
-            if kind in FIRST:
-                self._plan(run, entry, documents.get(Member.PLAN, b""))
-            elif kind == "requested":
-                run.request, run.spent = named.get(exchange.request), self._releases.resumed
-            elif kind == "denied":
-                run.denial = named.get(exchange.denial)
-            elif kind in ("released", "lapsed"):
-                self._release(run, entry, documents.get(exchange.release, b""))
-            elif kind == "recorded":
-                checked = run.judge(documents, self._trust, self._log, self._verified)
-                if uncounted := self._shard_sets.add(checked):
-                    run.shown = replace(run.shown, cautions=[*run.shown.cautions, *uncounted])
-                too_late = run.used_key and run.shown.run in self._in_flight
-                fault = f"run {run.shown.run} got the key after the revocation"
-                self._tally.require("revoked-datasets", not too_late, fault)
-        except EvidenceError as error:
-            if kind != "refused":  # the gate may have refused the plan for its very signature
-                check = {"admitted": "plans", "recorded": "records"}.get(kind, "release-signatures")
-                self._tally.fail(check, f"run {run.shown.run}: {error}")
+        in_flight = run.shown.run in self._in_flight  # now, and not once the result has come
+        if kind in FIRST:
+            plan = partial(
+                Examiner.plan,
+                data=(data := documents.get(Member.PLAN, b"")),
+                index=entry.index,
+                signers=self._terms.signers,
+                sealed=exchange.input,
+                terms=self._digest,
+            )
+            self._examine(entry, plan, len(data), partial(self._plan, run, entry))
+        elif kind == "requested":
+            run.request, run.spent = named.get(exchange.request), self._releases.resumed
+        elif kind == "denied":
+            run.denial = named.get(exchange.denial)
+        elif kind in ("released", "lapsed"):
+            data, broker = documents.get(exchange.release, b""), self._terms.broker
+            release = partial(Examiner.release, data=data, index=entry.index, broker=broker)
+            self._examine(entry, release, len(data), partial(self._release, run, entry, in_flight))
+        elif kind == "recorded":
+            proven, size = run.take_proven(), sum(map(len, documents.values()))
+            step = partial(Examiner.record, entries=proven, documents=documents, denial=run.denial)
+            self._examine(entry, step, size, partial(self._record, run, in_flight))
 
-    def _plan(self, run: Run, entry: Entry, data: bytes) -> None:
-        signed = self._signed(Plan, data, self._signers, entry)
-        plan, admitted = signed.body, entry.event.kind == "admitted"
-        named = {sealed.name: sealed.terms for sealed in plan.sealed}
-        require(named.get(self._exchange.input) == self._digest, "the plan names other terms")
+    def _examine(
+        self, entry: Entry, step: Callable[[Examiner], T], size: int, use: Callable[[T], None]
+    ) -> None:
+        def use_or_fail(result: Callable[[], T]) -> None:
+            try:
+                use(result())
+            except EvidenceError as error:
+                if (kind := plain_kind(entry.event)) != "refused":
+                    self._tally.fail(_CHECKS[kind], f"run {entry.event.run}: {error}")
+
+        self._backlog.add(step, size, use_or_fail)
+
+    def _plan(self, run: Run, entry: Entry, plan: Planned) -> None:
         if self._exchange is DATA_KEY:  # an evaluator numbers their plans for each dataset
-            self._sequences.add(signed.signer.id, plan.sequence, run.shown.run, admitted=admitted)
-        model = plan.model.image.digest if plan.model else None
-        said = (
-            plan.name,
-            model,
-            plan.harness.image.digest,
-            plan.relay.image.digest,
-            plan.tested.label,
-        )
-        name, model, harness, relay, label = self._names.setdefault(said, said)
+            admitted = entry.event.kind == "admitted"
+            self._sequences.add(plan.signer, plan.sequence, run.shown.run, admitted=admitted)
+        name, model, harness, relay, label = self._names.setdefault(plan.names, plan.names)
         run.shown = replace(
             run.shown,
             name=name,
@@ -172,16 +174,15 @@ class Dataset:
             harness=harness,
             relay=relay,
             label=label,
-            builtin_relay=programs.is_builtin(plan, plan.relay),
+            builtin_relay=plan.builtin_relay,
         )
 
-    def _release(self, run: Run, entry: Entry, data: bytes) -> None:
-        release = self._signed(Release, data, self._brokers, entry).body
+    def _release(self, run: Run, entry: Entry, in_flight: bool, release: Release) -> None:
         ours = (self._digest, run.plan, run.request)
         require((release.terms, release.plan, release.request) == ours, "it is another run's")
         self._releases.add(release.number, run.shown.run, run.spent)
         run.shown = replace(run.shown, release=release.number)
-        if run.shown.run in self._in_flight:
+        if in_flight:
             self._note_release_in_flight(run, entry, release)
         if plain_kind(entry.event) == "lapsed":
             run.shown = replace(run.shown, cautions=[*run.shown.cautions, LATE_RELEASE])
@@ -199,6 +200,24 @@ class Dataset:
             f"Run {run.shown.run} asked for the key before the revocation, and release "
             f"{release.number} was logged after it. That release counts as spent."
         )
+
+    def _record(self, run: Run, in_flight: bool, record: Recorded) -> None:
+        if "released" in run.kinds:  # no other answer can follow, which alone would need them
+            run.plan = run.request = None
+        uncounted = self._shard_sets.add(record.attempt) if record.attempt else []
+        run.shown = replace(
+            run.shown,
+            outcome=record.outcome,
+            reason=record.reason,
+            level=record.level,
+            site=record.site,
+            site_kind=record.site_kind,
+            metrics=record.metrics,
+            unconfirmed_metrics=record.unconfirmed_metrics,
+            cautions=record.cautions + uncounted,
+        )
+        fault = f"run {run.shown.run} got the key after the revocation"
+        self._tally.require("revoked-datasets", not (in_flight and record.used_key), fault)
 
     def close(self) -> DatasetHistory:
         terms, count = self._terms, self._releases.count
@@ -220,7 +239,7 @@ class Dataset:
             self._notes.append("It has not been resumed since, so it may have had more releases.")
         return DatasetHistory(
             name=terms.name,
-            owner=next(key.name for key in self._trust.keys if key.public == self._owner),
+            owner=next(key.name for key in self._examiner.trust.keys if key.public == self._owner),
             terms=self._digest,
             ciphertext=terms.ciphertext,
             public=not terms.data.files,

@@ -1,21 +1,11 @@
-"""One run's events: their order, and the verdict on its record."""
+"""One run's events, and their order."""
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from heldout.audit.history import AuditedRun
-from heldout.errors import EvidenceError
-from heldout.formats.exchange import DATA_KEY, Exchange, plain_kind
+from heldout.formats.exchange import plain_kind
 from heldout.formats.ledger import Entry, EventKind
-from heldout.formats.record import Member, Record
-from heldout.formats.trust import Trust
-from heldout.statements import Verifier
-from heldout.verdict import cautions
-from heldout.verdict.chain import need, require
-from heldout.verdict.ledger_proof import Log
-from heldout.verdict.requirements import Demands
-from heldout.verdict.verifier import Findings, examine, first_failed
+from heldout.verdict.chain import require
 
 FIRST = ("admitted", "refused")
 _ANSWERS = ("released", "denied", "lapsed")
@@ -29,9 +19,7 @@ class Run:
     request: str | None = None
     denial: str | None = None
     spent: int = 0  # the releases that had been declared spent when it asked for the key
-    used_key: bool = False  # by the job's own statement
     kinds: list[EventKind] = field(default_factory=list)
-    exchange: Exchange = DATA_KEY  # the key whose history is being audited
     _proven: list[Entry] = field(default_factory=list)
 
     @property
@@ -53,37 +41,7 @@ class Run:
         if kind in _PROVEN:
             self._proven.append(entry)
 
-    def judge(
-        self, documents: Mapping[str, bytes], trust: Trust, log: Log, verified: Verifier
-    ) -> Findings:
-        """Takes the outcome from the verifier, once `recorded` is added. Raises EvidenceError."""
+    def take_proven(self) -> list[Entry]:
+        """The entries that the run's bundle would prove. They are needed once, for its record."""
         entries, self._proven = self._proven, []
-        digests = dict(entries[-1].event.documents)
-        # The ledger does not keep the sealed results. The verifier ties this digest to the job's.
-        with suppress(EvidenceError, KeyError):
-            record = verified(Record, documents[Member.RECORD], trust.keys_of("operator")).body
-            digests.setdefault(Member.RESULTS, record.members[Member.RESULTS])
-        log = replace(log, entries=entries)
-        e = Findings(trust, documents, digests, verified=verified, log=log, audited=self.exchange)
-        if failed := first_failed(examine(e, Demands())):
-            raise EvidenceError(f"{failed.id}: {failed.detail}")
-        same = digests.get(self.exchange.denial) == self.denial
-        require(same, "it differs from the ledger on a denial")
-        if "released" in self.kinds:  # no other answer can follow, which alone would need them
-            self.plan = self.request = None
-        found = need(e.record, "the record").body.summary
-        if e.run:
-            used = e.run.body.release if self.exchange is DATA_KEY else e.run.body.model_release
-            self.used_key = used is not None
-        self.shown = replace(
-            self.shown,
-            outcome=found.outcome,
-            reason=found.reason,
-            level=found.level,
-            site=e.site.name if e.site else None,
-            site_kind=e.site.kind if e.site else None,
-            metrics=found.metrics,
-            unconfirmed_metrics=cautions.unconfirmed_metrics(e, found),
-            cautions=cautions.of(e, found, log),
-        )
-        return e
+        return entries

@@ -9,6 +9,30 @@ from heldout.verdict.cautions import Caution
 from heldout.verdict.chain import Evidence
 
 
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One attempt at one shard."""
+
+    run: int
+    plan: Plan
+    signer: str  # the plan's
+    shares: shards.Shares | None  # None unless the node signed a score
+    succeeded: bool
+
+    @classmethod
+    def of(cls, e: Evidence) -> "Attempt | None":
+        """What a run whose record has verified attempted, or None if it is no shard."""
+        if not (e.record and e.plan and e.plan.body.shard):
+            return None
+        return cls(
+            run=e.record.body.run,
+            plan=e.plan.body,
+            signer=e.plan.signer.id,
+            shares=e.run.body.shares if e.run and not e.run.body.reason else None,
+            succeeded=e.record.body.summary.outcome == "succeeded",
+        )
+
+
 @dataclass
 class _Gathered:
     plan: Plan
@@ -24,22 +48,21 @@ class ShardSets:
     def __init__(self) -> None:
         self._sets: dict[tuple[str, str], _Gathered] = {}
 
-    def add(self, e: Evidence) -> list[Caution]:
-        """Take a run whose record has verified. Returns a caution if its score does not count."""
-        if not (e.record and e.plan and (shard := e.plan.body.shard)):
-            return []
-        key, record = (shards.set_digest(e.plan.body), e.plan.signer.id), e.record.body
-        found = self._sets.setdefault(key, _Gathered(e.plan.body))
-        found.runs.append(record.run)
-        if not e.run or e.run.body.reason:
+    def add(self, attempt: Attempt) -> list[Caution]:
+        """Returns a caution if the attempt's score does not count."""
+        shard, key = attempt.plan.shard, (shards.set_digest(attempt.plan), attempt.signer)
+        assert shard
+        found = self._sets.setdefault(key, _Gathered(attempt.plan))
+        found.runs.append(attempt.run)
+        if attempt.shares is None:
             return []
         if earlier := found.counted.get(shard.number):
             said = f"run {earlier} had already scored shard {shard.number}, and only that counts."
             return [Caution("shard-not-counted", "not counted: scored before", said)]
         # A score that the node signed counts even if the run failed later, or it could be buried.
-        found.counted[shard.number] = record.run
-        found.shares.append(e.run.body.shares)
-        found.confirmed &= record.summary.outcome == "succeeded"
+        found.counted[shard.number] = attempt.run
+        found.shares.append(attempt.shares)
+        found.confirmed &= attempt.succeeded
         return []
 
     def close(self) -> list[ShardSet]:

@@ -17,6 +17,10 @@ class Remembering:
     def __init__(self) -> None:
         self._recent: Any = lru_cache(_STATEMENTS)(verified)
 
+    def __reduce__(self) -> tuple[type["Remembering"], tuple[()]]:
+        """A pickled copy remembers nothing."""
+        return Remembering, ()
+
     def __call__(self, kind: type[S], envelope: bytes, keys: Iterable[PublicKey]) -> Signed[S]:
         check = self._recent if len(envelope) <= _MAX_BYTES else verified
         return cast(Signed[S], check(kind, envelope, tuple(keys)))

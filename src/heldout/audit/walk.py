@@ -7,31 +7,28 @@ from contextlib import suppress
 from dataclasses import replace
 
 from heldout import statements
+from heldout.audit.backlog import Backlog
 from heldout.audit.checks import Tally
 from heldout.audit.dataset import Dataset
 from heldout.audit.history import DatasetHistory
 from heldout.audit.reading import Shown
 from heldout.audit.run import FIRST
-from heldout.audit.signatures import Remembering
 from heldout.errors import EvidenceError
 from heldout.formats.ledger import Entry, dataset_tag
 from heldout.formats.record import Member
-from heldout.formats.trust import Trust
-from heldout.verdict.ledger_proof import Log
 
 _NAMED = 3  # of a dataset's namesakes
 
 
 class Walk:
     def __init__(
-        self, exported: Iterable[str], only: str | None, trust: Trust, log: Log, tally: Tally
+        self, exported: Iterable[str], only: str | None, backlog: Backlog, tally: Tally
     ) -> None:
         """With `only`, a ciphertext's digest, the other datasets count as hidden."""
         self._listed = list(exported)
         self._hidden: dict[bytes, int] = {}  # by tag, the first event that was not audited
-        self._only, self._trust, self._log, self._tally = only, trust, log, tally
+        self._only, self._backlog, self._tally = only, backlog, tally
         self._datasets: dict[str, Dataset | None] = {}
-        self._verified = Remembering()
         self._ciphertexts: dict[str, str] = {}
         self._by_name: dict[str, set[str]] = defaultdict(set)  # ciphertexts, audited or not
         self._index = self._last_run = 0
@@ -74,7 +71,7 @@ class Walk:
                 f"ciphertext {ciphertext} has two sets of terms, each with its own count of runs",
             )
         try:
-            return Dataset(entry, envelope, self._trust, self._log, self._tally, self._verified)
+            return Dataset(entry, envelope, self._backlog, self._tally)
         except EvidenceError as error:
             self._tally.fail("terms", f"dataset {terms[:16]}: {error}")
             return None
@@ -86,6 +83,7 @@ class Walk:
             self._last_run, self._unseen = run, 0
 
     def close(self) -> list[DatasetHistory]:
+        """The backlog must have been finished."""
         for ciphertext, terms in self._ciphertexts.items():
             if (index := self._hidden.get(dataset_tag(ciphertext))) is not None:
                 self._tally.fail("complete", f"event {index} of dataset {terms[:16]} is hidden")

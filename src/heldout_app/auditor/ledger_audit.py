@@ -1,5 +1,6 @@
 """What an auditor does with an exported ledger. It needs no home and no network."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -15,7 +16,7 @@ from heldout.formats.export import MAX_LINE_BYTES
 from heldout.formats.record import Member
 from heldout.formats.trust import Trust
 from heldout.verdict import result
-from heldout_app.auditor import bundle_checks
+from heldout_app.auditor import bundle_checks, workers
 
 
 def audit(
@@ -50,7 +51,9 @@ def audit(
         )
     asked = Asked(checkpoints=held, bundles=found, dataset=dataset, max_releases=max_releases)
     with bundle.opened(path, "export") as file:
-        return examine(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), trust, asked)
+        lines = iter(partial(file.readline, MAX_LINE_BYTES + 1), b"")
+        with workers.started(workers.count_for(os.fstat(file.fileno()).st_size)) as running:
+            return examine(lines, trust, asked, running)
 
 
 def _checkpoint_in(path: Path) -> bytes:

@@ -10,6 +10,8 @@ import pytest
 
 from books import Books, close, copied, failures, honest, released
 from heldout import statements
+from heldout.audit import backlog
+from heldout.audit.auditor import Asked, examine
 from heldout.audit.checks import PASSED
 from heldout.crypto import signed_note
 from heldout.crypto.keys import PrivateKey
@@ -19,7 +21,7 @@ from heldout.formats.node import Release
 from heldout.formats.plan import Plan, Terms
 from heldout.formats.record import Member, Record
 from heldout.formats.trust import Revocation, TrustedKey
-from heldout_app.auditor import bundle_checks, ledger_audit
+from heldout_app.auditor import bundle_checks, ledger_audit, workers
 from heldout_cli.output import history_text
 from heldout_control.interface import NotFound
 from office import Asker, changed
@@ -47,6 +49,20 @@ def books(office):
 def own(office, tmp_path):
     """A copy that the test may add to."""
     return copied(office, tmp_path / "copy")
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with workers.started(3) as running:
+        assert running.count == 3
+        yield running
+
+
+@pytest.fixture
+def spread(office, processes, monkeypatch):
+    """Audits some lines with three processes, in batches that split every run."""
+    monkeypatch.setattr(backlog, "BATCH_STEPS", 2)
+    return lambda lines: examine(lines, office.home.trust, Asked(), processes)
 
 
 def exported(office, folder, ciphertext=None):
@@ -277,12 +293,13 @@ DEFECTS = {
 
 
 @pytest.mark.parametrize("name", DEFECTS)
-def test_a_dishonest_ledger_fails_by_name(books, name):
+def test_a_dishonest_ledger_fails_by_name(books, spread, name):
     check, words, defect = DEFECTS[name]
     defect(books)
     found = books.audit()
     assert words in failures(found).get(check, ""), failures(found)
     assert bool(found.datasets) == (name == "a withheld record")
+    assert spread(books.lines()) == found
 
 
 def test_a_run_that_was_never_logged_shows_in_others_signatures_alone(books):
@@ -498,11 +515,12 @@ MALFORMED = {
 
 
 @pytest.mark.parametrize("words", MALFORMED)
-def test_a_malformed_export_says_why(books, tmp_path, words):
+def test_a_malformed_export_says_why(books, spread, tmp_path, words):
     (path := tmp_path / "export").write_bytes(b"".join(MALFORMED[words](books.lines())))
     found = failures(ledger_audit.audit(path, books.home.trust))
     assert list(found) == ["export"]
     assert words in found["export"]
+    assert failures(spread(MALFORMED[words](books.lines()))) == found
 
 
 def test_memory_does_not_grow_with_the_documents(own, tmp_path, monkeypatch):
@@ -602,6 +620,25 @@ def test_an_answer_that_was_on_its_way_at_a_revocation_is_stated(own, tmp_path, 
 def test_no_job_may_get_the_key_or_ask_for_it_after_a_revocation(books, kind, words):
     revoke_before(books, kind, 1)
     assert words in failures(books.audit())["revoked-datasets"]
+
+
+def test_faults_keep_the_ledgers_order(books):
+    revoke_before(books, "released", 1)
+    faults = failures(books.audit())["revoked-datasets"].split("; ")
+    assert faults[0] == "run 1 got the key after the revocation"
+    assert faults[1].endswith("(admitted, of run 3) follows the revocation")
+
+
+def test_notes_keep_the_ledgers_order(own):
+    asker = Asker(own, own.plan)
+    case = own.plane.keys.case(own.plane.keys.log_request(asker.number, asker.request()))
+    close(asker)
+    own.plane.broker.deliver(own.plane.keys, own.plane.broker.decide(case))
+    (books := Books(own)).put("restored")
+    books.put("revoked")
+    late, restored, *_ = books.audit().datasets[0].notes
+    assert "after run 10 had ended" in late
+    assert "was restored" in restored
 
 
 @pytest.mark.parametrize("alone", [False, True])

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from books import audit_both_ways
 from forge import KEYS, OTHER, Forged, frozen_run, lacking
-from heldout.audit.auditor import Asked, examine
+from heldout.audit.auditor import Asked
 from heldout.crypto import signed_note
 from heldout.formats.record import Member as M
 from heldout.report import page, table
@@ -29,7 +30,7 @@ def forged(**hooks):
 
 
 def audit(bundle):
-    return examine(bundle.export(), bundle.trust, Asked())
+    return audit_both_ways(bundle.export(), bundle.trust, Asked())
 
 
 def as_html(found):

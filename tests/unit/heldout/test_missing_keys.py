@@ -2,9 +2,9 @@
 
 import pytest
 
-from books import failures
+from books import audit_both_ways, failures
 from forge import KEYS, ORIGIN, Forged, frozen_run
-from heldout.audit.auditor import Asked, examine
+from heldout.audit.auditor import Asked
 from heldout.formats.record import Member
 from heldout.verdict.requirements import Demands
 from heldout_cli.output import verdict_text
@@ -47,7 +47,7 @@ def test_verify_names_the_key_and_blames_nothing_else(role):
 @pytest.mark.parametrize("role", FIRST_NEEDED_BY)
 def test_an_audit_names_the_key_in_each_failure(role):
     bundle = without(role)
-    found = failures(examine(bundle.export(), bundle.trust, Asked()))
+    found = failures(audit_both_ways(bundle.export(), bundle.trust, Asked()))
     assert found
     for detail in found.values():
         assert name_of(role) in detail

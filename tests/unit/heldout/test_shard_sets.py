@@ -6,10 +6,12 @@ import random
 import pytest
 from scipy.stats import binomtest
 
+from books import audit_both_ways
 from forge import KEYS, Forged, frozen_run, lacking
 from further_forge import as_shard
 from heldout import archive, shards, statements
-from heldout.audit.shard_sets import ShardSets
+from heldout.audit.auditor import Asked
+from heldout.audit.shard_sets import Attempt, ShardSets
 from heldout.encoding import sha256
 from heldout.errors import ReasonError
 from heldout.formats.plan import Metric, Plan
@@ -103,7 +105,8 @@ def test_one_shard_with_a_defect_does_not_verify(hooks, said):
 def audited(*all_hooks):
     sets, cautions = ShardSets(), []
     for hooks in all_hooks:
-        cautions.append([caution.id for caution in sets.add(examined(hooks)[1])])
+        attempt = Attempt.of(examined(hooks)[1])
+        cautions.append([caution.id for caution in sets.add(attempt)] if attempt else [])
     return sets.close(), cautions
 
 
@@ -112,6 +115,12 @@ def test_an_audit_counts_the_first_score_of_each_shard_whatever_its_attempt_says
     [found], cautions = audited(crashed, as_shard(1, 0, attempt=9), as_shard(1, 4), as_shard(2, 2))
     assert found.metrics == {"accuracy": 0.25}
     assert cautions == [[], [], ["shard-not-counted"], []]
+
+
+def test_an_audit_with_workers_counts_a_shard():
+    forged = Forged(frozen_run(2), **as_shard(1))
+    [found] = audit_both_ways(forged.export(), forged.trust, Asked()).datasets[0].shard_sets
+    assert found.counted == [1]
 
 
 def test_a_score_that_was_buried_still_counts_and_is_unconfirmed():
