@@ -25,6 +25,7 @@ from statistics import median
 
 import beside
 import evidence_inputs as inputs
+import measure
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from measure import HELDOUT
 
@@ -141,11 +142,14 @@ def signatures(export: Path, trust: Trust) -> list[tuple[Ed25519PublicKey, bytes
 
 def audit(folder: Path, options: argparse.Namespace) -> bool:
     runs = options.runs
-    home = inputs.home_with(folder, runs // 10)
-    home.view.write_ledger(None, folder / "tenth")
-    inputs.add_runs(home.path, runs - runs // 10)
-    home.view.write_ledger(None, folder / "whole")
-    return compare_audits(folder, home, runs, options.rounds)
+    if options.keep:
+        (folder := options.keep.absolute() / f"audit-{runs}").mkdir(parents=True, exist_ok=True)
+    if not (folder / "whole").exists():
+        home = inputs.home_with(folder, runs // 10)
+        home.view.write_ledger(None, folder / "tenth")
+        inputs.add_runs(home.path, runs - runs // 10)
+        home.view.write_ledger(None, folder / "whole")
+    return compare_audits(folder, Home(folder / "home"), runs, options.rounds)
 
 
 def compare_audits(folder: Path, home: Home, runs: int, rounds: int) -> bool:
@@ -162,10 +166,22 @@ def compare_audits(folder: Path, home: Home, runs: int, rounds: int) -> bool:
     ours = partial(timed, [*command, folder / "whole"], f"runs: {runs} succeeded".encode())
     samples = beside.in_turn(ours, alone, rounds)
     met = beside.report(f"Auditing {runs:,} runs", f"{len(checks):,} signatures", samples, "s", 2.5)
-    many, few = ([beside.megabytes([*command, folder / name])] for name in ("whole", "tenth"))
-    return met & beside.report(
-        "Its peak memory", f"at {runs // 10:,} runs", (many, few), "MB", FLAT
-    )
+    many, few = (peaks([*command, folder / name]) for name in ("whole", "tenth"))
+    for name in (name for name in many if name in few):  # a small export gets no worker
+        sizes = [many[name]], [few[name]]
+        met &= beside.report(f"The {name}'s memory", f"at {runs // 10:,} runs", sizes, "MB", FLAT)
+    return met
+
+
+def peaks(audit: Sequence[str | Path]) -> dict[str, float]:
+    """The peak of the audit's own process, and that of its largest worker."""
+
+    def name(lineage: list[str]) -> str | None:
+        if " -P " in lineage[-1]:
+            return "worker"
+        return "reader" if f"{HELDOUT} audit" in lineage[-1] else None
+
+    return measure.peak_megabytes(list(map(str, audit)), name, os.getpid())
 
 
 def capacity(folder: Path, _: argparse.Namespace) -> bool:
@@ -188,6 +204,7 @@ def main() -> bool:
     parser.add_argument("--bundles", type=int, default=1000)
     parser.add_argument("--entries", type=int, default=1_000_000)
     parser.add_argument("--runs", type=int, default=10_000)
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the audit's inputs")
     parser.add_argument("--rounds", type=int, default=2, help="of the long timings")
     options, met = parser.parse_args(), True
     if unknown := set(options.rows) - set(rows):
