@@ -42,7 +42,7 @@ def test_the_oracles_hold_for_edited_seeds(target, data):
 @pytest.mark.parametrize(
     ("target", "owner", "name", "broken"),
     [
-        (relay_target, framing, "_DROPPED", framing._SINGLE),
+        (relay_target, framing, "DROPPED", framing._SINGLE),
         (relay_target, framing, "reply_body", lambda reply: framing.SizedBody(0)),
         (archive_target, archive._read, "excess_over", lambda *_: None),
         (archive_target, archive._unpack._Tree, "enter", lambda tree, folder: tree._root),

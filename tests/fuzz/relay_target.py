@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import h11
 
-from heldout_node.relay import framing
+from heldout_node.relay import framing, plain
 from heldout_node.relay.peer import Fault, Peer
 
 MAX_INPUT = 2048
@@ -17,6 +17,7 @@ KINDS = [None, b"POST", b"HEAD"]  # a request, or the reply to one of these
 PADDING = b"\x01"  # stands for much text, so that a short input can reach the limits
 WORDS = [
     *(b"Content-Length:", b"Transfer-Encoding:", b"chunked", b"Connection:", b"close", b"Host:"),
+    *(b"Content-Length: 1\r\n", b"Connection: keep-alive\r\n", b"Keep-Alive:", b"TE:"),
     *(b"Upgrade:", b"Expect:", b"100-continue", b"Location:", b"Alt-Svc:", b"CONNECT", b"HEAD"),
     *(b"HTTP/1.0", b"HTTP/1.1", b"\r\n", b"\r\n\r\n", b"0\r\n\r\n", b"101", b"204", b"304"),
 ]
@@ -35,11 +36,14 @@ class Recording(Peer):
     """The relay's own reader, fed from memory in reads of the given sizes."""
 
     def __init__(self, data, sizes):
-        self._side, self._unread = "model", b""
+        self._side, self._unread, self._readable = "model", b"", None
         self._stream, self._sizes = io.BytesIO(data), itertools.cycle(sizes)
 
     def _receive(self, size, deadline):
         return self._stream.read(min(size, next(self._sizes)))
+
+    def _wait(self, poller, deadline):
+        pass
 
     def rest(self):
         return self._unread + self._stream.read()
@@ -51,6 +55,7 @@ def check(data):
         return False
     method = KINDS[data[0] % len(KINDS)]
     wire = data[3:].replace(PADDING, b"a" * 1000, 40)
+    check_plain(wire, method)
     scale = 1 + len(wire) // 256
     whole = read(wire, method, [len(wire)])
     split = read(wire, method, [(1 + size) * scale for size in data[1:3]])
@@ -74,11 +79,21 @@ def check(data):
     return True
 
 
+def check_plain(wire, method):
+    """Whether the head is plain, in which case `framing` must read it in the same way."""
+    found = plain.split_reply(wire, method) if method else plain.split_request(wire)
+    if found:
+        head, rest = framing.split_head(wire)
+        parsed = framing.parse_reply(head, method) if method else framing.parse_request(head)
+        assert found == (parsed, rest)
+    return bool(found)
+
+
 def read(wire, method, sizes):
     forget_heads()
     peer = Recording(wire, sizes)
     try:
-        head = peer.read_reply(method, 0) if method else peer.read_head(framing.parse_request, 0)
+        head = peer.read_reply(method, 0) if method else peer.read_request(0)
         body = framing.reply_body(head) if method else framing.request_body(head)
         pieces = []
         while not body.done:
@@ -145,6 +160,7 @@ def seeds():
         b"Transfer-Encoding: chunked\r\n\r\n2;x=y\r\nhe\r\n3\r\nllo\r\n0\r\nT: v\r\n\r\nnext": True,
         b"Connection: close, x-a\r\nX-A: b\r\nX-B: c\r\nX-B: d\r\nTE: trailers\r\n\r\nrest": True,
         b"Expect: 100-continue\r\nContent-Length: 1000\r\n\r\n" + PADDING: True,
+        b"A: b\r\nConnection: keep-alive\r\nC: d\r\nContent-Length: 1\r\nE: f\r\n\r\nab": True,
         b"X:" + PADDING * 32 + b"\r\n\r\n": True,
         b"X:" + PADDING * 33 + b"\r\n\r\n": False,
         b"X:\r\n" * 127 + b"\r\n": True,

@@ -7,7 +7,7 @@ from . import framing
 from .framing import Body, Reply, Request
 from .link import ModelLink
 from .notes import Notes
-from .peer import Fault, Peer, Side
+from .peer import Fault, Peer
 from .refusals import counted_as, write_refusal
 from .settings import Settings
 from .tally import Entry, Tally
@@ -17,6 +17,7 @@ from .tally import Entry, Tally
 HELD_BYTES = 64 * 1024
 _REFUSAL_SECONDS = 5.0
 _STREAM_END_SECONDS = 0.25
+_UNKNOWN, _ENDED = framing.OpenBody(), framing.SizedBody(0)  # Shared, and so never read from.
 
 
 class Call:
@@ -27,9 +28,10 @@ class Call:
     ) -> None:
         self._settings, self._tally, self._notes = settings, tally, notes
         self._harness, self._link = harness, link
+        self._most_bytes = settings.body_bytes
         self._deadline = 0.0
         self._request: Request | None = None
-        self._body: Body = framing.OpenBody()  # The request's; never done while it is unknown.
+        self._body: Body = _UNKNOWN  # The request's.
         self._entry = Entry()
         self._keep_alive = False
         self._replying = False
@@ -38,8 +40,7 @@ class Call:
         """Serve the harness's next request; True if its connection can carry another."""
         self._deadline = monotonic() + self._settings.call_seconds
         try:
-            request = self._harness.read_head(framing.parse_request, self._deadline)
-            self._request, self._body = request, framing.request_body(request)
+            self._request = request = self._harness.read_request(self._deadline)
             self._keep_alive = may_keep_alive and request.keep_alive
             self._admit(request)
             self._forward(request, self._read_start(request))
@@ -50,21 +51,24 @@ class Call:
         return self._keep_alive
 
     def _admit(self, request: Request) -> None:
-        if request.method + b" " + request.target not in self._settings.routes:
-            raise Fault("harness", "route")
-        self._check_size("harness", request.length or 0)
-
-    def _check_size(self, side: Side, size: int) -> None:
-        if size > self._settings.body_bytes:
-            raise Fault(side, "too_large")
+        routed = request.method + b" " + request.target in self._settings.routes
+        if not routed or (request.length or 0) > self._most_bytes:
+            self._body = framing.request_body(request)  # which `_refuse` may skip
+            raise Fault("harness", "too_large" if routed else "route")
 
     def _read_start(self, request: Request) -> bytes:
+        whole = None if request.expects_continue else self._harness.take_whole(request.length)
+        if whole is not None:
+            self._body = _ENDED
+            return whole
+        self._body = framing.request_body(request)
         if request.expects_continue and not self._body.done:
             self._harness.send(framing.CONTINUE, self._deadline)
         start = b""
         while not self._body.done and len(start) <= HELD_BYTES:
             start += self._harness.read_body(self._body, self._deadline)
-            self._check_size("harness", len(start))
+            if len(start) > self._most_bytes:
+                raise Fault("harness", "too_large")
         return start
 
     def _forward(self, request: Request, start: bytes) -> None:
@@ -93,7 +97,8 @@ class Call:
         length = len(content) if body.done else request.length
         head = framing.write_request(request, self._settings.port, length)
         while True:
-            self._check_size("harness", entry.request.size + len(content))
+            if entry.request.size + len(content) > self._most_bytes:
+                raise Fault("harness", "too_large")
             framed = framing.write_chunk(content, body.done) if length is None else content
             try:
                 model.send(head + framed, self._deadline)
@@ -104,12 +109,14 @@ class Call:
             head, content = b"", self._harness.read_body(body, self._deadline)
 
     def _pass_reply(self, reply: Reply, may_chunk: bool, model: Peer, entry: Entry) -> None:
-        body = framing.reply_body(reply)
+        whole = model.take_whole(reply.length) if reply.has_body else None
+        body = framing.reply_body(reply) if whole is None else _ENDED
         chunked = may_chunk and reply.has_body and reply.length is None
         head = framing.write_reply(reply, chunked, self._keep_alive)
-        content = self._read_reply_start(reply, body, model)
+        content = self._read_reply_start(reply, body, model) if whole is None else whole
         while True:
-            self._check_size("model", entry.reply.size + len(content))
+            if entry.reply.size + len(content) > self._most_bytes:
+                raise Fault("model", "too_large")
             if not self._tally.spend_reply_bytes(len(head) + len(content)):
                 raise Fault("model", "budget")
             entry.reply.add(content)
@@ -142,8 +149,8 @@ class Call:
 
     def _read_reply_start(self, reply: Reply, body: Body, model: Peer) -> bytes:
         """All of a small reply of known length; of any other, what came with its head."""
-        if reply.has_body:
-            self._check_size("model", reply.length or 0)
+        if reply.has_body and (reply.length or 0) > self._most_bytes:
+            raise Fault("model", "too_large")
         start = model.read_body(body, self._deadline, wait=False)
         if not body.done:
             model.acknowledge()

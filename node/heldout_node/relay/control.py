@@ -1,8 +1,13 @@
 """The channel to the runner: standard input, a Unix SOCK_SEQPACKET socket, a message a packet."""
 
+from __future__ import annotations
+
 import json
 import socket
-from typing import Any
+
+TYPE_CHECKING = False  # Importing `typing` would be a tenth of the probe's time.
+if TYPE_CHECKING:
+    from typing import Any
 
 _MESSAGE_BYTES = 256 * 1024
 _DESCRIPTORS = 16

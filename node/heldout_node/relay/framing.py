@@ -16,20 +16,20 @@ _REMEMBERED_HEADS = 64
 
 TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
 TARGET = rb"/[\x21-\x7e]*"
-_TEXT = rb"[\t\x20-\x7e\x80-\xff]*"
-_FIELD = TOKEN + b":" + _TEXT
-_FIELDS = rb"((?:\r\n" + _FIELD + rb")*)"
+TEXT = rb"[\t\x20-\x7e\x80-\xff]*"
+FIELD = TOKEN + b":" + TEXT
+_FIELDS = rb"((?:\r\n" + FIELD + rb")*)"
 _REQUEST = re.compile(b"(" + TOKEN + rb") ([\x21-\x7e]+) HTTP/1\.([01])" + _FIELDS)
-_REPLY = re.compile(rb"HTTP/1\.([01]) ([1-5][0-9][0-9])(?: (" + _TEXT + b"))?" + _FIELDS)
-_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;" + _TEXT + b")?")
-_TRAILER = re.compile(_FIELD)
+_REPLY = re.compile(rb"HTTP/1\.([01]) ([1-5][0-9][0-9])(?: (" + TEXT + b"))?" + _FIELDS)
+_CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})(?:;" + TEXT + b")?")
+_TRAILER = re.compile(FIELD)
 
 _SINGLE = frozenset([b"content-length", b"transfer-encoding", b"host", b"expect"])
 _HOP_BY_HOP = frozenset([b"connection", b"keep-alive", b"te", b"trailer", b"upgrade"])
 _FOR_PROXIES = frozenset([b"proxy-authenticate", b"proxy-authorization", b"proxy-connection"])
 # Like a redirect, these tell a client to go somewhere else.
 _STEERING = frozenset([b"alt-svc", b"refresh"])
-_DROPPED = _SINGLE | _HOP_BY_HOP | _FOR_PROXIES | _STEERING
+DROPPED = _SINGLE | _HOP_BY_HOP | _FOR_PROXIES | _STEERING
 
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
@@ -137,7 +137,7 @@ def _parse_fields(block: bytes, modern: bool) -> _Fields:
             raise Malformed("a header that must be single is repeated")
         else:
             values[name] += b"," + value
-        if name not in _DROPPED:
+        if name not in DROPPED:
             kept.append(line)
     keep_alive = modern
     if b"connection" in values:

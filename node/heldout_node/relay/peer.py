@@ -9,7 +9,17 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Literal, TypeVar
 
-from .framing import Body, Malformed, OpenBody, Reply, parse_reply, split_head
+from . import plain
+from .framing import (
+    Body,
+    Malformed,
+    OpenBody,
+    Reply,
+    Request,
+    parse_reply,
+    parse_request,
+    split_head,
+)
 
 Side = Literal["harness", "model"]
 Cause = Literal["malformed", "closed", "timeout", "too_large", "route", "budget"]
@@ -90,25 +100,33 @@ class Peer:
         """Whether bytes, or the connection's end, are there or come within `seconds`."""
         return bool(self._unread or self._readable.poll(seconds * 1000))
 
-    def read_head(self, parse: Callable[[bytes], _Head], deadline: float) -> _Head:
-        try:
-            while not self._unread or (parts := split_head(self._unread)) is None:
-                data = self._receive(_FIRST_READ_BYTES, deadline)
-                if not data:
-                    raise Fault(self._side, "malformed" if self._unread else "closed")
-                self._unread += data
-            head, self._unread = parts
-            return parse(head)
-        except Malformed as error:
-            raise Fault(self._side, "malformed", str(error)) from None
+    def read_request(self, deadline: float) -> Request:
+        self._unread = self._unread or self._receive(_FIRST_READ_BYTES, deadline)
+        if parts := plain.split_request(self._unread):
+            request, self._unread = parts
+            return request
+        return self._read_head(parse_request, deadline)
 
     def read_reply(self, method: bytes, deadline: float) -> Reply:
         """The head of the final reply. Interim (1xx) replies are dropped."""
+        if not self._unread:
+            self._wait(self._readable, deadline)  # It is seldom here yet.
+            self._unread = self._receive(_FIRST_READ_BYTES, deadline)
+        if parts := plain.split_reply(self._unread, method):
+            reply, self._unread = parts
+            return reply
         for _ in range(_INTERIM_REPLIES + 1):
-            reply = self.read_head(lambda head: parse_reply(head, method), deadline)
+            reply = self._read_head(lambda head: parse_reply(head, method), deadline)
             if reply.status >= 200:
                 return reply
         raise Fault(self._side, "malformed", "there are too many interim replies")
+
+    def take_whole(self, length: int | None) -> bytes | None:
+        """A body of this length, if exactly that came with its head, as most do."""
+        if len(self._unread) != length:
+            return None
+        whole, self._unread = self._unread, b""
+        return whole
 
     def read_body(self, body: Body, deadline: float, wait: bool = True) -> bytes:
         """The body's next piece, which may be empty. Without `wait`, only what is already here."""
@@ -134,8 +152,9 @@ class Peer:
         left: bytes | memoryview = data
         while left:
             try:
-                sent = self._socket.send(left)
-                left = memoryview(left)[sent:] if sent < len(left) else b""
+                if (sent := self._socket.send(left)) == len(left):
+                    return
+                left = memoryview(left)[sent:]
             except BlockingIOError:
                 self._wait(self._writable, deadline)
             except OSError:
@@ -151,6 +170,18 @@ class Peer:
             while self._receive(_BULK_READ_BYTES, min(deadline, monotonic() + _QUIET_SECONDS)):
                 pass
 
+    def _read_head(self, parse: Callable[[bytes], _Head], deadline: float) -> _Head:
+        try:
+            while not self._unread or (parts := split_head(self._unread)) is None:
+                data = self._receive(_FIRST_READ_BYTES, deadline)
+                if not data:
+                    raise Fault(self._side, "malformed" if self._unread else "closed")
+                self._unread += data
+            head, self._unread = parts
+            return parse(head)
+        except Malformed as error:
+            raise Fault(self._side, "malformed", str(error)) from None
+
     def _receive(self, size: int, deadline: float) -> bytes:
         # The deadline comes first, so that it also ends a peer that never pauses.
         if monotonic() >= deadline:
@@ -165,7 +196,9 @@ class Peer:
 
     def _wait(self, poller: "select.poll", deadline: float) -> None:
         while (seconds := deadline - monotonic()) > 0:
-            for descriptor, _ in poller.poll(min(seconds, _LONGEST_POLL_SECONDS) * 1000):
+            if seconds > _LONGEST_POLL_SECONDS:
+                seconds = _LONGEST_POLL_SECONDS
+            for descriptor, _ in poller.poll(seconds * 1000):
                 if descriptor == self._descriptor:
                     return
                 assert self._caller

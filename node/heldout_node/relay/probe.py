@@ -7,15 +7,20 @@
 could be a firewall that let the packet out.
 """
 
+from __future__ import annotations
+
 import errno
 import re
 import socket
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
 
 from .control import Control, ControlError
+
+TYPE_CHECKING = False  # See `control`.
+if TYPE_CHECKING:
+    from typing import Any
 
 _Outcome = tuple[str, str | None]
 

@@ -1,11 +1,10 @@
 """The image's entry point: loads this folder as a package, whatever it is called, and runs it."""
 
 import importlib
-import importlib.util
 import os
 import sys
 import threading
-from types import TracebackType
+from types import ModuleType, TracebackType
 
 _COMMANDS = {"relay": "relay.server", "probe": "relay.probe"}
 
@@ -27,10 +26,8 @@ def main() -> None:
 
 
 def _load_package() -> None:
-    folder = os.path.dirname(os.path.abspath(__file__))
-    spec = importlib.util.spec_from_file_location("relay", os.path.join(folder, "__init__.py"))
-    assert spec is not None
-    sys.modules["relay"] = importlib.util.module_from_spec(spec)
+    sys.modules["relay"] = package = ModuleType("relay")
+    package.__path__ = [os.path.dirname(os.path.abspath(__file__))]
 
 
 def _die(kind: type[BaseException], _error: object, trace: TracebackType | None) -> None:

@@ -12,7 +12,7 @@ BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 # The manifests' digests of heldout_node/relay and heldout_node/harness in each release. A test
 # gives the new digest after a change: replace the unreleased one, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
-    "relay": {"520315e0d0f3fd80d7b75fb64d57a0a64a4eba5dd0ce763da8cbbc7250f778ad": "unreleased"},
+    "relay": {"4d5c73e861a820f3d8e6654f0f4ccade2cdd81a724b96b9f3109a0c0465f2c09": "unreleased"},
     "harness": {"79c80a036de0c1d6b1b8a24b7b83adbfb52e0814bdfe161b79237bafce64c178": "unreleased"},
 }
 # The manifests' digests of the libraries that the built-in harness may have as inputs. A test gives

@@ -305,6 +305,26 @@ def test_a_client_that_is_still_sending_reads_its_refusal(rig, settings, chunked
     assert relay.stop() == counts
 
 
+def test_a_body_over_the_limit_is_refused_even_if_it_comes_with_its_head(rig):
+    model, relay = rig(body_bytes=1)
+    refusal = relay.exchange(POST + b"Content-Length: 2\r\n\r\nab")
+    assert refusal.startswith(b"HTTP/1.1 413 ") and b"Connection: close" in refusal
+    assert model.requests == []
+    assert error_code(relay.client().call(body=b"a")[1]) == "model_too_large"
+    assert relay.stop() == {"too_large": 2, **FAILED}
+
+
+def test_expect_continue_is_answered_even_if_the_body_comes_with_its_head(rig):
+    _, relay = rig()
+    request = POST + b"Expect: 100-continue\r\nContent-Length: 1\r\n\r\na"
+    assert relay.exchange(request) == b"HTTP/1.1 100 Continue\r\n\r\n" + OK
+
+
+def test_a_body_that_comes_with_a_reply_to_head_is_not_passed_on(rig):
+    _, relay = rig()
+    assert relay.exchange(b"HEAD /info HTTP/1.1\r\n\r\n") == OK.removesuffix(b"ok")
+
+
 def test_a_model_may_answer_before_it_has_read_the_request(rig):
     def serve(connection, _address):
         with connection:
