@@ -34,7 +34,7 @@ lint: .venv/dev
 # Every comparison runs, whichever miss their targets.
 bench: .venv/dev
 	$(COMPILE)
-	missed=0; for name in machine weights evaluation relay data check evidence first_command sandboxes microvm shards tpm; do \
+	missed=0; for name in machine weights evaluation relay relay_in_run data check evidence first_command sandboxes microvm shards tpm; do \
 		$(BIN)/python bench/$$name.py || missed=1; done; exit $$missed
 
 include examples/examples.mk tests/servers/servers.mk tests/fuzz/fuzz.mk

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from socket import socket
 from statistics import median
 from time import perf_counter
 from typing import NamedTuple
@@ -14,7 +13,6 @@ import relay_ends as ends
 import relay_ways as ways
 from beside import in_turn, report
 
-Caller = Callable[[socket, bytes], Callable[[], bytes]]
 _STREAMS = {b"/up": "request", b"/down": "reply", b"/chunks": "chunked reply"}
 _MOST_MEGABYTES = 100
 expected = cache(ways.digest)
@@ -42,25 +40,15 @@ class Row(NamedTuple):
     at_least: bool = False
 
 
-def microseconds(caller: Caller, address: ends.Address, size: Size) -> float:
-    """The median time of a call."""
-    times, body = [], size.body
-    with ends.connect(address) as connection:
-        call = caller(connection, body)
-        for _ in range(size.calls):
-            started = perf_counter()
-            reply = call()
-            times.append(perf_counter() - started)
-            if reply != body:
-                sys.exit(f"a call to {address} was not echoed")
-    return median(times) * 1e6
+def microseconds(caller: ends.Caller, address: ends.Address, size: Size) -> float:
+    return ends.microseconds(caller, address, size.body, size.calls)
 
 
 def echoing_relay(port: int, size: Size, calls: int) -> AbstractContextManager[ways.Way]:
     return ways.relay(port, calls * size.rounds, ways.digest(size.body), ways.digest(size.body))
 
 
-def latency(size: Size, caller: Caller) -> Row:
+def latency(size: Size, caller: ends.Caller) -> Row:
     with (
         ways.model("lean") as port,
         echoing_relay(port, size, size.calls) as relay,
@@ -76,7 +64,7 @@ def latency(size: Size, caller: Caller) -> Row:
     work = f"Latency added to a {size.kibibytes} KiB call"
     costs = [each / 1e6 / len(size.body) for each in samples[0]]
     if caller is ends.numbered_call:
-        return Row(f"{work} whose heads never repeat", "nginx", samples, "µs", None, memory, costs)
+        return Row(f"{work} whose heads never repeat", "nginx", samples, "µs", 1.5, memory, costs)
     return Row(work, "nginx", samples, "µs", 1.75, memory, costs)
 
 
@@ -103,7 +91,8 @@ def rate(size: Size, connections: int) -> Row:
         memory = relay.megabytes(), None
     work = f"{size.kibibytes} KiB calls at 10 ms, {connections} at a time"
     costs = [1 / each / len(size.body) for each in samples[0]]
-    return Row(work, "no relay", samples, "a second", 0.96, memory, costs, at_least=True)
+    target = 0.96 if connections == 1 else 0.97
+    return Row(work, "no relay", samples, "a second", target, memory, costs, at_least=True)
 
 
 def stream(size: Size, path: bytes) -> Row:
@@ -123,7 +112,7 @@ def stream(size: Size, path: bytes) -> Row:
         memory = relay.megabytes(), None
     work = f"A streamed {size.mebibytes / 1024:g} GiB {_STREAMS[path]}"
     costs = [each / size.mebibytes / 2**20 for each in samples[0]]
-    return Row(work, "SHA-256", samples, "s", 1.5, memory, costs)
+    return Row(work, "SHA-256", samples, "s", 1.3 if path == b"/down" else 1.5, memory, costs)
 
 
 ROWS: dict[str, Callable[[Size], list[Row]]] = {

@@ -18,11 +18,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from statistics import median
 
 BLOCK = random.Random(0).randbytes(2**20)  # a stream is this, over and over
 WAIT_SECONDS = 0.01
 ROUTES = ["POST /echo", "POST /up", "POST /down", "POST /chunks"]
 Address = str | tuple[str, int]
+Caller = Callable[[socket.socket, bytes], Callable[[], bytes]]
 
 _REQUEST = (
     b"POST %b HTTP/1.1\r\nHost: model\r\nAccept: */*\r\nUser-Agent: bench\r\n"
@@ -73,6 +75,28 @@ def stock_call(connection: socket.socket, body: bytes) -> Callable[[], bytes]:
         return client.getresponse().read()
 
     return call
+
+
+def microseconds(caller: Caller, address: Address, body: bytes, calls: int) -> float:
+    """The median time of a call."""
+    times = []
+    with connect(address) as connection:
+        call = caller(connection, body)
+        for _ in range(calls):
+            started = time.perf_counter()
+            reply = call()
+            times.append(time.perf_counter() - started)
+            if reply != body:
+                sys.exit(f"a call to {address} was not echoed")
+    return median(times) * 1e6
+
+
+def once_listening(address: Address) -> Address:
+    for _ in range(1000):
+        with contextlib.suppress(FileNotFoundError, ConnectionRefusedError), connect(address):
+            return address
+        time.sleep(0.01)
+    sys.exit(f"nothing listens at {address} after 10 s: see the peer's message above")
 
 
 def calls_a_second(address: Address, body: bytes, connections: int, calls: int) -> float:
@@ -218,10 +242,14 @@ def _serve(kind: str, connection: socket.socket, address: tuple[str, int]) -> No
             _Stock(connection, address, None)  # type: ignore[arg-type]
 
 
-if __name__ == "__main__":
-    listener = socket.socket(fileno=0)
+def serve(kind: str, listener: socket.socket) -> None:
+    """Be the lean, slow or stock model, without end."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    if sys.argv[1] == "slow":
+    if kind == "slow":
         _serve_slowly(listener)
     while True:
-        threading.Thread(target=_serve, args=(sys.argv[1], *listener.accept())).start()
+        threading.Thread(target=_serve, args=(kind, *listener.accept())).start()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], socket.socket(fileno=0))

@@ -7,8 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -86,10 +85,13 @@ def relay(port: int, calls: int, request: str, reply: str) -> Iterator[Way]:
         control.send(b"stop")
         control.recv(4096)  # the counts, once the log is whole
         log.seek(0)
-        cells = map(str.split, log)
-        good = sum((call[1], *call[4:6]) == ("200", request, reply) for call in cells)
-        if good != calls:
-            sys.exit(f"the relay logged {good} of {calls} calls with the right digests")
+        check_log(log, calls, request, reply)
+
+
+def check_log(lines: Iterable[str], calls: int, request: str, reply: str) -> None:
+    good = sum((call[1], *call[4:6]) == ("200", request, reply) for call in map(str.split, lines))
+    if good != calls:
+        sys.exit(f"the relay logged {good} of {calls} calls with the right digests")
 
 
 def digest(block: bytes, times: int = 1) -> str:
@@ -105,7 +107,7 @@ def nginx(port: int) -> Iterator[Way]:
         Path(folder, "conf").write_text(_NGINX.format(folder=folder, port=port))
         command = [tools.program("nginx", "nginx"), "-e", "stderr", "-c", f"{folder}/conf"]
         with _running(command) as pid:
-            yield Way(_once_listening(f"{folder}/socket"), pid)
+            yield Way(relay_ends.once_listening(f"{folder}/socket"), pid)
 
 
 @contextmanager
@@ -113,13 +115,4 @@ def socat(port: int) -> Iterator[Way]:
     with tempfile.TemporaryDirectory() as folder:
         ends = f"UNIX-LISTEN:{folder}/socket,fork", f"TCP:127.0.0.1:{port},nodelay"
         with _running([tools.program("socat", "socat"), "-b65536", *ends]) as pid:
-            yield Way(_once_listening(f"{folder}/socket"), pid)
-
-
-def _once_listening(path: str) -> str:
-    for _ in range(1000):
-        with socket.socket(socket.AF_UNIX) as connection:
-            if connection.connect_ex(path) == 0:
-                return path
-        time.sleep(0.01)
-    sys.exit(f"nothing listens at {path} after 10 s: see the peer's message above")
+            yield Way(relay_ends.once_listening(f"{folder}/socket"), pid)
