@@ -82,8 +82,8 @@ def compare(calls: int, rounds: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--calls", type=int, default=2000, help="in one round")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--calls", type=int, default=400, help="in one round")
+    parser.add_argument("--rounds", type=int, default=25)
     options = parser.parse_args()
     if min(options.calls, options.rounds) < 1:
         parser.error("give at least 1 round and 1 call")
