@@ -3,8 +3,7 @@
 import json
 
 from digits_direct import direct_accuracy
-from heldout_images import images, tools
-from rig import CLIENT, ECHO_MODEL, SERVE, predicate
+from rig import CLIENT, SERVE, predicate
 
 
 def test_the_demo_scores_what_the_model_scores_directly(anywhere):
@@ -49,11 +48,3 @@ score(2 / 3)
     counts = ran.record["summary"]["counts"]
     assert (counts["sent"], counts["answered"], counts["refused"]) == (1, 1, 1)
     assert (anywhere.open(ran.bundle) / "out" / "reply").read_text() == "AN ITEM"
-
-
-def test_the_simulator_unpacks_a_sif_with_condas_unsquashfs(simulated, monkeypatch):
-    images.build(simulated.image(ECHO_MODEL), simulated.folder / "model.sif")
-    prefix = tools.cached(tools.entry_name("apptainer"), tools._install_apptainer)
-    monkeypatch.setenv("PATH", f"{prefix}/bin", prepend=":")
-    ran = simulated.run(simulated.plan(model={"image": "model.sif"}))
-    assert ran.ending == (0, "succeeded", None), ran.stderr

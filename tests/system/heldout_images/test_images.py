@@ -11,6 +11,7 @@ import pytest
 from heldout import shipped
 from heldout.errors import InputError
 from heldout_images import images, tools
+from rig import ECHO_MODEL
 
 
 def make_folder(path, script="echo hello"):
@@ -193,3 +194,11 @@ def test_each_definition_gives_what_build_gives(tmp_path, part):
     subprocess.run(["unshare", "--map-root-user", *build], cwd=tmp_path, check=True)
     for image in ("built.sif", "defined"):
         assert run_image(tmp_path / image, "argument") == "/app\nargument\nrun\n"
+
+
+def test_the_simulator_unpacks_a_sif_with_condas_unsquashfs(simulated, monkeypatch):
+    images.build(simulated.image(ECHO_MODEL), simulated.folder / "model.sif")
+    prefix = tools.cached(tools.entry_name("apptainer"), tools._install_apptainer)
+    monkeypatch.setenv("PATH", f"{prefix}/bin", prepend=":")
+    ran = simulated.run(simulated.plan(model={"image": "model.sif"}))
+    assert ran.ending == (0, "succeeded", None), ran.stderr
