@@ -10,10 +10,10 @@ from heldout.verdict.plan_rules import BUILTIN_SETTINGS
 BUILTIN = "builtin"  # what an auditor asks for, in place of a digest
 
 # The manifests' digests of heldout_node/relay and heldout_node/harness in each release. A test
-# gives the new digest after a change: replace the unreleased one, and never remove a released one.
+# gives the new digest after a change: add it, and never remove a released one.
 OUR_CODE: dict[str, dict[str, str]] = {
-    "relay": {"4d5c73e861a820f3d8e6654f0f4ccade2cdd81a724b96b9f3109a0c0465f2c09": "unreleased"},
-    "harness": {"79c80a036de0c1d6b1b8a24b7b83adbfb52e0814bdfe161b79237bafce64c178": "unreleased"},
+    "relay": {"4d5c73e861a820f3d8e6654f0f4ccade2cdd81a724b96b9f3109a0c0465f2c09": "0.2.0"},
+    "harness": {"79c80a036de0c1d6b1b8a24b7b83adbfb52e0814bdfe161b79237bafce64c178": "0.2.0"},
 }
 # The manifests' digests of the libraries that the built-in harness may have as inputs. A test gives
 # this machine's after a change of their versions. Never remove a released one.
