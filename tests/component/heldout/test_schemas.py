@@ -12,6 +12,7 @@ from forge import STATEMENTS, Forged, real_run
 from heldout import schemas
 from heldout.crypto import dsse
 from heldout.formats.record import Member
+from schema_rules import rules
 
 PUBLISHED = CHECKOUT / "docs/schemas"
 
@@ -25,13 +26,6 @@ def test_the_schemas_are_current(tmp_path):
     released = {f"{name}.json" for name in schemas.RELEASED}
     published = {name: text for name, text in texts(PUBLISHED).items() if name not in released}
     assert texts(tmp_path) == published, "run `make schemas`"
-
-
-def rules(schema):
-    """Without the descriptions, which come from docstrings."""
-    if not isinstance(schema, dict):
-        return schema
-    return {name: rules(value) for name, value in schema.items() if name != "description"}
 
 
 @pytest.mark.parametrize("name", schemas.RELEASED)

@@ -34,7 +34,7 @@ def elsewhere(user, home):
 
 
 def test_there_is_a_sample():
-    assert "v1.tar.xz" in [path.name for path in SAMPLES]
+    assert [path.name for path in SAMPLES][:2] == ["v1.tar.xz", "v2.tar.xz"]
 
 
 def test_bundles_verify_and_their_results_open(user):
