@@ -26,8 +26,8 @@ def file(pipe: SpoolPipe, digest: str, size: int, path: Path) -> str:
 def folder(pipe: SpoolPipe, blob: Blob, path: Path) -> tuple[str, str | None]:
     """Unpack the blob as it arrives. Return its digest, and its manifest's if the plan pins one.
 
-    Raises EvidenceError or TooLarge if the pinned bytes are no archive that fits the plan. Other
-    bytes raise nothing, since their digest is the better reason to refuse them.
+    Raises EvidenceError, TooLarge or OSError if the pinned bytes cannot be unpacked. Other bytes
+    raise nothing, since their digest is the better reason to refuse them.
     """
     seen, fault = hashlib.sha256(), None
     digests: dict[str, str] | None = {} if blob.manifest else None
@@ -35,7 +35,7 @@ def folder(pipe: SpoolPipe, blob: Blob, path: Path) -> tuple[str, str | None]:
     with _reading(pipe, blob.digest, blob.size, seen.update) as read:
         try:
             archive.unpack(read, path, archive.Limits(blob.size, blob.files), digests=digests)
-        except EvidenceError as error:
+        except (EvidenceError, OSError) as error:
             fault = error
             while read(streams.BATCH):
                 pass

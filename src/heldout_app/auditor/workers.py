@@ -19,6 +19,7 @@ from heldout.errors import HeldoutError
 
 _MOST = 8  # the one reader of an export cannot keep more busy
 _BYTES_EACH = 4 << 20  # a smaller share of an export takes less time than starting a worker
+_READY = b"heldout worker\n"  # a site's Python may print a banner before the results begin
 # Ctrl-C is the parent's to handle. The parent's path makes a worker load the same code.
 _PROGRAM = f"""
 import gc, signal, sys
@@ -58,6 +59,7 @@ class _Worker:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert self._process.stdin and self._process.stdout
         self._jobs, self._results = self._process.stdin, self._process.stdout
+        self._ready = False
 
     def send(self, job: Callable[[], Any]) -> None:
         self._job = job
@@ -69,6 +71,7 @@ class _Worker:
 
     def receive(self) -> Any:
         try:
+            self._ready = self._ready or any(line.endswith(_READY) for line in self._results)
             done, result = pickle.load(self._results)
         except Exception:  # a pipe that is cut off can make unpickling fail in many ways
             raise self._lost() from None
@@ -109,6 +112,8 @@ def serve() -> None:
         suppress(EOFError, pickle.UnpicklingError, OSError),
         open(sys.stdout.fileno(), "wb", closefd=False) as results,  # buffered, even under -u
     ):
+        sys.stdout.flush()
+        results.write(_READY)
         while True:
             job = pickle.load(sys.stdin.buffer)
             try:

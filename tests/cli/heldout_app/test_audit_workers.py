@@ -88,6 +88,16 @@ def test_a_worker_that_ends_within_a_job_gives_no_result():
         done(running, partial(os._exit, 0))
 
 
+def test_a_banner_from_the_sites_python_is_not_taken_for_a_result(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "print('Welcome\\nto the centre', end='', flush=True)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with workers.started(2) as running:
+        running.send(partial(divmod, 7, 2))
+        assert running.receive() == (3, 1)
+
+
 def test_a_job_that_raises_in_a_worker_raises_the_same_here():
     with workers.started(2) as running, pytest.raises(ZeroDivisionError):
         done(running, partial(divmod, 1, 0))

@@ -90,7 +90,7 @@ def test_pinned_bytes_that_are_no_archive_are_refused(tmp_path):
         copying.folder(pipe, pinned(LARGE, None), tmp_path / "copy")
 
 
-def test_full_node_memory_leaves_the_pipe_in_step(tmp_path, monkeypatch):
+def test_full_node_memory_is_the_reason_only_for_the_pinned_bytes(tmp_path, monkeypatch):
     def full(read, *_, **__):
         read(100)
         raise OSError(errno.ENOSPC, "full")
@@ -98,6 +98,12 @@ def test_full_node_memory_leaves_the_pipe_in_step(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "unpack", full)
     with spool_with(tmp_path, sha256(LARGE), LARGE) as pipe, pytest.raises(OSError, match="full"):
         copying.folder(pipe, pinned(LARGE, None), tmp_path / "copy")
+    (second := tmp_path / "second").mkdir()
+    with spool_with(second, sha256(LARGE), b"other") as pipe:
+        assert copying.folder(pipe, pinned(LARGE, None), second / "copy") == (
+            sha256(b"other"),
+            None,
+        )
 
 
 def test_a_missing_blob_is_named(tmp_path):
