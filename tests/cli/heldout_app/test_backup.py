@@ -41,7 +41,7 @@ def test_the_commands_bring_back_a_home_that_runs_once_resumed(simulated, tmp_pa
     for refused in (("backup", "-o", "backup"), ("restore", "backup", "--storage-key", key)):
         assert simulated.heldout(*refused).returncode == 2
     simulated.home.rename(tmp_path / "old")
-    assert "frozen" in simulated.heldout("restore", "backup", "--storage-key", key).stdout
+    assert "suspended" in simulated.heldout("restore", "backup", "--storage-key", key).stdout
     assert simulated.heldout("fetch", 1, "--bundle", "1.zip").returncode == 0
     assert (simulated.open("1.zip") / "out/metrics.json").exists()
     assert simulated.run(plan).ending == (3, "refused", "dataset-frozen")
