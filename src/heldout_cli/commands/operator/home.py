@@ -38,6 +38,6 @@ def restore_command(file: Path, storage_key: Path) -> None:
     restored = backup.restore(file, storage_key, home.default_path())
     click.echo(f"Restored {restored.path}. Revoke again any key or dataset revoked since then.")
     what = "offer" if restored.is_providers else "dataset"
-    click.echo(f"Each {what} is suspended until its owner runs `heldout resume`.")
+    click.echo(f"Each {what} is suspended (frozen) until its owner runs `heldout resume`.")
     if not restored.joined:
         click.echo("Open runs are being stopped. No credential came back: invite everyone again.")
