@@ -8,7 +8,6 @@ is done again at a tenth of the size, in twice as many rounds.
 """
 
 import argparse
-import hashlib
 import os
 import shutil
 import sys
@@ -19,9 +18,9 @@ from statistics import median
 
 import beside
 import data
-import demo
 import in_lab
 import measure
+import sealing
 
 from heldout_app.evaluator import known_digests
 from heldout_simulate.lab import layout
@@ -65,13 +64,8 @@ def copy_and_hash() -> float:
         started = time.perf_counter()
         measure.seconds(["cp", "-r", "weights", str(memory)])
         for path in (memory / "weights").iterdir():
-            with path.open("rb") as file:
-                hashlib.file_digest(file, "sha256")
+            data.digest(path)
         return time.perf_counter() - started
-
-
-def name(lineage: list[str]) -> str | None:
-    return "command line" if f"{measure.HELDOUT} run " in lineage[-1] else demo.name(lineage)
 
 
 def sample(mib: int, rounds: int) -> Samples:
@@ -82,7 +76,7 @@ def sample(mib: int, rounds: int) -> Samples:
         found.copied.append(copy_and_hash())
         found.repeat.append(seconds("weights.toml") - without)
     new_weights(mib)
-    found.peaks = measure.peak_megabytes(run("weights.toml"), name, top=1)
+    found.peaks = measure.peak_megabytes(run("weights.toml"), sealing.name, top=1)
     return found
 
 

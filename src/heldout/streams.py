@@ -1,6 +1,5 @@
 """Lets one step of a large stream, such as its hash, run on another core."""
 
-import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -43,12 +42,3 @@ def behind(consume: Callable[[bytes], object]) -> Iterator[Callable[[bytes], Non
             batch.result()
         if size:
             consume(b"".join(pieces))
-
-
-@contextmanager
-def hashing(found: Callable[[str], object]) -> Iterator[Callable[[bytes], None]]:
-    """A `write` that hashes on another core. Leaving without an error gives `found` the SHA-256."""
-    digest = hashlib.sha256()
-    with behind(digest.update) as write:
-        yield write
-    found(digest.hexdigest())

@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -43,11 +42,16 @@ class Entry:
             object.__setattr__(self, "size", len(self.data))
 
 
-def hashing(name: str, digests: dict[str, str] | None) -> AbstractContextManager[Write]:
+@contextmanager
+def hashing(name: str, digests: dict[str, str] | None) -> Iterator[Write]:
     """A `write` for one file's contents, which puts their SHA-256 into `digests`, if given."""
     if digests is None:
-        return nullcontext(lambda _: None)
-    return streams.hashing(partial(digests.__setitem__, name))
+        yield lambda _: None
+        return
+    digest = hashlib.sha256()
+    with streams.behind(digest.update) as write:
+        yield write
+    digests[name] = digest.hexdigest()
 
 
 def excess_over(limits: Limits, files: int, size: int) -> str | None:

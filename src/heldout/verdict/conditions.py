@@ -132,7 +132,7 @@ def check_containers(plan: Plan, observed: Observed, level: Level, names: Iterab
     """Raises ReasonError unless each of these containers was seen as the plan has it."""
     specs = layout.containers(plan)
     for name in names:
-        fault = next(containment.faults_of(specs[name], plan, observed, level), None)
+        fault = next(containment.faults(specs[name], plan, observed, level), None)
         _unless(fault is None, "sandbox-mismatch", f"the {name} {fault}")
 
 

@@ -23,13 +23,8 @@ def shared_user(observed: Observed) -> bool:
     return sum(map(len, uids)) != len(set[int]().union(*uids))
 
 
-def faults(name: str, plan: Plan, observed: Observed, level: Level) -> Iterator[str]:
-    """Each way in which the container of that name differs from the plan, in words."""
-    return faults_of(layout.containers(plan)[name], plan, observed, level)
-
-
-def faults_of(spec: ContainerSpec, plan: Plan, observed: Observed, level: Level) -> Iterator[str]:
-    """The same, for a caller that has laid the plan's containers out."""
+def faults(spec: ContainerSpec, plan: Plan, observed: Observed, level: Level) -> Iterator[str]:
+    """Each way in which this container of the plan was seen to differ from it, in words."""
     name = spec.part.name
     processes = observed.processes.get(name)
     if not (processes and all(process.uids for process in processes)):

@@ -19,10 +19,8 @@ def faults(plan: Plan, observed: Observed) -> Iterator[str]:
     listed = {gpu.device for gpu in observed.gpus}
     if plan.version > 1 and not asked == len(observed.gpus) == len(listed):
         yield f"{wanted}, and {len(listed)} were observed"
-    tested = plan.tested.name
-    shares = layout.gpu_shares(plan, observed.gpus) if observed.gpus else {tested: []}
-    for name, share in shares.items():
-        if share or name == tested:  # `containment` allows the others no such device
+    for name, share in layout.gpu_shares(plan, observed.gpus).items():
+        if share or name == plan.tested.name:  # `containment` allows the others no such device
             for process in observed.processes.get(name, ()):
                 yield from _faults_of(name, process, share, plan, wanted)
 

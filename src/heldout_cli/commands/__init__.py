@@ -1,11 +1,8 @@
 """The commands, by party. Each returns its exit status."""
 
-import gc
 import importlib
 import re
-import sys
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,18 +19,6 @@ def digest(text: str) -> str:
     if not (found := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", text.strip().lower())):
         raise click.BadParameter("write the whole SHA-256, as 64 hexadecimal digits.")
     return found[1]
-
-
-def _imported(name: str) -> ModuleType:
-    """Import a module. What that makes lasts as long as the process, so no collection visits it."""
-    if name in sys.modules or not gc.isenabled():
-        return importlib.import_module(name)
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 class Lazy(click.Group):
@@ -69,7 +54,7 @@ class Lazy(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self._modules:
             return None
-        module = _imported(f"{__name__}.{self._modules[cmd_name]}")
+        module = importlib.import_module(f"{__name__}.{self._modules[cmd_name]}")
         command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 

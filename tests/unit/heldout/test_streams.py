@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from heldout.streams import BATCH, MOST_WAITING, behind
+from heldout.streams import BATCH, behind
 
 
 @pytest.mark.parametrize("sizes", [[], [0], [1], [BATCH], [BATCH - 1, 1, 1], [BATCH // 3] * 60])
@@ -20,7 +20,7 @@ def test_every_byte_arrives_in_order(sizes):
     with behind(slowly) as write:
         for count, piece in enumerate(pieces, 1):
             write(piece)
-            assert sum(sizes[:count]) - sum(map(len, got)) < (MOST_WAITING + 1) * 2 * BATCH
+            assert sum(sizes[:count]) - sum(map(len, got)) < 7 * BATCH  # four batches, and a part
     assert b"".join(got) == b"".join(pieces)
 
 

@@ -1,5 +1,6 @@
 """The model's network namespace: each way out of it, and what they come to."""
 
+from heldout import layout
 from heldout.errors import ReasonError
 from heldout.formats.observed import Network, Probe
 from heldout.formats.record import Member
@@ -56,7 +57,8 @@ def isolation(k: Known) -> Fact:
     if not seen.processes:
         return Fact(label, "not shown", k.seen, "loopback only, but no part was seen in it", "warn")
     for role in plan.body.running:
-        if fault := next(containment.faults(role, plan.body, seen, level), None):
+        spec = layout.containers(plan.body)[role]
+        if fault := next(containment.faults(spec, plan.body, seen, level), None):
             return Fact(label, "not as planned", k.seen, f"the {role} {fault}", "bad")
     if plan.body.harness.network == "node":
         return Fact(label, "model only", k.seen, "the harness has the node's network", "warn")
