@@ -10,11 +10,11 @@ import io
 import json
 import tempfile
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 from forge import STATEMENTS, Forged, real_run, zipped
 from heldout import bundle
+from heldout.crypto import dsse
 from heldout.encoding import canonical, read_json, sha256
 from heldout.errors import EvidenceError
 from heldout.formats.record import Member
@@ -27,8 +27,6 @@ WORDS = [
     *(b"null", b"true", b"false", b"[]", b"{}", b'""', b"1e15", b"-1", b'"centre"', b"\\ud800"),
     *(b"\n\n", "— ".encode(), *(name.encode() for name in Member.ALL)),
 ]
-# The forger itself reads these, to name subjects.
-FIXED = {("certificate", "key"), ("record", "members")}
 SIGNED = [name for name in STATEMENTS if name != "denial"]
 
 
@@ -49,13 +47,10 @@ class Sound:
         forged = Forged(self.real)
         self.members, self.trust, self.verdict = forged.members, forged.trust, forged.verdict()
         self.zip = zipped(self.members.items(), zipfile.ZIP_DEFLATED)
-        signed = replace(self.real, members=self.members)
-        self.fields = [
-            (name, path)
-            for name in SIGNED
-            for path in paths(signed.says(STATEMENTS[name][0]))
-            if (name, path[0]) not in FIXED
-        ]
+        self.fields = [(name, path) for name in SIGNED for path in paths(self.says(name))]
+
+    def says(self, name):
+        return read_json(dsse.split(self.members[STATEMENTS[name][0]])[0])["predicate"]
 
 
 sound = functools.cache(Sound)
@@ -120,7 +115,7 @@ def check_signed(name, path, text):
             holder = holder[step]
         holder[path[-1]] = value
 
-    verdict = Forged(sound().real, **{name: change}).verdict()
+    verdict = Forged(sound().real, **{f"{name}_as_signed": change}).verdict()
     if accepts(verdict):
         assert verdict.level in ("simulated", None), "a simulator passes for more"
         if name != "run":
@@ -157,6 +152,7 @@ def seeds():
     yield bytes([MEMBER_EDIT, number]) + at.to_bytes(2) + b"\1" + b"9", False
     metric = ("metrics", next(iter(sound().verdict.metrics)))
     yield field("plan", ("name",), b'"another"'), True
+    yield field("plan", ("containers", 0, "inputs"), b"[]"), False
     yield field("prolog", ("level",), b'"centre"'), True
     yield field("receipt", ("unmounted",), b"false"), True
     yield field("request", ("observed", "probes"), b"[]"), False

@@ -234,7 +234,8 @@ class Forged:
 
     Hooks: each name in STATEMENTS, and `attestation`, `policy`, `job`, `trust`, `before` (the
     members that the operator is about to record), `events` (the ledger's) and `after` (the
-    finished members).
+    finished members). A statement's hook sees it as `flat` lays it out. The same name with
+    `_as_signed` sees it as it is about to be signed, once the forger has read what it needs.
     `versions` maps a statement's hook to another version than the run's.
     `signers` maps a hook's name, or `ledger`, to another key's name. The members in `without` are
     signed and linked to, but left out. `stop` and `admitted` go into the record.
@@ -309,6 +310,7 @@ class Forged:
             subjects = {"key": sha256(PublicKey.from_text(body["key"]).raw)}
         else:
             subjects = {kind.SUBJECT: body[kind.SUBJECT]}
+        body = self._hooked(f"{name}_as_signed", body)
         key = KEYS[self._signers.get(name, signer)]
         self.members[member] = dsse.sign(key, dsse.statement(kind.KIND, subjects, body, version))
         return sha256(self.members[member])
