@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import threading
 import time
+import tomllib
 
 import pytest
+import tomli_w
 
 from checkout import CHECKOUT
 from heldout import sif
@@ -123,6 +125,24 @@ def test_a_snapshot_does_not_run_in_a_container(built):
     (built.folder / "container.toml").write_text(plan)
     done = built.heldout("check", "container.toml")
     assert (done.returncode, "is a frozen virtual machine" in done.stderr) == (2, True)
+
+
+def test_a_plan_cannot_resize_a_snapshot(built):
+    plan = tomllib.loads((built.folder / "square-2.toml").read_text())
+    plan["harness"]["microvm"] = {"cpus": 2}
+    (built.folder / "resized.toml").write_text(tomli_w.dumps(plan))
+    done = built.heldout("check", "resized.toml")
+    assert (done.returncode, "fixes microvm.cpus" in " ".join(done.stderr.split())) == (2, True)
+
+
+def test_an_image_that_lacks_its_frozen_memory_is_not_booted_instead(built):
+    image = (built.folder / "machine.sif").read_bytes()
+    (built.folder / "lacking.sif").write_bytes(image.replace(b"memory.sparse", b"others.sparse", 1))
+    plan = (built.folder / "square-2.toml").read_text().replace("machine.sif", "lacking.sif")
+    (built.folder / "lacking.toml").write_text(plan)
+    ran = built.run("lacking.toml")
+    assert ran.ending == (3, "failed", "image-unusable")
+    assert "holds no snapshot" in ran.record["summary"]["detail"]
 
 
 def test_a_failed_set_up_is_kept_and_had_only_the_proxy(simulated):

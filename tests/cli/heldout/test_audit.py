@@ -302,6 +302,15 @@ def test_a_dishonest_ledger_fails_by_name(books, spread, name):
     assert spread(books.lines()) == found
 
 
+def test_a_plan_of_a_trusted_evaluator_whom_the_terms_do_not_name(books, office):
+    other, documents = PrivateKey.generate(), books.row("admitted", 9).documents
+    body = statements.unverified(Plan, documents[Member.PLAN])
+    documents[Member.PLAN] = statements.sign(other, body)
+    entry = TrustedKey(role="evaluator", name="other", key=other.public.text)
+    trust = changed(office.home.trust, keys=[*office.home.trust.keys, entry])
+    assert "not trusted" in failures(examine(books.lines(), trust, Asked())).get("plans", "")
+
+
 def test_a_run_that_was_never_logged_shows_in_others_signatures_alone(books):
     never_log(books, 3)
     assert set(failures(books.audit())) == {"release-numbers", "sequence-numbers"}

@@ -55,6 +55,11 @@ def test_a_rehearsal_refuses_what_the_real_offer_would_and_a_signed_offer(simula
     assert "would carry the plaintext" in said(rehearse(offered))
 
 
+def test_an_offer_cannot_require_a_microvm_that_its_model_lacks(simulated):
+    done = rehearse(Offered(simulated), require=["microvm"])
+    assert 'to require microvm, give [model] isolation = "microvm"' in said(done)
+
+
 def test_a_sweep_ranks_offers_and_counts_their_runs(simulated):
     right, wrong = (
         Offered(simulated, max_runs=1),
