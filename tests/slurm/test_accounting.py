@@ -94,6 +94,9 @@ def test_the_record_of_a_forgotten_job_has_its_end_from_the_accounts(tmp_path, l
     forget(lab, centre.job)
     assert centre.heldout("courier", "--until-idle").returncode == 0
     assert centre.ending() == ("succeeded", None, "COMPLETED", True)
+    # Slurm 22.05 may skip the prolog for an id that the node has just seen, so use those up.
+    for _ in range(int(centre.job.id)):
+        lab.sh("scancel $(sbatch --parsable --hold --wrap true)", user=layout.JOB_ACCOUNT)
 
 
 @pytest.fixture
