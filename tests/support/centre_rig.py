@@ -44,9 +44,9 @@ def step(number):
     return commands(f"{number}. ")
 
 
-def commands(heading):
+def commands(heading, block=0):
     section = GUIDE.split(f"\n## {heading}")[1].split("\n## ")[0]
-    return _for_lab(re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1])
+    return _for_lab(re.findall(r"```sh\n(.*?)```", section, re.DOTALL)[block])
 
 
 def as_admin(lab, script):

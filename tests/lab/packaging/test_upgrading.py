@@ -64,7 +64,8 @@ def test_a_centres_nodes_keep_their_keys_and_then_run_version_2(released, tmp_pa
         as_admin(lab, "sed -Ei '/^(node_network|allow_lists)/d' centre.toml")
         as_admin(lab, step(2).replace("heldout site", f"{released} site") + step(3) + step(4))
         assert lab.attempt(f"{BIN}/node verify", "n1").returncode != 0
-        assert as_admin(lab, commands("Upgrading")).count("heldout is release ") == 2
+        as_admin(lab, commands("Upgrading"))
+        assert as_admin(lab, commands("Upgrading", 1)).count("heldout is release ") == 2
         assert "AllowGroups=operator" in lab.sh("scontrol show partition heldout")
         until(lambda: lab.sh("sinfo -h -p heldout -o %T") == "idle")
         # The trust file is the one that the earlier release printed.
