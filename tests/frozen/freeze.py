@@ -10,7 +10,6 @@ import contextlib
 import io
 import os
 import re
-import subprocess
 import sys
 import sysconfig
 import tarfile
@@ -23,12 +22,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
 import sample_inputs
 import sample_steps
 
-from checkout import CHECKOUT, RELEASE
+from checkout import CHECKOUT
 from heldout import files
 from heldout.crypto import age
 from heldout.errors import EvidenceError
 from heldout_images import tools
 from heldout_node import install
+
+RELEASED = ("v1", "v2")
 
 
 def move_python(folder):
@@ -79,8 +80,7 @@ def refuse_local_paths(folder):
 
 def main(name):
     output = Path(__file__).with_name(f"{name}.tar.xz").absolute()
-    listing = ["git", "-C", CHECKOUT, "ls-tree", "--name-only", RELEASE, "tests/frozen/"]
-    if f"tests/frozen/{output.name}" in subprocess.check_output(listing, text=True).split():
+    if name in RELEASED:
         sys.exit(f"{output} was released, and must stay as it is. Give the new version's name.")
     tools.cache().mkdir(parents=True, exist_ok=True)
     with (

@@ -28,6 +28,9 @@ def python():
 
 def commands(command, words):
     yield words
+    arguments = [each for each in command.params if isinstance(each, click.Argument)]
+    for place, argument in enumerate(arguments):
+        yield f"{words}: argument {place}, {argument.name}"
     for parameter in command.params:
         if isinstance(parameter, click.Option) and not parameter.hidden:
             yield from (f"{words} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))

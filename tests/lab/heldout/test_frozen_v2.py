@@ -1,6 +1,7 @@
 """What version 2 added still opens, whole. test_frozen.py has what every sample holds."""
 
 import json
+import re
 import shutil
 import zipfile
 
@@ -114,9 +115,10 @@ def test_the_home_goes_on_with_its_offer_its_shards_and_its_stamps(blind):
 def test_shards_and_a_leaderboard_open(blind):
     assert blind.json("verify", "shards", "--trust", blind.trust)["metrics"]["accuracy"] == 0.75
     evidence = ("leaderboard/ledger.jsonl", "leaderboard/bundles", "--trust", blind.trust)
+    page = blind.folder / "leaderboard/index.html"
+    page.write_text(page.read_text().replace("0.75", "not built again"))
     blind.says(0, "leaderboard", *evidence, "-o", "leaderboard")
-    page = (blind.folder / "leaderboard/index.html").read_text()
-    assert all(text in page for text in ("acme", "own", "0.75"))
+    assert {"acme", "own", "0.75"} <= set(re.findall(r">\s*([^<]*?)\s*<", page.read_text()))
 
 
 def test_a_run_on_a_machine_with_a_tpm_keeps_its_properties(user):
