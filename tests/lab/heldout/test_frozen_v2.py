@@ -1,7 +1,6 @@
 """What version 2 added still opens, whole. test_frozen.py has what every sample holds."""
 
 import json
-import re
 import shutil
 import zipfile
 
@@ -118,7 +117,7 @@ def test_shards_and_a_leaderboard_open(blind):
     page = blind.folder / "leaderboard/index.html"
     page.write_text(page.read_text().replace("0.75", "not built again"))
     blind.says(0, "leaderboard", *evidence, "-o", "leaderboard")
-    assert {"acme", "own", "0.75"} <= set(re.findall(r">\s*([^<]*?)\s*<", page.read_text()))
+    assert all(text in page.read_text() for text in (">acme<", ">own<", "0.75"))
 
 
 def test_a_run_on_a_machine_with_a_tpm_keeps_its_properties(user):
